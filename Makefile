@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEMO_DIR ?= outputs/demo
+
+.PHONY: demo test lint
+
+demo: .venv/.installed
+	$(BIN)/hf-rlft run motion/demo --output_dir $(DEMO_DIR)
+	$(BIN)/hf-rlft generate $(DEMO_DIR) "a person waves with the right hand" --output $(DEMO_DIR)/wave.gif
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@ .venv/.installed

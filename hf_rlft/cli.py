@@ -1,0 +1,187 @@
+"""The `hf-rlft` command. Data goes to stdout and progress to stderr. Heavy imports wait until they are needed."""
+
+import argparse
+import json
+import logging
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from hf_rlft.errors import InputError
+
+logger = logging.getLogger("hf_rlft")
+
+_DATA_HELP = "raw files, prepared data or a Hub dataset id"
+_MODEL_HELP = "a run folder, a model folder or a Hub id"
+_SKIP_HELP = "go on without the examples that cannot be read, and list them"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    args, extra = parser.parse_known_args(argv)
+    if extra and args.command is not _run:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    args.extra = extra
+    _set_up_logging()
+    try:
+        # Libraries print too, and stdout is for data alone.
+        with redirect_stdout(sys.stderr):
+            _hide_loading_bars()
+            output = args.command(args)
+    except InputError as error:
+        print(f"hf-rlft: {error}", file=sys.stderr)
+        sys.exit(2)
+    if output is not None and _is_main_process():
+        print(output)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hf-rlft", description="RL fine-tuning on the Hugging Face stack.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run",
+        help="train and evaluate a recipe; the same command again resumes",
+        epilog="Any key of the recipe is a flag too: --seed 1, --split validation, --grpo.learning_rate 1e-5.",
+        allow_abbrev=False,
+    )
+    run.add_argument("recipe", help="a YAML file, or a packaged recipe such as motion/demo")
+    run.add_argument("--output_dir", "--output-dir", type=Path, required=True, help="the run folder")
+    run.add_argument("--data", help=_DATA_HELP)
+    run.add_argument("--skip_invalid", "--skip-invalid", action="store_true", help=_SKIP_HELP)
+    run.add_argument("--overwrite", action="store_true", help="redo the stages whose settings have changed")
+    run.set_defaults(command=_run)
+
+    prepare = commands.add_parser("prepare", help="check raw files once, and save them as a DatasetDict")
+    prepare.add_argument("system", help="such as motion")
+    prepare.add_argument("source", help="the system's raw files")
+    prepare.add_argument("--output_dir", "--output-dir", type=Path, required=True)
+    prepare.add_argument("--skip_invalid", "--skip-invalid", action="store_true", help=_SKIP_HELP)
+    prepare.add_argument("--overwrite", action="store_true", help="replace prepared data that is there")
+    prepare.set_defaults(command=_prepare)
+
+    evaluate = commands.add_parser("evaluate", help="measure a model, and print JSON")
+    evaluate.add_argument("model", help=_MODEL_HELP)
+    evaluate.add_argument("--data", help=f"{_DATA_HELP}; by default, the run's")
+    evaluate.add_argument("--split", help="train, validation or test; by default, the run's")
+    evaluate.add_argument("--skip_invalid", "--skip-invalid", action="store_true", help=_SKIP_HELP)
+    evaluate.set_defaults(command=_evaluate)
+
+    generate = commands.add_parser("generate", help="use a model on one input")
+    generate.add_argument("model", help=_MODEL_HELP)
+    generate.add_argument("input", help="for motion, a sentence")
+    generate.add_argument("--output", type=Path, help="its extension picks the format: .gif, .npy or .bvh for motion")
+    generate.add_argument("--seed", type=int, help="for the same output every time")
+    generate.set_defaults(command=_generate)
+
+    report = commands.add_parser("report", help="write a finished run's report.html again")
+    report.add_argument("directory", help="a run folder")
+    report.add_argument("--data", help="where the run's data is, if it has moved")
+    report.set_defaults(command=_report)
+    return parser
+
+
+def _run(args: argparse.Namespace) -> str | None:
+    from hf_rlft.runs.recipe import read_recipe
+
+    flags = _recipe_flags(args.extra)
+    if args.data is not None:
+        flags["data"] = args.data
+    if args.skip_invalid:
+        flags["skip_invalid"] = "true"
+    recipe = read_recipe(args.recipe, flags)
+
+    from hf_rlft.runs.pipeline import run_recipe
+    from hf_rlft.systems import get_system
+
+    system = get_system(recipe.system)
+    recipe.system = system.name
+    results = run_recipe(recipe, system, args.output_dir, args.overwrite)
+    if results is None:
+        return None
+    _show_results(results)
+    logger.info(
+        "Next, open %s, or try: hf-rlft generate %s INPUT",
+        args.output_dir / "report.html",
+        shlex.quote(str(args.output_dir)),
+    )
+    return json.dumps(results, indent=2) if not sys.__stdout__ or not sys.__stdout__.isatty() else None
+
+
+def _prepare(args: argparse.Namespace) -> str:
+    from hf_rlft.runs.data import prepare
+    from hf_rlft.systems import get_system
+
+    data = prepare(get_system(args.system), args.source, args.output_dir, args.skip_invalid, args.overwrite)
+    return json.dumps({"rows": data.splits.num_rows, "left_out": data.left_out}, indent=2)
+
+
+def _evaluate(args: argparse.Namespace) -> str:
+    from hf_rlft.systems import evaluate
+
+    return json.dumps(evaluate(args.model, args.data, args.split, args.skip_invalid), indent=2)
+
+
+def _generate(args: argparse.Namespace) -> str:
+    from hf_rlft.runs.saved import find_model
+    from hf_rlft.systems import get_system
+
+    saved = find_model(args.model)
+    return get_system(saved.system).generate(saved.folder, args.input, args.output, args.seed)
+
+
+def _report(args: argparse.Namespace) -> str:
+    from hf_rlft.systems import report
+
+    return str(report(args.directory, args.data).report)
+
+
+def _recipe_flags(words: list[str]) -> dict[str, str]:
+    flags, rest = {}, list(words)
+    while rest:
+        word = rest.pop(0)
+        name, has_value, value = word.removeprefix("--").partition("=")
+        if not word.startswith("--"):
+            raise InputError(f"'{word}' follows no flag. Write a setting as --STAGE.KEY VALUE, and a list as '[a, b]'.")
+        if not has_value:
+            value = rest.pop(0) if rest and not rest[0].startswith("--") else "true"
+        flags[name] = value
+    return flags
+
+
+def _show_results(results: dict) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    from hf_rlft.runs.results import tabulate
+
+    header, *lines = tabulate(results["results"])
+    table = Table(*header, box=None)
+    for metric, *cells in lines:
+        table.add_row(metric, *(cell.split(" ")[0] for cell in cells))
+    if _is_main_process():
+        Console(stderr=True).print(table)
+    logger.info("On the %s split; results.json has the intervals. %s", results["split"], results.get("note", ""))
+
+
+def _is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def _set_up_logging() -> None:
+    # Each can be turned back on by setting its variable.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.setLevel(logging.INFO if _is_main_process() else logging.ERROR)
+
+
+def _hide_loading_bars() -> None:
+    """transformers draws a bar for every model that it loads or saves, however small. Downloads keep theirs."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))

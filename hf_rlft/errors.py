@@ -1,0 +1,17 @@
+"""Mistakes that a user can fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A mistake in the user's files or arguments. The command prints its message and exits with status 2."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """Return a sentence that points from a wrong name to the nearest right one."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.6 if len(by_lowercase) <= 12 else 0)
+    if nearest:
+        return f"Did you mean '{by_lowercase[nearest[0]]}'?"
+    return f"Choose from: {', '.join(by_lowercase.values())}."

@@ -1,0 +1,48 @@
+"""The table of captioned clips that every source of motion data becomes."""
+
+import atexit
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Array2D, Dataset, Features, List, Value
+from datasets.arrow_writer import ArrowWriter
+
+from hf_rlft.motion.data.skeleton import NUM_FEATURES
+
+# HumanML3D's protocol keeps clips with this many frames.
+FRAME_COUNTS = range(40, 200)
+FRAMES_PER_CODE = 4
+
+COLUMNS = Features(
+    {
+        "id": Value("string"),
+        "captions": List(Value("string")),
+        # Each caption as `lemma/POS` words, which the published evaluator reads. Empty where the source has none.
+        "tagged_captions": List(Value("string")),
+        "features": Array2D((None, NUM_FEATURES), "float32"),
+    }
+)
+
+
+def to_dataset(rows: Iterable[dict[str, Any]]) -> Dataset:
+    """Stream rows to a temporary file and map it. `from_generator` would cache, and miss a change to the files."""
+    folder = Path(tempfile.mkdtemp(prefix="hf-rlft-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = str(folder / "clips.arrow")
+    with ArrowWriter(features=COLUMNS, path=path, writer_batch_size=256, fingerprint=uuid.uuid4().hex) as writer:
+        for row in rows:
+            writer.write(row)
+        writer.finalize()
+    return Dataset.from_file(path)
+
+
+def iter_features(clips: Dataset) -> Iterator[np.ndarray]:
+    """Yield each clip's features `(T, 263)`, cut to a whole number of codes."""
+    for row in clips.select_columns("features").with_format("numpy"):
+        features = np.array(row["features"], dtype=np.float32)
+        yield features[: len(features) // FRAMES_PER_CODE * FRAMES_PER_CODE]

@@ -1,0 +1,69 @@
+"""The language model that a motion model starts from."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from hf_rlft.errors import InputError
+
+# In place of a model's name: a tiny LM with random weights, which needs no download.
+UNTRAINED = "untrained"
+
+
+def check_base(name: str) -> tuple[Any, PreTrainedTokenizerBase]:
+    """Return a base model's config and tokenizer, without loading its weights."""
+    try:
+        config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise InputError(f"The base model '{name}' cannot be loaded: {str(error).splitlines()[0]}") from None
+    if config.is_encoder_decoder or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise InputError(f"'{name}' is a {config.model_type} model. Name a causal LM, such as distilbert/distilgpt2.")
+    return config, tokenizer
+
+
+def load_base(name: str | Path, dtype: str = "float32") -> PreTrainedModel:
+    try:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    except OSError as error:
+        raise InputError(f"The base model '{name}' cannot be loaded: {str(error).splitlines()[0]}") from None
+
+
+def untrained_base(texts: Iterable[str]) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Make a two-layer LM with random weights, and a tokenizer that has learned the words of these texts."""
+    backend = Tokenizer(models.BPE())
+    backend.normalizer = normalizers.Lowercase()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=1024, special_tokens=["<eos>"], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>")
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        # The words' rows and the final norm never train, so they must start large enough to be told apart.
+        initializer_range=0.08,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return LlamaForCausalLM(config), tokenizer

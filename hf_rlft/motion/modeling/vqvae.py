@@ -1,0 +1,132 @@
+"""The motion VQ-VAE of T2M-GPT (arXiv 2301.06052): one code for every four frames."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hf_rlft.motion.data.features import POSITIONS
+from hf_rlft.motion.data.skeleton import NUM_FEATURES
+from hf_rlft.motion.modeling.quantizer import EMAQuantizer
+
+_BATCH_SIZE = 128
+
+
+class MotionVQVAEConfig(PreTrainedConfig):
+    """The defaults are T2M-GPT's."""
+
+    model_type = "hf_rlft_motion_vqvae"
+
+    format_version: int = 1
+    num_features: int = NUM_FEATURES
+    hidden_size: int = 512
+    codebook_size: int = 512
+    codebook_dim: int = 512
+    ema_decay: float = 0.99
+    reset_below: float = 1.0
+    position_weight: float = 0.5
+    commitment_weight: float = 0.02
+
+
+class _Residual(nn.Module):
+    def __init__(self, width: int, dilation: int) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv1d(width, width, 3, padding=dilation, dilation=dilation)
+        self.conv2 = nn.Conv1d(width, width, 1)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return states + self.conv2(self.conv1(states.relu()).relu())
+
+
+def _residuals(width: int) -> nn.Sequential:
+    return nn.Sequential(*(_Residual(width, dilation) for dilation in (9, 3, 1)))
+
+
+def _convolution(inputs: int, outputs: int) -> nn.Conv1d:
+    return nn.Conv1d(inputs, outputs, 3, padding=1)
+
+
+class MotionVQVAE(PreTrainedModel):
+    """Turns features into codes and back. Its inputs and outputs are not normalised: it keeps its own mean and std."""
+
+    config_class = MotionVQVAEConfig
+    main_input_name = "features"
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: MotionVQVAEConfig) -> None:
+        super().__init__(config)
+        width = config.hidden_size
+        halvings = [nn.Sequential(nn.Conv1d(width, width, 4, stride=2, padding=1), _residuals(width)) for _ in range(2)]
+        doublings = [
+            nn.Sequential(_residuals(width), nn.Upsample(scale_factor=2), _convolution(width, width)) for _ in range(2)
+        ]
+        self.encoder = nn.Sequential(
+            _convolution(config.num_features, width), nn.ReLU(), *halvings, _convolution(width, config.codebook_dim)
+        )
+        self.quantizer = EMAQuantizer(config.codebook_size, config.codebook_dim, config.ema_decay, config.reset_below)
+        self.decoder = nn.Sequential(
+            _convolution(config.codebook_dim, width),
+            nn.ReLU(),
+            *doublings,
+            _convolution(width, width),
+            nn.ReLU(),
+            _convolution(width, config.num_features),
+        )
+        self.register_buffer("mean", torch.zeros(config.num_features))
+        self.register_buffer("std", torch.ones(config.num_features))
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Keep torch's own initialisation: transformers' is made for other models."""
+
+    def forward(self, features: Tensor, return_loss: bool = True) -> dict[str, Tensor]:
+        """Return the loss on windows of shape `(B, T, 263)`, with `T` a multiple of 4."""
+        target = self.normalize(features)
+        latents = self.encoder(target.mT).mT
+        quantized = self.quantizer(latents)
+        # Straight through: the decoder's gradient goes to the encoder as if there were no codes.
+        rebuilt = self.decoder((latents + (quantized - latents).detach()).mT).mT
+        loss = (
+            nn.functional.smooth_l1_loss(rebuilt, target)
+            + self.config.position_weight
+            * nn.functional.smooth_l1_loss(rebuilt[..., POSITIONS], target[..., POSITIONS])
+            + self.config.commitment_weight * nn.functional.mse_loss(latents, quantized)
+        )
+        return {"loss": loss}
+
+    def normalize(self, features: Tensor) -> Tensor:
+        return (features - self.mean) / self.std
+
+    def encode(self, clips: Sequence[np.ndarray]) -> list[list[int]]:
+        """Return the codes of clips `(T, 263)`. Frames past a multiple of 4 are left out."""
+
+        def encode_batch(features: Tensor) -> list[list[int]]:
+            return self.quantizer.nearest(self.encoder(self.normalize(features.float()).mT).mT).tolist()
+
+        return self._by_length([clip[: len(clip) // 4 * 4] for clip in clips], encode_batch)
+
+    def decode(self, codes: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        """Return the features `(4 × codes, 263)` of each sequence of codes."""
+
+        def decode_batch(indices: Tensor) -> np.ndarray:
+            return (self.decoder(self.quantizer.codebook[indices].mT).mT * self.std + self.mean).cpu().numpy()
+
+        return self._by_length(codes, decode_batch)
+
+    @torch.no_grad()
+    def _by_length(self, items: Sequence[Any], function: Callable[[Tensor], Any]) -> list[Any]:
+        """Batch only items of one length, since padding would reach into the convolutions."""
+        groups, results = defaultdict(list), {}
+        for index, item in enumerate(items):
+            groups[len(item)].append(index)
+        for group in groups.values():
+            for start in range(0, len(group), _BATCH_SIZE):
+                indices = group[start : start + _BATCH_SIZE]
+                batch = torch.from_numpy(np.stack([items[index] for index in indices])).to(self.device)
+                results.update(zip(indices, function(batch), strict=True))
+        return [results[index] for index in range(len(items))]

@@ -1,0 +1,1 @@
+"""Writing a motion to a file."""

@@ -1,0 +1,1 @@
+"""Rewards and costs, as callables that TRL's trainer and ours both take."""

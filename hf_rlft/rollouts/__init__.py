@@ -1,0 +1,1 @@
+"""Sampling and scoring completions: the fast path, and the plain one that it answers to."""

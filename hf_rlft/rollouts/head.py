@@ -1,0 +1,118 @@
+"""The LM head, applied only where it is needed and over only the tokens that are allowed."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from hf_rlft.rollouts.layers import linear_for_few_rows
+from hf_rlft.tokens.grammar import Grammar
+from hf_rlft.tokens.rows import select_rows
+
+# How many logits exist at once. A CPU gains nothing from more; a GPU needs large products to stay busy.
+_CHUNK_LOGITS = {"cpu": 2**23}
+_DEFAULT_CHUNK_LOGITS = 2**26
+
+
+class TokenScores(NamedTuple):
+    """Tensors of one shape, with a value for each completion token, and 0 for padding."""
+
+    log_probs: Tensor
+    entropies: Tensor
+    is_top1: Tensor
+
+
+def score_logits(logits: Tensor, targets: Tensor) -> tuple[TokenScores, Tensor]:
+    """Score targets `(...)` under logits `(..., V)`, which are −∞ for forbidden tokens. Also return the softmax."""
+    log_probs = logits.log_softmax(dim=-1)
+    probs = log_probs.exp()
+    chosen = log_probs.gather(-1, targets[..., None]).squeeze(-1)
+    # The clamp keeps 0 × −∞ out of both the sum and its gradient.
+    entropies = -torch.linalg.vecdot(probs, log_probs.clamp(min=-1e4))
+    return TokenScores(chosen, entropies, chosen >= log_probs.detach().amax(dim=-1)), probs
+
+
+class Head:
+    """Turns hidden states into logits for the grammar's columns, or for the whole vocabulary.
+
+    Args:
+        in_fp32: Whether to compute in fp32 whatever the model's precision, as TRL's `cast_lm_head_to_fp32` asks.
+    """
+
+    def __init__(self, lm: PreTrainedModel, grammar: Grammar | None, in_fp32: bool = False) -> None:
+        layer = lm.get_output_embeddings()
+        self.grammar = grammar
+        self.token_ids = None if grammar is None else grammar.token_ids.to(lm.device)
+        self.weight = select_rows(layer, self.token_ids)
+        bias = getattr(layer, "bias", None) if not hasattr(layer, "token_adapter") else layer.original_module.bias
+        self.bias = bias if bias is None or self.token_ids is None else bias[self.token_ids]
+        self.scale = _logit_scale(lm.config)
+        self.softcap = getattr(lm.config, "final_logit_softcapping", None)
+        self._in_fp32 = in_fp32
+        if in_fp32:
+            self.weight, self.bias = self.weight.float(), None if self.bias is None else self.bias.float()
+        self._project: Callable[[Tensor], Tensor] = partial(nn.functional.linear, weight=self.weight, bias=self.bias)
+
+    def prepare_for_decoding(self, rows: int) -> None:
+        """Trade a copy of the weight for quicker products with a few rows."""
+        if self.weight.dtype == torch.float32 and not torch.is_autocast_enabled(self.weight.device.type):
+            self._project = linear_for_few_rows(self.weight, self.bias, rows)
+
+    def logits(self, hidden: Tensor, states: Tensor | None, temperature: float = 1.0) -> Tensor:
+        """Return fp32 logits `(N, V)` for hidden states `(N, D)`, with −∞ where the grammar's states forbid."""
+        with self._precision():
+            logits = self._project(hidden.to(self.weight.dtype)).float()
+        if self.softcap:
+            logits = torch.tanh(logits * (self.scale / self.softcap)) * (self.softcap / temperature)
+        elif self.scale != temperature:
+            logits = logits.mul_(self.scale / temperature)
+        if self.grammar is not None and states is not None:
+            logits = logits.masked_fill_(~self.grammar.allowed(states), -torch.inf)
+        return logits
+
+    def score(
+        self, hidden: Tensor, columns: Tensor, states: Tensor | None, temperature: float, entropy_gradient: bool
+    ) -> TokenScores:
+        """Score one column for each hidden state, holding a bounded number of logits at a time."""
+        size = max(1, _CHUNK_LOGITS.get(hidden.device.type, _DEFAULT_CHUNK_LOGITS) // len(self.weight))
+        trains_head = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
+        score_chunk: Callable[..., TokenScores] = self._score_chunk
+        if torch.is_grad_enabled():
+            if not (trains_head or entropy_gradient or self.softcap):
+                score_chunk = self._score_chunk_with_frozen_head
+            elif len(hidden) > size:
+                score_chunk = partial(checkpoint, score_chunk, use_reentrant=False)
+        # One chunk even for no tokens, so that the result is part of the graph and every process runs backward.
+        hidden_chunks, column_chunks = hidden.split(size), columns.split(size)
+        state_chunks = [None] * len(hidden_chunks) if states is None else states.split(size)
+        chunks = [
+            score_chunk(*chunk, temperature) for chunk in zip(hidden_chunks, column_chunks, state_chunks, strict=True)
+        ]
+        return TokenScores(*(torch.cat(field) for field in zip(*chunks, strict=True)))
+
+    def _score_chunk(self, hidden: Tensor, columns: Tensor, states: Tensor | None, temperature: float) -> TokenScores:
+        return score_logits(self.logits(hidden, states, temperature), columns)[0]
+
+    def _score_chunk_with_frozen_head(
+        self, hidden: Tensor, columns: Tensor, states: Tensor | None, temperature: float
+    ) -> TokenScores:
+        """∂ log p / ∂ hidden is W[target] − p @ W, known now. So no logit is kept or computed a second time."""
+        with torch.no_grad(), self._precision():
+            scores, probs = score_logits(self.logits(hidden, states, temperature), columns)
+            # Subtracting before the product keeps the small difference of a confident token in low precision.
+            probs.scatter_add_(1, columns[:, None], -torch.ones_like(probs[:, :1]))
+            slopes = (probs.to(self.weight.dtype) @ self.weight).float() * (-self.scale / temperature)
+        return scores._replace(log_probs=scores.log_probs + ((hidden - hidden.detach()) * slopes).sum(dim=-1))
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.weight.device.type, enabled=False) if self._in_fp32 else nullcontext()
+
+
+def _logit_scale(config: Any) -> float:
+    """Cohere multiplies its logits and Granite divides them. The self-check catches any other habit."""
+    return (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)

@@ -1,0 +1,77 @@
+"""Choosing between the fast path and the plain one."""
+
+import logging
+from collections.abc import Sequence
+
+from torch import nn
+
+from hf_rlft.rollouts import plain, sampling, scoring, support
+from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
+from hf_rlft.rollouts.head import TokenScores
+from hf_rlft.tokens.grammar import Grammar
+
+logger = logging.getLogger(__name__)
+
+
+class Rollouts:
+    """Samples from and scores with one model: on the fast path where that is right, else on the plain one.
+
+    Args:
+        model: A causal LM, with or without PEFT's wrapper.
+        grammar: Restricts both sampling and scoring.
+        copy_weights: Whether sampling has room for a second copy of the weights.
+        head_in_fp32: Whether the head computes in fp32 whatever the model's precision.
+
+    Attributes:
+        fallbacks: For `sampling` and `scoring`, why it left the fast path. Empty while neither has.
+    """
+
+    def __init__(
+        self, model: nn.Module, grammar: Grammar | None, copy_weights: bool = False, head_in_fp32: bool = False
+    ) -> None:
+        self.model = model
+        self.grammar = grammar
+        self.copy_weights = copy_weights
+        self.head_in_fp32 = head_in_fp32
+        self.fallbacks: dict[str, str] = {}
+        self._checked = False
+
+    def fall_back(self, reason: str | None, jobs: Sequence[str] = ("sampling", "scoring")) -> None:
+        """Leave the fast path for these jobs, if there is a reason, and say so once."""
+        jobs = [job for job in jobs if job not in self.fallbacks]
+        if reason is not None and jobs:
+            self.fallbacks.update(dict.fromkeys(jobs, reason))
+            logger.warning("The fast path is off for %s: %s.", " and ".join(jobs), reason)
+
+    def is_fast(self, job: str, prompts: Sequence[Sequence[int]] | Rows) -> bool:
+        """Whether a job is on the fast path. The first call checks the fast path on these prompts."""
+        if not self._checked and job not in self.fallbacks:
+            self._checked = True
+            if isinstance(prompts, Rows):
+                prompts = [ids[mask.bool()].tolist() for ids, mask in zip(*prompts[:2], strict=True)]
+            self._check(prompts)
+        return job not in self.fallbacks
+
+    def sample(self, prompts: Sequence[Sequence[int]], settings: SamplingSettings, seed: int) -> list[list[int]]:
+        """Sample one completion for each prompt. Repeat a prompt to get a group."""
+        if not self.is_fast("sampling", prompts):
+            return plain.sample(self.model, prompts, self.grammar, settings, seed)
+        lm = support.causal_lm(self.model)
+        return sampling.sample(lm, prompts, self.grammar, settings, seed, self.copy_weights, self.head_in_fp32)
+
+    def score(self, wrapped: nn.Module, model: nn.Module, rows: Rows, settings: ScoringSettings) -> TokenScores:
+        """Score completions with `model`, ours or a reference of the same kind, called through `wrapped`."""
+        if not self.is_fast("scoring", rows):
+            return plain.score(wrapped, rows, self.grammar, settings)
+        return scoring.score(wrapped, support.causal_lm(model), rows, self.grammar, settings, self.head_in_fp32)
+
+    def _check(self, prompts: Sequence[Sequence[int]]) -> None:
+        if obstacle := support.structural_obstacle(self.model):
+            self.fall_back(obstacle)
+            return
+        rows = support.probe_rows(prompts, self.grammar, support.causal_lm(self.model).device)
+        in_sampling, in_scoring = support.mismatches(
+            self.model, rows, self.grammar, self.copy_weights, self.head_in_fp32
+        )
+        self.fall_back(in_sampling, ["sampling", "scoring"] if in_sampling == in_scoring else ["sampling"])
+        self.fall_back(in_scoring, ["scoring"])

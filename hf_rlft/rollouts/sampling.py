@@ -1,0 +1,138 @@
+"""Sampling on the fast path."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    PreTrainedModel,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from hf_rlft.rollouts.attention import own_attention
+from hf_rlft.rollouts.batches import SamplingSettings, pad_prompts
+from hf_rlft.rollouts.decoding import Decoder
+from hf_rlft.rollouts.head import Head
+from hf_rlft.rollouts.layers import lean_embedding, lean_projections
+from hf_rlft.rollouts.patching import patched, without_dropout
+from hf_rlft.tokens.grammar import Grammar
+
+
+@contextmanager
+def decoding(
+    lm: PreTrainedModel, prompt_ids: Tensor, prompt_mask: Tensor, head: Head, copy_weights: bool
+) -> Iterator[tuple[Decoder, Tensor]]:
+    """Read the prompts, and yield a decoder for their completions with its first hidden states."""
+    with torch.inference_mode(), without_dropout(lm), own_attention(lm), patched(lean_embedding(lm)):
+        decoder = Decoder(lm, prompt_ids, prompt_mask)
+        with patched(lean_projections(lm, len(prompt_ids), copy_weights=False)):
+            hidden = decoder.start()
+        if copy_weights:
+            head.prepare_for_decoding(len(prompt_ids))
+        with patched(lean_projections(lm, len(prompt_ids), copy_weights)):
+            yield decoder, hidden
+
+
+@torch.no_grad()
+def sample(
+    lm: PreTrainedModel,
+    prompts: Sequence[Sequence[int]],
+    grammar: Grammar | None,
+    settings: SamplingSettings,
+    seed: int,
+    copy_weights: bool = False,
+    head_in_fp32: bool = False,
+) -> list[list[int]]:
+    """Sample one completion for each prompt, up to and with its end-of-sequence token.
+
+    Args:
+        seed: The only source of randomness: torch's global generator is left alone.
+        copy_weights: Whether there is room for a second copy of the weights, which makes each token quicker.
+    """
+    prompt_ids, prompt_mask = pad_prompts(prompts, settings.pad_token_id, lm.device)
+    head = Head(lm, grammar, head_in_fp32)
+    token_ids = torch.arange(len(head.weight), device=lm.device) if head.token_ids is None else head.token_ids
+    chooser = _Chooser(settings, token_ids, prompt_ids, seed)
+    completions = prompt_ids.new_full((len(prompts), settings.max_new_tokens), -1)
+    rows = torch.arange(len(prompts), device=lm.device)
+    states = torch.zeros_like(rows)
+
+    with decoding(lm, prompt_ids, prompt_mask, head, copy_weights) as (decoder, hidden):
+        for step in range(settings.max_new_tokens):
+            columns = chooser.choose(head.logits(hidden, states), rows, step)
+            tokens = completions[rows, step] = token_ids[columns]
+            if step + 1 == settings.max_new_tokens:
+                break
+            going_on = ~chooser.is_end[columns]
+            if grammar is not None:
+                states = grammar.advance(states, columns)
+                # A row that can only end needs no pass of the model to say so.
+                must_end = going_on & ~(grammar.allowed(states) & ~chooser.is_end).any(dim=1)
+                completions[rows[must_end], step + 1] = grammar.eos_token_id
+                going_on &= ~must_end
+            if not going_on.all():
+                kept = going_on.nonzero().squeeze(1)
+                if len(kept) == 0:
+                    break
+                rows, tokens, states = rows[kept], tokens[kept], states[kept]
+                decoder.keep(kept)
+            hidden = decoder.step(tokens)
+    return [[token for token in row if token >= 0] for row in completions.tolist()]
+
+
+class _Chooser:
+    """Draws a column of the logits for each row, with `generate`'s rules in `generate`'s order."""
+
+    def __init__(self, settings: SamplingSettings, token_ids: Tensor, prompt_ids: Tensor, seed: int) -> None:
+        self.settings = settings
+        self.is_end = torch.isin(token_ids, token_ids.new_tensor(settings.eos_token_id))
+        self._suppressed = torch.isin(token_ids, token_ids.new_tensor(settings.suppress_tokens or []))
+        self._generator = torch.Generator(token_ids.device).manual_seed(seed)
+        self._num_rows = len(prompt_ids)
+        self._seen = None
+        if settings.repetition_penalty != 1.0:
+            # A prompt's padding counts as seen, as it does in `generate`.
+            self._seen = torch.stack([torch.isin(token_ids, prompt) for prompt in prompt_ids])
+
+        self._warpers = LogitsProcessorList()
+        if settings.do_sample:
+            if settings.temperature != 1.0:
+                self._warpers.append(TemperatureLogitsWarper(float(settings.temperature)))
+            if settings.top_k:
+                self._warpers.append(TopKLogitsWarper(settings.top_k))
+            if settings.top_p < 1.0:
+                self._warpers.append(TopPLogitsWarper(settings.top_p))
+            if settings.min_p is not None:
+                self._warpers.append(MinPLogitsWarper(settings.min_p))
+
+    def choose(self, logits: Tensor, rows: Tensor, step: int) -> Tensor:
+        if self._seen is not None:
+            penalty = self.settings.repetition_penalty
+            logits = torch.where(self._seen[rows], torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+        if step < self.settings.min_new_tokens:
+            logits = logits.masked_fill_(self.is_end, -torch.inf)
+        if self.settings.suppress_tokens:
+            logits = logits.masked_fill_(self._suppressed, -torch.inf)
+        for warper in self._warpers:
+            logits = warper(None, logits)
+
+        columns = self._draw(logits.softmax(dim=-1), rows) if self.settings.do_sample else logits.argmax(dim=-1)
+        if self._seen is not None:
+            self._seen[rows, columns] = True
+        return columns
+
+    def _draw(self, probs: Tensor, rows: Tensor) -> Tensor:
+        if probs.device.type != "cpu":
+            return torch.multinomial(probs, 1, generator=self._generator).squeeze(1)
+        # `multinomial` draws a number for every token, which is slow on a CPU. This draws one for every row, finished
+        # or not, so that a row's luck does not depend on the others. It lies in (0, 1], so misses impossible tokens.
+        luck = 1 - torch.rand(self._num_rows, 1, generator=self._generator)[rows]
+        cumulative = probs.cumsum(dim=-1)
+        if not cumulative[:, -1].isfinite().all():
+            raise RuntimeError("The model's next-token probabilities hold NaN. Has training diverged?")
+        return torch.searchsorted(cumulative, luck * cumulative[:, -1:]).squeeze(1)

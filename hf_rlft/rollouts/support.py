@@ -1,0 +1,110 @@
+"""Finding out whether the fast path gives a model's own results."""
+
+from collections.abc import Sequence
+
+import torch
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_rlft.rollouts import plain, sampling, scoring
+from hf_rlft.rollouts.attention import Unsupported
+from hf_rlft.rollouts.batches import Rows, ScoringSettings
+from hf_rlft.rollouts.head import Head, score_logits
+from hf_rlft.rollouts.patching import without_dropout
+from hf_rlft.tokens.grammar import Grammar
+
+_TOKENWISE_ADAPTERS = ("LORA", "IA3", "TRAINABLE_TOKENS")
+_PROBE_TOKENS = 6
+
+
+def causal_lm(model: nn.Module) -> PreTrainedModel:
+    """Return the transformers model inside PEFT's wrapper, if there is one."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def structural_obstacle(model: nn.Module) -> str | None:
+    """Say what rules out the fast path without running it.
+
+    These are the things that a numerical check can miss: they may show only on long rows, on other batches, or once an
+    adapter has moved from zero.
+    """
+    lm = causal_lm(model)
+    if not isinstance(lm, PreTrainedModel) or lm.base_model is lm or lm.config.get_text_config() is not lm.config:
+        return "the model is not a text-only causal LM"
+    if other_types := set(getattr(lm.config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
+        return f"the model has {', '.join(sorted(other_types))} layers"
+    if any(isinstance(module, nn.Conv1d) for module in lm.modules()):
+        return "the model mixes tokens outside attention"
+    if any(kind in str(getattr(lm.config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
+        return "the model's rotary embedding depends on the longest row of a batch"
+    if getattr(lm, "is_loaded_in_8bit", False):
+        return "8-bit layers round differently for each batch"
+    if len({parameter.device for parameter in lm.parameters()}) > 1 or lm.device.type == "meta":
+        return "the model is spread over several devices"
+    for config in getattr(model, "peft_config", {}).values():
+        reads_context = getattr(config, "alora_invocation_tokens", None) or getattr(config, "arrow_config", None)
+        if config.peft_type not in _TOKENWISE_ADAPTERS or reads_context:
+            return f"this {config.peft_type.value} adapter is not known to treat each token alone"
+    return None
+
+
+def probe_rows(prompts: Sequence[Sequence[int]], grammar: Grammar | None, device: torch.device) -> Rows:
+    """Make a small batch with what can go wrong in it: a shared prompt, padding, and completions of two lengths."""
+    longest, shortest = max(prompts, key=len), min(prompts, key=len)
+    generator = torch.Generator().manual_seed(0)
+    completions = []
+    for length in (_PROBE_TOKENS, _PROBE_TOKENS, _PROBE_TOKENS // 2):
+        if grammar is None:
+            completions.append([longest[i] for i in torch.randint(len(longest), (length,), generator=generator)])
+            continue
+        state, tokens = torch.zeros(1, dtype=torch.long), []
+        for _ in range(min(length, grammar.max_length)):
+            column = torch.multinomial(grammar.allowed(state).float(), 1, generator=generator)[0]
+            state = grammar.advance(state, column)
+            tokens.append(int(grammar.token_ids[column]))
+        completions.append(tokens)
+    # Room for the completions is taken from the prompts, which may be as long as the model allows.
+    longest, shortest = (prompt[: max(len(prompt) - _PROBE_TOKENS, _PROBE_TOKENS)] for prompt in (longest, shortest))
+    return Rows.from_lists([longest, longest, shortest[: max(1, len(shortest) - 1)]], completions, device)
+
+
+@torch.no_grad()
+def mismatches(
+    model: nn.Module, rows: Rows, grammar: Grammar | None, copy_weights: bool, head_in_fp32: bool
+) -> tuple[str | None, str | None]:
+    """Run both paths on these rows, and say why fast sampling and fast scoring are wrong, where they are."""
+    lm, settings = causal_lm(model), ScoringSettings()
+    mask = rows.completion_mask
+
+    def decode() -> Tensor:
+        head = Head(lm, grammar, head_in_fp32)
+        columns, states = (rows.completion_ids, None) if grammar is None else grammar.trace(rows.completion_ids, mask)
+        steps = []
+        with sampling.decoding(lm, rows.prompt_ids, rows.prompt_mask, head, copy_weights) as (decoder, hidden):
+            for step in range(columns.size(1)):
+                logits = head.logits(hidden, None if states is None else states[:, step])
+                steps.append(score_logits(logits, columns[:, step])[0].log_probs)
+                hidden = decoder.step(rows.completion_ids[:, step])
+        return torch.stack(steps, dim=1)
+
+    def score() -> Tensor:
+        return scoring.score(model, lm, rows, grammar, settings, head_in_fp32).log_probs
+
+    low_precision = torch.is_autocast_enabled(lm.device.type) or any(p.dtype != torch.float32 for p in lm.parameters())
+    tolerance = 0.15 if low_precision else 2e-4
+    reasons: list[str | None] = []
+    with without_dropout(model):
+        expected = plain.score(model, rows, grammar, settings).log_probs[mask]
+        for fast in (decode, score):
+            try:
+                error = float((fast()[mask] - expected).abs().mean())
+                reasons.append(None if error <= tolerance else f"its log-probabilities are off by {error:.2g}")
+            except Unsupported as reason:
+                reasons.append(str(reason))
+            except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as failure:
+                if isinstance(failure, torch.OutOfMemoryError):
+                    raise
+                reasons.append(f"it fails on this model with {type(failure).__name__}: {failure}")
+    # Only scoring counts the layers that reach our attention, and sampling relies on the same.
+    return reasons[0] or (reasons[1] if low_precision else None), reasons[1]

@@ -1,0 +1,1 @@
+"""Recipes, and the folder that a run writes."""

@@ -1,0 +1,40 @@
+"""The model card."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCardData
+
+from hf_rlft.runs.data import HUB_ID
+from hf_rlft.runs.recipe import Recipe
+from hf_rlft.runs.results import tabulate
+from hf_rlft.runs.storage import write_json, write_text
+from hf_rlft.runs.system import System
+
+
+def write_card(folder: Path, recipe: Recipe, system: System, results: dict[str, Any]) -> None:
+    """Describe a model folder in its `README.md`, and keep its recipe beside it as JSON."""
+    if recipe.data is not None and Path(recipe.data).is_absolute():
+        # Models get shared, and a path on the machine that trained one is of no use to anyone else.
+        recipe = replace(recipe, data=None)
+    write_json(folder / "recipe.json", recipe.as_dict())
+
+    adapter = folder / "adapter_config.json"
+    base = json.loads(adapter.read_text())["base_model_name_or_path"] if adapter.exists() else None
+    base = base if base and HUB_ID.fullmatch(base) else None
+    metadata = ModelCardData(library_name="hf-rlft", base_model=base, tags=["hf-rlft", system.name])
+    header, *lines = tabulate(results["results"])
+    table = "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *lines])
+    sections = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# A {system.name} model",
+        f"Trained with hf-rlft{f' from `{base}`' if base else ''}, in these stages: {', '.join(recipe.stages)}.",
+        f"## Use\n\n```python\n{system.usage.format(model='path/to/this/model')}\n```",
+        f"## Results\n\nOn the {results['split']} split, with 95% intervals. {recipe.note}".strip(),
+        table,
+        f"## Recipe\n\n```yaml\n{yaml.safe_dump(recipe.as_dict(), sort_keys=False, allow_unicode=True)}```",
+    ]
+    write_text(folder / "README.md", "\n\n".join(sections) + "\n")

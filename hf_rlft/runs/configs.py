@@ -1,0 +1,111 @@
+"""Checking a whole recipe, and turning its stages into their config dataclasses."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import MISSING, fields
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from transformers import TrainingArguments
+
+from hf_rlft.errors import InputError, suggest
+from hf_rlft.runs.recipe import Recipe
+from hf_rlft.runs.system import SPLITS, System
+
+_SET_BY_THE_RUN = {"output_dir": "--output_dir", "resume_from_checkpoint": "the same command again, which resumes"}
+
+
+def uses_cpu() -> bool:
+    return not torch.accelerator.is_available()
+
+
+def build_configs(recipe: Recipe, system: System, output_dir: Path) -> dict[str, Any]:
+    """Return each stage's config by its name, and the evaluation's under `evaluation`."""
+    for name, value in _checked(Recipe, recipe.as_dict(), prefix="").items():
+        setattr(recipe, name, value)
+    recipe.split = check_split(recipe.split)
+    if not 0 <= recipe.seed < 2**31:
+        raise InputError(f"seed: must be from 0 to {2**31 - 1}, but is {recipe.seed}.")
+
+    configs: dict[str, Any] = {}
+    for name, settings in recipe.stages.items():
+        if name not in system.stages:
+            raise InputError(f"stages: {system.name} has no stage '{name}'. {suggest(name, system.stages)}")
+        stage = system.stages[name]
+        if missing := [needed for needed in stage.needs if needed not in configs]:
+            raise InputError(f"stages: '{name}' needs '{missing[0]}' before it. Add that stage, or move it up.")
+        for key in settings.keys() & _SET_BY_THE_RUN.keys():
+            raise InputError(f"{name}.{key}: the run sets this. Use {_SET_BY_THE_RUN[key]}.")
+        defaults: dict[str, Any] = {}
+        if issubclass(stage.config, TrainingArguments):
+            # Stages get different seeds, so that two of one kind do not learn the same thing.
+            seed = recipe.seed + 1000 * list(system.stages).index(name)
+            defaults = {"output_dir": str(output_dir / name), "seed": seed, "save_total_limit": 2}
+            if uses_cpu() or settings.get("use_cpu"):
+                defaults |= {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
+        configs[name] = build_config(stage.config, settings, name, defaults)
+    configs["evaluation"] = build_config(system.evaluation_config, recipe.evaluation, "evaluation", {})
+    return configs
+
+
+def build_config(kind: type, settings: dict[str, Any], section: str, defaults: dict[str, Any]) -> Any:
+    values = {**defaults, **_checked(kind, settings, prefix=f"{section}.")}
+    for setting in fields(kind):
+        if setting.init and setting.name not in values and setting.default is setting.default_factory is MISSING:
+            raise InputError(f"{section}.{setting.name} is missing. Add it to the recipe.")
+    try:
+        return kind(**values)
+    except (ImportError, TypeError, ValueError) as error:
+        raise InputError(f"{section}: {error}") from None
+
+
+def check_split(name: str) -> str:
+    split = {"val": "validation"}.get(name.lower(), name.lower())
+    if split not in SPLITS:
+        raise InputError(f"split: there is no split '{name}'. {suggest(name, SPLITS)}")
+    return split
+
+
+def _checked(kind: type, settings: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Check each key against a dataclass's fields, and each value against its field's type."""
+    known = {setting.name: setting for setting in fields(kind) if setting.init}
+    values = dict(settings)
+    for key, value in settings.items():
+        if key not in known:
+            raise InputError(f"{prefix}{key}: there is no such key. {suggest(str(key), known)}")
+        setting = known[key]
+        if value is None and setting.default is None:
+            continue
+        try:
+            # A type that pydantic cannot describe is left to the dataclass's own checks.
+            with suppress(PydanticUserError):
+                adapter: TypeAdapter[Any] = TypeAdapter(setting.type, config=ConfigDict(allow_inf_nan=False))
+                parsed = adapter.validate_python(value)
+                # transformers marks step counts as floats, since they may be ratios, but needs whole ones whole.
+                values[key] = value if type(value) is int and isinstance(parsed, float) else parsed
+        except ValidationError as error:
+            raise InputError(f"{prefix}{key}: found {value!r}. {error.errors()[0]['msg']}.") from None
+        if (choices := setting.metadata.get("choices")) and values[key] not in choices:
+            raise InputError(f"{prefix}{key}: found {value!r}. {suggest(str(value), map(str, choices))}")
+        if (least := setting.metadata.get("least")) is not None and values[key] < least:
+            raise InputError(f"{prefix}{key}: must be at least {least}, but is {value!r}.")
+    return values
+
+
+def import_function(name: str) -> Callable[..., Any]:
+    """Import a user's `module:function`, also from the working directory."""
+    module_name, _, attribute = name.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        module = import_module(module_name)
+    except (ImportError, SyntaxError, TypeError, ValueError) as error:
+        raise InputError(f"'{name}' cannot be imported: {error}. Run from the folder that holds the module.") from None
+    if not callable(function := getattr(module, attribute, None)):
+        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"'{name}': the module has no function '{attribute}'. {suggest(attribute, public)}")
+    return function

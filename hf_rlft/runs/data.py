@@ -1,0 +1,86 @@
+"""Opening whatever `--data` names, and saving prepared data."""
+
+import hashlib
+import logging
+import re
+from pathlib import Path
+
+import numpy as np
+from datasets import DatasetDict, load_dataset, load_from_disk
+
+from hf_rlft.errors import InputError
+from hf_rlft.runs.storage import MANIFEST, read_json, whole_folder, write_json
+from hf_rlft.runs.system import Data, System
+
+logger = logging.getLogger(__name__)
+
+HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
+
+
+def open_data(system: System, source: str | None, skip_invalid: bool = False) -> Data:
+    """Open prepared data, raw files, built-in data or a Hub dataset."""
+    if not source:
+        raise InputError("No data was named. Add `--data PATH`.")
+    path = Path(source).expanduser()
+    if source in system.built_in_data:
+        return Data(system.built_in_data[source](), [])
+    if (path / "dataset_dict.json").exists():
+        data = _open_prepared(system, path)
+    elif path.exists():
+        data = system.read_raw(path, skip_invalid)
+        for line in data.left_out:
+            logger.warning("Left out: %s", line)
+    elif HUB_ID.fullmatch(source) and not path.parent.exists():
+        try:
+            data = Data(load_dataset(source), [])
+        except Exception as error:
+            raise InputError(f"'{source}' is not a folder, nor a Hub dataset that can be loaded ({error}).") from None
+    else:
+        raise InputError(f"{source}: there is no such folder.")
+
+    for name, split in data.splits.items():
+        if missing := [column for column in system.columns if column not in split.column_names]:
+            raise InputError(f"{source}: '{name}' has no column '{missing[0]}'. Make the data with `hf-rlft prepare`.")
+    return data
+
+
+def require_splits(splits: DatasetDict, names: set[str], source: object) -> None:
+    for name in sorted(names):
+        if name not in splits or len(splits[name]) == 0:
+            raise InputError(f"{source}: the '{name}' split is missing or empty. Add examples to it.")
+
+
+def prepare(system: System, source: str, output_dir: Path, skip_invalid: bool, overwrite: bool) -> Data:
+    """Read a source once, and save it so that `datasets.load_from_disk` opens it."""
+    if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
+        if not (output_dir / "dataset_dict.json").exists():
+            raise InputError(f"{output_dir} is not an empty folder. Choose another `--output_dir`.")
+        if not overwrite:
+            raise InputError(f"{output_dir} already holds prepared data. Add `--overwrite` to replace it.")
+    data = open_data(system, source, skip_invalid)
+    with whole_folder(output_dir.resolve()) as folder:
+        data.splits.save_to_disk(str(folder))
+        write_json(folder / MANIFEST, {"system": system.name, "left_out": data.left_out})
+    return data
+
+
+def fingerprint(splits: DatasetDict) -> str:
+    """Return a digest of the rows, the same wherever and however they are stored."""
+    digest = hashlib.sha256()
+    for name in sorted(splits):
+        digest.update(name.encode())
+        for row in splits[name].with_format("numpy"):
+            for column in sorted(row):
+                value = np.asarray(row[column])
+                digest.update(value.tobytes() if value.dtype.kind in "biuf" else repr(value.tolist()).encode())
+    return digest.hexdigest()[:16]
+
+
+def _open_prepared(system: System, path: Path) -> Data:
+    manifest = read_json(path / MANIFEST) if (path / MANIFEST).exists() else {"system": system.name, "left_out": []}
+    if manifest["system"] != system.name:
+        raise InputError(f"{path} was prepared for {manifest['system']}, not for {system.name}.")
+    try:
+        return Data(load_from_disk(str(path)), manifest["left_out"])
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: the prepared data is damaged ({error}). Run `hf-rlft prepare` again.") from None

@@ -1,0 +1,112 @@
+"""A recipe, from its data to its results."""
+
+import logging
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list
+from filelock import FileLock, Timeout
+from transformers import set_seed
+
+from hf_rlft.errors import InputError
+from hf_rlft.runs.card import write_card
+from hf_rlft.runs.configs import build_configs
+from hf_rlft.runs.data import fingerprint, open_data, require_splits
+from hf_rlft.runs.folder import RunFolder
+from hf_rlft.runs.recipe import Recipe
+from hf_rlft.runs.report import write_report
+from hf_rlft.runs.run import Run
+from hf_rlft.runs.storage import read_json, whole_folder, write_json
+from hf_rlft.runs.system import System
+
+logger = logging.getLogger(__name__)
+
+
+def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool = False) -> dict[str, Any] | None:
+    """Do whatever of a recipe is not yet done in a folder. Returns the results, if any stage makes a model."""
+    folder = RunFolder(output_dir.resolve())
+    configs = build_configs(recipe, system, folder.path)
+    processes = PartialState()
+    data = open_data(system, recipe.data, recipe.skip_invalid).splits
+    require_splits(data, {"train", "validation", recipe.split}, recipe.data)
+    system.check(data, configs)
+    if recipe.data is not None and recipe.data not in system.built_in_data and Path(recipe.data).exists():
+        recipe.data = str(Path(recipe.data).resolve())
+
+    with ExitStack() as held:
+        with _shared_refusal(processes):
+            if processes.is_main_process:
+                held.enter_context(_lock(folder.path))
+                folder.claim(recipe, system, fingerprint(data), processes.num_processes, overwrite)
+
+        for name in recipe.stages:
+            if folder.output_of(name).exists():
+                logger.info("%s: already finished.", name)
+                continue
+            started = time.monotonic()
+            set_seed(getattr(configs[name], "seed", recipe.seed))
+            system.stages[name].run(Run(folder, data, name), configs[name])
+            logger.info("%s: finished in %.0f s.", name, time.monotonic() - started)
+
+        if not (models := folder.models(recipe, system)):
+            return None
+        if not folder.results.exists():
+            logger.info("Evaluating on the %s split.", recipe.split)
+            results = system.evaluate(models, data, recipe.split, configs["evaluation"], recipe.seed)
+            if processes.is_main_process:
+                write_json(folder.results, describe_results(recipe, recipe.split, results))
+        if processes.is_main_process:
+            if not folder.model.exists():
+                with whole_folder(folder.model) as copy:
+                    shutil.copytree(list(models.values())[-1], copy, dirs_exist_ok=True)
+                    system.finish_model(copy, folder.model)
+                    write_card(copy, recipe, system, read_json(folder.results))
+            if not folder.report.exists():
+                write_report(folder, recipe, system.samples(models, data[recipe.split]))
+        processes.wait_for_everyone()
+    return read_json(folder.results)
+
+
+def describe_results(recipe: Recipe, split: str, results: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "system": recipe.system,
+        "split": split,
+        **({"note": recipe.note} if recipe.note else {}),
+        "results": results,
+    }
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[None]:
+    """Hold a folder for this run. The system frees the lock however the process ends."""
+    lock = FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"{folder} is busy: another run is writing to it. Wait, or choose another folder.") from None
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written to ({error.strerror}). Choose another `--output_dir`.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _shared_refusal(processes: PartialState) -> Iterator[None]:
+    """Raise the main process's `InputError` on every process, so that none waits for one that has gone."""
+    message: list[str | None] = [None]
+    try:
+        yield
+    except InputError as error:
+        message[0] = str(error)
+    if processes.num_processes > 1:
+        broadcast_object_list(message)
+    if message[0] is not None:
+        raise InputError(message[0])

@@ -1,0 +1,80 @@
+"""Measurements with intervals, as `results.json` holds them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+Results = dict[str, dict[str, dict[str, Any]]]
+_RESAMPLES = 1000
+
+
+@dataclass
+class Measure:
+    """A statistic of `n` examples. Its interval comes from resampling the examples, so covers the split's own luck.
+
+    Attributes:
+        statistic: Takes the indices of some examples, with repeats.
+        bounds: The range that it can lie in.
+    """
+
+    statistic: Callable[[np.ndarray], float]
+    n: int
+    bounds: tuple[float, float] = (0.0, math.inf)
+
+    @classmethod
+    def mean(cls, values: np.ndarray, bounds: tuple[float, float] = (0.0, math.inf)) -> "Measure":
+        """The mean of one value for each example."""
+        return cls(lambda rows: float(values[rows].mean()), len(values), bounds)
+
+    @cached_property
+    def value(self) -> float:
+        return self.statistic(np.arange(self.n))
+
+    @cached_property
+    def resampled(self) -> np.ndarray:
+        # The same draws for every measure of this size, which is what pairs them.
+        generator = np.random.default_rng(0)
+        return np.array([self.statistic(generator.integers(self.n, size=self.n)) for _ in range(_RESAMPLES)])
+
+
+def summarize(measures: dict[str, Measure], start: dict[str, Measure] | None = None) -> dict[str, dict[str, Any]]:
+    """Return one row of results. With `start`, measured on the same examples, each metric also has its paired gain."""
+    row = {}
+    for name, measure in measures.items():
+        row[name] = _interval(measure.value, measure.resampled, measure.n, measure.bounds)
+        if start is not None:
+            gain, resampled = measure.value - start[name].value, measure.resampled - start[name].resampled
+            row[name]["gain"] = _interval(gain, resampled, measure.n, (-math.inf, math.inf))
+    return row
+
+
+def _interval(value: float, resampled: np.ndarray, n: int, bounds: tuple[float, float]) -> dict[str, Any]:
+    # Centred on the value, since repeats bias some statistics: they make FID larger.
+    below, above = np.percentile(resampled - resampled.mean(), [2.5, 97.5])
+    low, high = np.clip([value + min(below, 0), value + max(above, 0)], *bounds)
+    return {"value": _round(np.clip(value, *bounds)), "low": _round(low), "high": _round(high), "n": n}
+
+
+def _round(number: float) -> float:
+    return float(f"{number:.6g}")
+
+
+def format_cell(result: dict[str, Any] | None, signed: bool = False) -> str:
+    if result is None:
+        return ""
+    spec = "+.3f" if signed else ".3f"
+    return f"{result['value']:{spec}} [{result['low']:{spec}}, {result['high']:{spec}}]"
+
+
+def tabulate(results: Results) -> list[list[str]]:
+    """Return a header and then a line for each metric, with a column for each row and for each row's gain."""
+    gainers = [name for name, row in results.items() if any("gain" in result for result in row.values())]
+    table = [["metric", *results, *(f"{name} gain" for name in gainers)]]
+    for metric in dict.fromkeys(metric for row in results.values() for metric in row):
+        gains = (format_cell(results[name].get(metric, {}).get("gain"), signed=True) for name in gainers)
+        table.append([metric, *(format_cell(row.get(metric)) for row in results.values()), *gains])
+    return table

@@ -1,0 +1,51 @@
+"""What a stage is handed: the data, earlier outputs, and a way to train that saves, logs and resumes."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from accelerate import PartialState
+from datasets import DatasetDict
+from transformers import PrinterCallback, ProgressCallback, Trainer
+
+from hf_rlft.runs.checkpoints import lines_logged, list_checkpoints, save_checkpoints_whole
+from hf_rlft.runs.folder import RunFolder
+from hf_rlft.runs.metrics import LogToFile, StageProgress
+from hf_rlft.runs.storage import whole_folder
+
+logger = logging.getLogger(__name__)
+
+
+class Run:
+    """One stage's view of its run."""
+
+    def __init__(self, folder: RunFolder, data: DatasetDict, stage: str) -> None:
+        self.data = data
+        self.stage = stage
+        self._folder = folder
+
+    def output_of(self, stage: str) -> Path:
+        return self._folder.output_of(stage)
+
+    def train(self, trainer: Trainer) -> None:
+        """Train from the stage's last whole checkpoint, or from the start."""
+        metrics = self._folder.metrics
+        checkpoints = list_checkpoints(self._folder.path / self.stage)
+        if checkpoints:
+            logger.info("%s: resuming from %s.", self.stage, checkpoints[-1].name)
+        if trainer.is_world_process_zero():
+            metrics.rewind(self.stage, lines_logged(checkpoints[-1]) if checkpoints else 0)
+
+        trainer.remove_callback(PrinterCallback)
+        if trainer.pop_callback(ProgressCallback) is not None:
+            trainer.add_callback(StageProgress(self.stage))
+        trainer.add_callback(LogToFile(metrics, self.stage))
+        save_checkpoints_whole(trainer, metrics)
+        trainer.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
+
+    def save(self, write: Callable[[Path], None]) -> None:
+        """Have one process write the stage's output to a folder. The stage is finished once that is whole."""
+        if PartialState().is_main_process:
+            with whole_folder(self.output_of(self.stage)) as folder:
+                write(folder)
+        PartialState().wait_for_everyone()

@@ -1,0 +1,1 @@
+"""Adding a codebook to a language model, and the grammar of a valid output."""

@@ -1,0 +1,65 @@
+"""Working with the embedding rows that PEFT trains for added tokens. Every workaround here is for PEFT 0.22."""
+
+from functools import partial
+
+import torch
+from peft import PeftModel
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor, nn
+
+
+def has_token_rows(model: nn.Module) -> bool:
+    return any(isinstance(module, TrainableTokensWrapper) for module in model.modules())
+
+
+def mend_token_rows(model: nn.Module) -> None:
+    """Make a model with trainable rows work under TRL's head, and save those rows instead of the whole matrix."""
+    if not isinstance(model, PeftModel) or not has_token_rows(model):
+        return
+    head = model.get_output_embeddings()
+    if isinstance(head, TrainableTokensWrapper):
+        # Through `__dict__`, so that the bias is not registered, and saved, a second time.
+        head.__dict__["bias"] = head.original_module.bias
+    model.save_pretrained = partial(type(model).save_pretrained, model, save_embedding_layers=False)
+
+
+def copy_token_rows(model: nn.Module, source: str, target: str) -> None:
+    """Copy one adapter's rows to another."""
+    for module in model.modules():
+        if isinstance(module, TrainableTokensWrapper) and target in (
+            rows := module.token_adapter.trainable_tokens_delta
+        ):
+            rows[target].data = rows[source].data.clone()
+
+
+def select_rows(layer: nn.Module, ids: Tensor | None) -> Tensor:
+    """Return `layer.weight[ids]` for an embedding or a head, or all of it, with the active adapter's rows in place.
+
+    PEFT copies the whole matrix for this, and builds a gradient as large.
+    """
+    if not isinstance(layer, TrainableTokensWrapper):
+        weight: Tensor = layer.weight  # type: ignore[assignment]
+        return weight if ids is None else weight[ids]
+    adapter = layer.token_adapter
+    base = adapter.base_layer.weight
+    rows = base if ids is None else base[ids]
+    for name in [] if adapter.disable_adapters else adapter.active_adapters:
+        if name in adapter.trainable_tokens_delta:
+            trained = adapter.trainable_tokens_delta[name].to(base.dtype)
+            indices = torch.tensor(adapter.token_indices[name], device=base.device)
+            if ids is None:
+                rows = rows.index_copy(0, indices, trained)
+            else:
+                slots = indices.new_full((len(base),), -1).index_copy(
+                    0, indices, torch.arange(len(indices)).to(indices)
+                )
+                slots = slots[ids]
+                rows = torch.where(slots[..., None] >= 0, nn.functional.embedding(slots.clamp(min=0), trained), rows)
+    return rows
+
+
+def embed(layer: TrainableTokensWrapper, ids: Tensor) -> Tensor:
+    """Do what `layer(ids)` does, at a cost that does not grow with the vocabulary."""
+    rows = select_rows(layer, ids)
+    scale = getattr(layer.original_module, "embed_scale", None)
+    return rows if scale is None else rows * torch.as_tensor(scale).to(rows)

@@ -1,0 +1,45 @@
+"""What a trainer checks before any work, so that it does not run to the end and be wrong."""
+
+from peft import PeftModel
+from torch import nn
+from transformers import Trainer
+
+from hf_rlft.errors import InputError
+from hf_rlft.tokens.grammar import Grammar
+
+
+def require_trainable(model: nn.Module) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        fix = "Load the adapter with `is_trainable=True`" if isinstance(model, PeftModel) else "Unfreeze some"
+        raise InputError(f"No parameter of the model can train. {fix}.")
+
+
+def require_enforceable(grammar: Grammar, model: nn.Module, obstacles: dict[str, object]) -> None:
+    """Refuse a grammar that the model has no rows for, or that meets any of the obstacles that hold."""
+    if not isinstance(grammar, Grammar):
+        raise InputError(f"`grammar` must be an `hf_rlft.Grammar`, but is a {type(grammar).__name__}.")
+    vocab_size = model.config.get_text_config().vocab_size  # type: ignore[union-attr, operator]
+    if (last := int(grammar.token_ids[-1])) >= vocab_size:
+        raise InputError(
+            f"The grammar uses token {last}, but the model has only {vocab_size} tokens. "
+            "Add new tokens with `add_codebook_tokens`, which also resizes the model."
+        )
+    for obstacle, holds in obstacles.items():
+        if holds:
+            raise InputError(f"The grammar cannot be enforced with {obstacle}. Change that, or drop `grammar`.")
+
+
+def trainer_obstacle(trainer: Trainer) -> str | None:
+    """Say what in a trainer's settings rules out the fast path."""
+    deepspeed, parallelism = trainer.accelerator.state.deepspeed_plugin, trainer.accelerator.parallelism_config
+    if (
+        trainer.is_fsdp_enabled
+        or (deepspeed is not None and deepspeed.zero_stage == 3)
+        or (parallelism is not None and parallelism.total_size > parallelism.dp_replicate_size)
+    ):
+        return "the weights or the sequences are sharded"
+    if trainer.args.torch_compile:
+        return "`torch_compile` is on"
+    if trainer.args.neftune_noise_alpha:
+        return "NEFTune's noise depends on the batch's shape"
+    return None

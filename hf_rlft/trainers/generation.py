@@ -1,0 +1,49 @@
+"""Reading the sampling settings that TRL would hand to `generate`."""
+
+from dataclasses import fields
+from typing import Any
+
+from transformers import GenerationConfig
+
+from hf_rlft.rollouts.batches import SamplingSettings
+
+_FOLLOWED = {setting.name for setting in fields(SamplingSettings)}
+# These do not change which tokens are drawn.
+_IGNORED = {
+    "_commit_hash",
+    "_from_model_config",
+    "bos_token_id",
+    "cache_config",
+    "cache_implementation",
+    "compile_config",
+    "disable_compile",
+    "max_length",
+    "output_attentions",
+    "output_hidden_states",
+    "transformers_version",
+    "use_cache",
+}
+_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "min_length": 0, "no_repeat_ngram_size": 0, "typical_p": 1.0}
+
+
+def read_sampling_settings(
+    checkpoint_config: GenerationConfig, overrides: dict[str, Any], eos_token_ids: list[int]
+) -> tuple[SamplingSettings | None, list[str]]:
+    """Merge the checkpoint's settings with TRL's.
+
+    Returns:
+        The settings, or `None` with the names of those that only `generate` can follow.
+    """
+    merged = {**checkpoint_config.to_diff_dict(), **overrides}
+    merged = {name: value for name, value in merged.items() if value is not None and _NEUTRAL.get(name) != value}
+    foreign = sorted(merged.keys() - _FOLLOWED - _IGNORED)
+    stops = merged.get("eos_token_id", eos_token_ids)
+    # TRL cuts completions at its own end tokens, whichever ones `generate` stopped at.
+    if set([stops] if isinstance(stops, int) else stops) != set(eos_token_ids):
+        foreign.append("eos_token_id")
+    foreign += [name for name in ("max_new_tokens", "pad_token_id") if name not in merged]
+    if foreign:
+        return None, foreign
+    # Where `top_k` is unset, `generate` takes 50.
+    followed = {"top_k": 50} | {name: merged[name] for name in _FOLLOWED & merged.keys()}
+    return SamplingSettings(**{**followed, "eos_token_id": eos_token_ids}), []  # type: ignore[arg-type]

@@ -1,0 +1,229 @@
+"""GRPO: TRL's trainer on the fast path, with costs, a grammar and held-out metrics."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence, Sized
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from accelerate.utils import gather_object
+from torch import Tensor, nn
+
+from hf_rlft.errors import InputError
+from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores
+from hf_rlft.rewards.cost import Cost
+from hf_rlft.rollouts.batches import Rows, ScoringSettings
+from hf_rlft.rollouts.head import TokenScores
+from hf_rlft.rollouts.layers import projections
+from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.tokens.grammar import Grammar
+from hf_rlft.tokens.rows import copy_token_rows, has_token_rows, mend_token_rows
+from hf_rlft.trainers.checks import require_enforceable, require_trainable, trainer_obstacle
+from hf_rlft.trainers.generation import read_sampling_settings
+from hf_rlft.trainers.multipliers import Multipliers
+from hf_rlft.trainers.regrouping import regroup
+from hf_rlft.trainers.trl_seams import Batch, GRPOSeams
+
+logger = logging.getLogger(__name__)
+
+
+class GRPOTrainer(GRPOSeams):
+    """A drop-in for `trl.GRPOTrainer` that reads each prompt once for its whole group.
+
+    It takes all of TRL's arguments, and these.
+
+    Args:
+        costs: Scores whose means must stay under their limits.
+        grammar: The shape of every completion. It restricts sampling and the log-probabilities alike.
+        compute_metrics: Called once in each evaluation with all the held-out generations, as TRL calls a reward:
+            `f(prompts, completions, completion_ids, **columns)`. It returns a dict of numbers, which are logged under
+            `eval_` and can be the `metric_for_best_model`.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        costs: Cost | Sequence[Cost] | None = None,
+        grammar: Grammar | None = None,
+        compute_metrics: Callable[..., dict[str, float]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.multipliers = Multipliers([costs] if isinstance(costs, Cost) else costs or [])
+        # Before TRL adds its reference adapter, since switching back from that one unfreezes the other.
+        if isinstance(model := args[0] if args else kwargs.get("model"), nn.Module) and not (
+            kwargs.get("peft_config") or any(type(arg).__module__.startswith("peft.") for arg in args[1:])
+        ):
+            require_trainable(model)
+        super().__init__(*args, **kwargs)
+        require_trainable(self.model)
+        mend_token_rows(self.model)
+        # TRL 1.20 copies the adapter to "ref" by a pattern of names that misses the token rows.
+        copy_token_rows(self.model, source="default", target="ref")
+
+        self.grammar = grammar
+        self.compute_generation_metrics = compute_metrics
+        self.rollouts = Rollouts(self.model, grammar, head_in_fp32=self.args.cast_lm_head_to_fp32)
+        self._has_token_rows = has_token_rows(self.model)
+        self._held_out: list[dict[str, Any]] | None = None
+        self._draws: Counter[tuple[int, bool]] = Counter()
+        self._choose_paths()
+
+    def _choose_paths(self) -> None:
+        args, grammar = self.args, self.grammar
+        multimodal = self.processing_class is not self.text_tokenizer
+        sampled_elsewhere = {
+            "vLLM": self.use_vllm,
+            "continuous batching": self.use_transformers_continuous_batching,
+            "a `rollout_func`": self.rollout_func is not None,
+        }
+        self._sampling, foreign = None, []
+        if not self.use_vllm:
+            self._sampling, foreign = read_sampling_settings(
+                self.model.generation_config, self.generation_kwargs, self.eos_token_ids
+            )
+
+        if grammar is not None:
+            require_enforceable(grammar, self.model, sampled_elsewhere)
+            sampling, ends = self._sampling, set(self.eos_token_ids)
+            obstacles = {
+                f"the generation settings {foreign}": foreign,
+                "`min_new_tokens` or `suppress_tokens`": sampling
+                and (sampling.min_new_tokens or sampling.suppress_tokens),
+                f"a `max_completion_length` under its longest output, {grammar.max_length} tokens": sampling
+                and sampling.max_new_tokens < grammar.max_length,
+                "a token that the model's generation config takes for an end": ends & set(grammar.token_ids.tolist())
+                != {grammar.eos_token_id},
+                "tools": self.tools,
+                "a processor for images": multimodal,
+                "a router loss (`router_aux_loss_coef`)": self.aux_loss_enabled,
+            }
+            require_enforceable(grammar, self.model, obstacles)
+
+        fall_back = self.rollouts.fall_back
+        fall_back(None if getattr(args, "fast_path", True) else "`fast_path` is false")
+        fall_back(trainer_obstacle(self))
+        fall_back("images and tools go through TRL" if multimodal or self.tools else None)
+        fall_back("the router loss counts every row's prompt" if self.aux_loss_enabled else None, ["scoring"])
+        for sampler, is_used in sampled_elsewhere.items():
+            fall_back(f"{sampler} does it" if is_used else None, ["sampling"])
+        fall_back(f"only `generate` follows {', '.join(foreign)}" if foreign else None, ["sampling"])
+
+    def sample_completions(self, prompt_ids: list[list[int]]) -> list[list[int]] | None:
+        if self._sampling is None:
+            return None
+        self.rollouts.copy_weights = self._has_room_to_copy_weights(max(map(len, prompt_ids)))
+        with self.accelerator.autocast():
+            is_fast = self.rollouts.is_fast("sampling", prompt_ids)
+            if not is_fast and self.grammar is None:
+                return None
+            with nullcontext() if is_fast else self.whole_weights():
+                return self.rollouts.sample(prompt_ids, self._sampling, self._next_seed())
+
+    def _has_room_to_copy_weights(self, prompt_length: int) -> bool:
+        """Whether a copy of the weights is smaller than the activations that TRL would hold in the update."""
+        if self.args.gradient_checkpointing or self.model.device.type != "cpu" or "sampling" in self.rollouts.fallbacks:
+            return False
+        shapes = [layer.weight.shape for layer in projections(self.model.get_decoder())]
+        tokens = self.args.per_device_train_batch_size * (prompt_length + self.max_completion_length)
+        return sum(math.prod(shape) for shape in shapes) <= tokens * sum(sum(shape) for shape in shapes)
+
+    def _next_seed(self) -> int:
+        """A seed that differs by process and call, and that a resumed run arrives at with no saved state."""
+        moment = (self.state.global_step, self.model.training)
+        self._draws = Counter({key: count for key, count in self._draws.items() if key[0] == moment[0]})
+        self._draws[moment] += 1
+        entropy = [self.args.seed, self.accelerator.process_index, *moment, self._draws[moment]]
+        return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+    def score_completions(self, model: nn.Module, rows: Rows) -> TokenScores | None:
+        settings = ScoringSettings(
+            temperature=self.temperature,
+            # TRL samples a padded prompt from position 0, but scores it from the end of its padding. We follow it to
+            # get its gradients. With a grammar there are none to match, so we score the positions that were sampled.
+            count_padding=self.grammar is None,
+            entropy_gradient=self.has_entropy_bonus,
+        )
+        with self.accelerator.autocast():
+            # TRL's head knows no grammar, and reads trained token rows even while their adapter is off.
+            if not self.rollouts.is_fast("scoring", rows) and self.grammar is None and not self._has_token_rows:
+                return None
+            return self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, settings)
+
+    def arrange_micro_batches(self, micro_batches: list[Batch]) -> list[Batch]:
+        depends_on_partition = self.loss_type == "bnpo" or self.top_entropy_quantile < 1.0 or self.has_entropy_bonus
+        if depends_on_partition or "scoring" in self.rollouts.fallbacks:
+            return micro_batches
+        # An optimiser step begins at a multiple of this, in every pass over the rollouts.
+        return regroup(micro_batches, math.gcd(self.args.gradient_accumulation_steps, len(micro_batches)))
+
+    def extra_scorers(self) -> dict[str, Callable[..., Any]]:
+        return {cost.name: cost for cost in self.multipliers.costs}
+
+    def on_scored(self, columns: dict[str, list[Any]], rewards: Tensor, extra_scores: Tensor) -> None:
+        for kind, names, scores in (
+            ("Reward", self.reward_func_names, rewards),
+            ("Cost", self.multipliers.names, extra_scores),
+        ):
+            if scores.isinf().any():
+                row, column = scores.isinf().nonzero()[0].tolist()
+                prompt, completion = (gather_object(columns[key])[row] for key in ("prompts", "completions"))
+                raise InputError(
+                    f"{kind} '{names[column]}' is infinite for the prompt {prompt!r} with the completion "
+                    f"{completion!r}. Return a finite number, or None where it does not apply."
+                )
+        if self._held_out is not None:
+            rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+            self._held_out += gather_object(rows)
+
+    def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
+        multipliers, costs = self.multipliers, extra_scores
+        if not multipliers.costs:
+            return advantages
+        if self.model.training:
+            multipliers.update(costs)
+        for cost, values, multiplier in zip(multipliers.costs, costs.T, multipliers.values.tolist(), strict=True):
+            known = values[~values.isnan()]
+            self.record(f"costs/{cost.name}/mean", float(known.mean()))
+            self.record(f"costs/{cost.name}/std", float(known.std()) if len(known) > 1 else math.nan)
+            self.record(f"costs/{cost.name}/limit", cost.limit)
+            self.record(f"costs/{cost.name}/multiplier", multiplier)
+
+        group_size = self.num_generations if self.model.training else self.num_generations_eval
+        own_rows = group_z_scores(costs, group_size).split(len(advantages))[self.accelerator.process_index]
+        return constrained_advantages(advantages, own_rows, multipliers.values.to(advantages))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._draws.clear()
+        output = super().train(*args, **kwargs)
+        for message in self.multipliers.unmet_limits().values():
+            logger.warning(message)
+        return output
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        self._held_out = None if self.compute_generation_metrics is None else []
+        try:
+            output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+            rows = self._held_out
+        finally:
+            self._held_out = None
+        if rows and self.compute_generation_metrics is not None:
+            if isinstance(dataloader.dataset, Sized):
+                # With several processes, the last batch is filled up with repeats.
+                rows = rows[: len(dataloader.dataset) * self.num_generations_eval]
+            metrics = self.compute_generation_metrics(**{key: [row[key] for row in rows] for key in rows[0]})
+            if not isinstance(metrics, dict):
+                raise InputError(f"`compute_metrics` must return a dict of numbers, not a {type(metrics).__name__}.")
+            prefix = f"{metric_key_prefix}_"
+            output.metrics.update({prefix + name.removeprefix(prefix): float(value) for name, value in metrics.items()})
+        return output
+
+    def save_extra_state(self, checkpoint: Path) -> None:
+        if self.multipliers.costs and self.args.should_save:
+            self.multipliers.save(checkpoint)
+
+    def load_extra_state(self, checkpoint: Path) -> None:
+        if self.multipliers.costs:
+            self.multipliers.load(checkpoint)

@@ -1,0 +1,89 @@
+"""The multipliers of a trainer's costs, from one batch of rollouts to the next."""
+
+import json
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hf_rlft.errors import InputError
+from hf_rlft.objectives.duals import relative_violations, update_multipliers, violations
+from hf_rlft.rewards.cost import Cost
+
+logger = logging.getLogger(__name__)
+
+_FILE = "multipliers.json"
+_FORMAT_VERSION = 1
+# The mean cost that decides whether a limit was met is taken over this many of the latest batches.
+_RECENT_BATCHES = 20
+
+
+class Multipliers:
+    """One multiplier for each cost. Every process updates its own from the same gathered costs, so they stay equal."""
+
+    def __init__(self, costs: Sequence[Cost]) -> None:
+        if not all(isinstance(cost, Cost) for cost in costs):
+            raise InputError("Every one of `costs` needs a limit: pass `Cost(fn, limit=...)`.")
+        self.costs = list(costs)
+        self.names = [cost.name for cost in costs]
+        if len(set(self.names)) < len(costs):
+            raise InputError(f"The costs are named {self.names}. Give each its own, with `Cost(..., name=...)`.")
+        self.values = self._integrals = self._setting("initial_multiplier")
+        self._recent = torch.empty(0, len(costs), dtype=torch.float64)
+        self._reported: set[str] = set()
+
+    def update(self, costs: Tensor) -> None:
+        """Move once, given every process's costs of shape `(B, K)`."""
+        costs, limits, caps = costs.cpu().double(), self._setting("limit"), self._setting("max_multiplier")
+        relative = self._setting("relative").bool()
+        errors = torch.where(relative, relative_violations(costs, limits), violations(costs, limits))
+        self.values, self._integrals = update_multipliers(
+            self.values, self._integrals, errors, self._setting("learning_rate"), self._setting("damping"), caps
+        )
+        self._recent = torch.cat([self._recent, costs.nanmean(dim=0, keepdim=True)])[-_RECENT_BATCHES:]
+        for name, message in self.unmet_limits().items():
+            index = self.names.index(name)
+            if self._integrals[index] >= caps[index] and name not in self._reported:
+                self._reported.add(name)
+                logger.warning("%s Its multiplier is at its cap, so the limit may be out of reach.", message)
+
+    def unmet_limits(self) -> dict[str, str]:
+        """Describe each cost whose recent mean is over its limit by more than a fifth."""
+        return {
+            cost.name: f"Cost '{cost.name}' has not met its limit of {cost.limit:g}: its recent mean is {mean:.4g}."
+            for cost, mean in zip(self.costs, self._recent.nanmean(dim=0).tolist(), strict=True)
+            if mean > cost.limit + 0.2 * abs(cost.limit)
+        }
+
+    def save(self, checkpoint: Path) -> None:
+        states = {
+            name: {
+                "multiplier": float(self.values[index]),
+                "integral": float(self._integrals[index]),
+                "recent": [None if mean.isnan() else float(mean) for mean in self._recent[:, index]],
+            }
+            for index, name in enumerate(self.names)
+        }
+        checkpoint.mkdir(parents=True, exist_ok=True)
+        (checkpoint / _FILE).write_text(json.dumps({"format_version": _FORMAT_VERSION, "costs": states}, indent=2))
+
+    def load(self, checkpoint: Path) -> None:
+        """Restore each multiplier by its cost's name. A cost that the checkpoint lacks starts afresh."""
+        path = checkpoint / _FILE
+        stored = json.loads(path.read_text()) if path.exists() else {"format_version": _FORMAT_VERSION, "costs": {}}
+        if stored["format_version"] > _FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer hf-rlft. Upgrade to resume from it.")
+        self.values, self._integrals = self.values.clone(), self._integrals.clone()
+        self._recent = torch.full((_RECENT_BATCHES, len(self.names)), torch.nan, dtype=torch.float64)
+        for index, name in enumerate(self.names):
+            if (state := stored["costs"].get(name)) is None:
+                logger.warning("%s has no multiplier for cost '%s', which starts afresh.", checkpoint, name)
+                continue
+            self.values[index], self._integrals[index] = state["multiplier"], state["integral"]
+            for back, mean in enumerate(reversed(state["recent"]), start=1):
+                self._recent[-back, index] = torch.nan if mean is None else mean
+
+    def _setting(self, name: str) -> Tensor:
+        return torch.tensor([getattr(cost, name) for cost in self.costs], dtype=torch.float64)

@@ -1,0 +1,214 @@
+"""Every use of TRL's private names, turned into hooks with names of our own.
+
+When TRL moves one of these, `tests/trainers/test_trl_seams.py` fails with its name, and only this file changes.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from trl.models import unwrap_model_for_generation
+from trl.trainer.utils import FusedCausalLMOutput
+
+from hf_rlft.rollouts.batches import Rows
+from hf_rlft.rollouts.head import TokenScores
+from hf_rlft.rollouts.patching import patched
+
+Batch = dict[str, Any]
+# The keys of a batch of rollouts that hold a value for each completion token.
+PER_TOKEN_KEYS = ("completion_ids", "completion_mask", "old_per_token_logps", "ref_per_token_logps")
+
+
+class GRPOSeams(trl.GRPOTrainer):
+    """TRL's trainer, calling the hooks below. A hook that returns `None` leaves its job to TRL."""
+
+    # Hooks
+
+    def sample_completions(self, prompt_ids: list[list[int]]) -> list[list[int]] | None:
+        raise NotImplementedError
+
+    def score_completions(self, model: nn.Module, rows: Rows) -> TokenScores | None:
+        raise NotImplementedError
+
+    def extra_scorers(self) -> dict[str, Callable[..., Any]]:
+        """Functions that TRL should call as it calls rewards, but keep out of the reward."""
+        raise NotImplementedError
+
+    def on_scored(self, columns: dict[str, list[Any]], rewards: Tensor, extra_scores: Tensor) -> None:
+        """See this process's rollouts, and every process's scores, each of shape `(B, K)`."""
+        raise NotImplementedError
+
+    def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
+        """Return the advantages to train on, given TRL's for this process and every process's extra scores."""
+        raise NotImplementedError
+
+    def arrange_micro_batches(self, micro_batches: list[Batch]) -> list[Batch]:
+        """Rearrange a new batch of rollouts. Each micro-batch has its rows' original places under `row`."""
+        raise NotImplementedError
+
+    def save_extra_state(self, checkpoint: Path) -> None:
+        raise NotImplementedError
+
+    def load_extra_state(self, checkpoint: Path) -> None:
+        raise NotImplementedError
+
+    # What the hooks may ask
+
+    @property
+    def text_tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._tokenizer
+
+    @property
+    def has_entropy_bonus(self) -> bool:
+        return self._entropy_bonus_enabled
+
+    def record(self, name: str, value: float) -> None:
+        """Add a value to a metric, whose mean goes into the next log."""
+        self._metrics["train" if self.model.training else "eval"][name].append(value)
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        """Gather sharded weights, so that `generate` can run."""
+        with (
+            unwrap_model_for_generation(
+                self.model_wrapped,
+                self.accelerator,
+                gather_deepspeed3_params=self.args.ds3_gather_for_generation,
+                gradient_checkpointing_kwargs=self.args.gradient_checkpointing_kwargs,
+            ),
+            self._dist.summon_full_params(self.model_wrapped, recurse=False),
+        ):
+            yield
+
+    # TRL's seams
+
+    def _generate_single_turn(self, prompt_ids: Any, images: Any, multimodal_fields: Any, *args: Any, **kw: Any) -> Any:
+        if images is None and (completion_ids := self.sample_completions(prompt_ids)) is not None:
+            return completion_ids, None, None
+        return super()._generate_single_turn(prompt_ids, images, multimodal_fields, *args, **kw)
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        compute_entropy: bool = False,
+        compute_aux_loss: bool = False,
+        **extras: Any,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if not compute_aux_loss and all(value is None for value in extras.values()):
+            size, width = batch_size or len(input_ids), logits_to_keep
+            chunks = [
+                self.score_completions(
+                    model, Rows(ids[:, :-width], mask[:, :-width], ids[:, -width:], mask[:, -width:])
+                )
+                for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True)
+            ]
+            if scored := [chunk for chunk in chunks if chunk is not None]:
+                entropies = torch.cat([chunk.entropies for chunk in scored]) if compute_entropy else None
+                return torch.cat([chunk.log_probs for chunk in scored]), entropies, None
+        return super()._get_per_token_logps_and_entropies(
+            model, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, compute_aux_loss, **extras
+        )
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
+        extra, count = self.extra_scorers(), len(self.reward_funcs)
+        with patched(
+            [
+                (self, "reward_funcs", [*self.reward_funcs, *extra.values()]),
+                (self, "reward_func_names", [*self.reward_func_names, *extra]),
+                (self, "reward_processing_classes", self.reward_processing_classes + [None] * len(extra)),
+            ]
+        ):
+            scores = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        rewards, self._extra_scores = scores[:, :count].contiguous(), scores[:, count:].contiguous()
+        columns = {key: [row[key] for row in inputs] for key in inputs[0] if key not in ("prompt", "completion")}
+        columns.update(prompts=prompts, completions=completions, completion_ids=completion_ids_list)
+        self.on_scored(columns, rewards, self._extra_scores)
+        return rewards
+
+    def _generate_and_score_completions(self, inputs: Any) -> Batch:
+        batch = super()._generate_and_score_completions(inputs)
+        advantages = self.compute_advantages(batch["advantages"], self._extra_scores)
+        if advantages is not batch["advantages"]:
+            # So that the table of completions shows what was trained on.
+            logged, everyone = self._logs["advantages"], self.accelerator.gather(advantages).tolist()
+            for back in range(1, min(len(logged), len(everyone)) + 1):
+                logged[-back] = everyone[-back]
+        return {**batch, "advantages": advantages, "row": torch.arange(len(advantages), device=advantages.device)}
+
+    def _prepare_inputs(self, generation_batch: Any) -> Batch:
+        previous = self.__dict__["_buffered_inputs"]
+        inputs = super()._prepare_inputs(generation_batch)
+        if self.__dict__["_buffered_inputs"] is previous:
+            return inputs
+        self._buffered_inputs: list[Batch] = self.arrange_micro_batches(self._buffered_inputs)
+        return self._buffered_inputs[self._step % self.args.steps_per_generation]
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        # First, so that it is there when the checkpoint is pushed.
+        checkpoint = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        self.save_extra_state(checkpoint)
+        super()._save_checkpoint(model, trial)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            self.load_extra_state(Path(checkpoint))
+
+
+class SFTSeams(trl.SFTTrainer):
+    """TRL's trainer, with its loss and metrics taken from log-probabilities that a hook gives."""
+
+    kept_columns: Sequence[str] = ()
+
+    def score_labels(self, model: nn.Module, inputs: Batch) -> TokenScores | None:
+        """Score `labels[:, 1:]`, or return `None` to leave that to TRL's head."""
+        raise NotImplementedError
+
+    def loss_with(self, model: nn.Module, inputs: Batch, weights: Tensor | None, **kwargs: Any) -> Any:
+        """Return TRL's loss, with each row's terms multiplied by its weight."""
+        forward = partial(self._forward, model, weights)
+        return super().compute_loss(_Calling(model, forward), inputs, **kwargs)
+
+    def _forward(self, model: nn.Module, weights: Tensor | None, fused_lm_head: bool = False, **inputs: Any) -> Any:
+        if not fused_lm_head:
+            return model(**inputs)
+        if (scores := self.score_labels(model, inputs)) is None:
+            outputs = model(**inputs, fused_lm_head=True)
+        else:
+            outputs = FusedCausalLMOutput(
+                log_probs=scores.log_probs,
+                entropy=scores.entropies,
+                is_top1=scores.is_top1,
+                label_mask=inputs["labels"][:, 1:] != -100,
+            )
+        if weights is not None:
+            outputs.log_probs = outputs.log_probs * weights[:, None]
+        return outputs
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        self._signature_columns += [name for name in self.kept_columns if name not in self._signature_columns]
+
+
+class _Calling:
+    """A model in all but what calling it does."""
+
+    def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
+        self._model, self._forward = model, forward
+
+    def __call__(self, **inputs: Any) -> Any:
+        return self._forward(**inputs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)

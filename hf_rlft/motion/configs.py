@@ -13,6 +13,10 @@ from hf_rlft.runs.configs import import_function
 from hf_rlft.trainers.grpo_config import GRPOConfig
 from hf_rlft.trainers.sft_config import WeightedSFTConfig
 
+_LOSS_TYPES = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
+_VALIDATION_METRICS = ["fid", "loss", "reward", "mean_token_accuracy", "foot_skating", "matching_score"]
+_VALIDATION_METRICS += [f"r_precision_top{rank}" for rank in (1, 2, 3)]
+
 
 def _key(default: Any, help: str, **metadata: Any) -> Any:
     if isinstance(default, list):
@@ -66,6 +70,8 @@ class SFTStageConfig(WeightedSFTConfig):
     max_length: int | None = _key(None, "Unset, since a motion that is cut short would teach the model not to end.")
 
     def __post_init__(self) -> None:
+        if self.packing or self.padding_free or self.label_smoothing_factor or self.max_length:
+            raise ValueError("the motion grammar rules out packing, `padding_free`, label smoothing and `max_length`.")
         if "{caption}" not in self.prompt_template:
             raise ValueError("`prompt_template` must hold `{caption}`.")
         _keep_best_by_fid(self)
@@ -78,8 +84,12 @@ class GRPOStageConfig(GRPOConfig):
     validation_repeats: int = _key(1, "Motions sampled for each validation clip, for `eval_fid`.", least=1)
     max_completion_length: int = _key(MAX_COMPLETION_LENGTH, "The grammar's longest.", least=MAX_COMPLETION_LENGTH)
     disable_dropout: bool = _key(True, "Dropout would make the policy differ from its reference at step 0.")
+    loss_type: str = _key("dapo", "TRL's normalisation of the loss.", choices=_LOSS_TYPES)
+    temperature: float = _key(1.0, "Of the rollouts.", least=1e-3)
 
     def __post_init__(self) -> None:
+        if self.use_vllm or self.use_transformers_continuous_batching or self.generation_kwargs:
+            raise ValueError("the motion grammar rules out vLLM, continuous batching and `generation_kwargs`.")
         for name in self.reward_funcs:
             if ":" in name:
                 import_function(name)
@@ -107,3 +117,8 @@ def _keep_best_by_fid(config: Any) -> None:
         config.load_best_model_at_end = True
         config.save_strategy = config.eval_strategy
         config.save_steps = config.eval_steps or config.logging_steps
+    metric = (config.metric_for_best_model or "fid").removeprefix("eval_")
+    if metric not in _VALIDATION_METRICS and not metric.startswith("rewards/"):
+        raise ValueError(f"`metric_for_best_model` is '{metric}'. {suggest(metric, _VALIDATION_METRICS)}")
+    if config.greater_is_better is None and config.metric_for_best_model is not None:
+        config.greater_is_better = metric not in ("fid", "loss", "foot_skating", "matching_score")

@@ -12,7 +12,7 @@ from hf_rlft.motion.data.humanml3d import read_humanml3d
 from hf_rlft.motion.data.procedural import procedural_clips
 from hf_rlft.motion.data.skeleton import NUM_FEATURES
 from hf_rlft.motion.evaluation.rows import evaluate
-from hf_rlft.motion.modeling.base import UNTRAINED, check_base
+from hf_rlft.motion.modeling.base import UNTRAINED, check_base, check_target_modules, untrained_base
 from hf_rlft.motion.modeling.language import MAX_CODES, MIN_CODES
 from hf_rlft.motion.modeling.lm import check_length, point_to_own_base, write_prompt
 from hf_rlft.runs.system import Stage, System
@@ -24,8 +24,14 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
     if (vqvae := settings.get("vqvae")) and vqvae.window_size > min(longest["train"], longest["validation"]):
         raise InputError(f"vqvae.window_size: is {vqvae.window_size}, but a split has no clip that long. Lower it.")
 
-    if (sft := settings.get("sft")) and sft.model_name_or_path != UNTRAINED:
-        config, tokenizer = check_base(sft.model_name_or_path)
+    if sft := settings.get("sft"):
+        if sft.model_name_or_path == UNTRAINED:
+            base, tokenizer = untrained_base(caption for own in data["train"]["captions"] for caption in own)
+            config = base.config
+        else:
+            config, tokenizer = check_base(sft.model_name_or_path)
+        if isinstance(sft.lora_target_modules, list):
+            check_target_modules(config, sft.lora_target_modules)
         captions = [caption for clips in data.values() for own in clips["captions"] for caption in own]
         prompts = tokenizer([write_prompt(sft.prompt_template, caption) for caption in captions])["input_ids"]
         length, caption = max(zip(map(len, prompts), captions, strict=True))

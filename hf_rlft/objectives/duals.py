@@ -3,39 +3,47 @@
 import torch
 from torch import Tensor
 
+# What is integrated is a mean over a few batches, so that clipping it does not bias a rare cost.
+_SMOOTHING = 5
+# A policy takes a while to reach a far limit. Unclipped, the integral would wind up meanwhile, and then overshoot.
+_INTEGRAND_CLIP = 0.4
 
-def violations(costs: Tensor, limits: Tensor) -> Tensor:
-    """Return mean cost − limit, shape `(K,)`, for costs of shape `(B, K)`. NaN for a cost that applied to no row."""
-    return costs.nanmean(dim=0) - limits
 
+def relative_violations(means: Tensor, variances: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return how far each cost is over its limit, free of its units: now, and smoothed for integrating.
 
-def relative_violations(costs: Tensor, limits: Tensor) -> Tensor:
-    """Return `violations` free of the costs' units, between −1 and 1.
+    The unit is the larger of the limit and the spread between rows, which gives a limit of 0 a scale.
 
-    The unit is the larger of the limit and the spread between rows. The spread gives a limit of 0 a scale, and keeps a
-    rare cost, whose batch means are mostly noise, from being clipped more on one side than the other.
+    Args:
+        means: Shape `(W, K)`: each cost's mean in the latest batches, oldest first. NaN where it applied to no row.
+        variances: Shape `(W, K)`: its variance within each of those batches.
+        limits: Shape `(K,)`.
+
+    Returns:
+        Two tensors of shape `(K,)`.
     """
-    spread = (costs - costs.nanmean(dim=0)).square().nanmean(dim=0).sqrt()
-    unit = torch.maximum(limits.abs(), spread).clamp(min=torch.finfo(costs.dtype).tiny)
-    return (violations(costs, limits) / unit).clamp(-1, 1)
+    unit = torch.maximum(limits.abs(), variances.nanmean(dim=0).sqrt()).clamp(min=torch.finfo(means.dtype).tiny)
+    latest, smoothed = (means[-1] - limits) / unit, (means[-_SMOOTHING:].nanmean(dim=0) - limits) / unit
+    return latest.clamp(-1, 1), smoothed.clamp(-_INTEGRAND_CLIP, _INTEGRAND_CLIP)
 
 
 def update_multipliers(
-    multipliers: Tensor, integrals: Tensor, errors: Tensor, learning_rates: Tensor, dampings: Tensor, caps: Tensor
+    multipliers: Tensor, integrals: Tensor, increments: Tensor, proportional: Tensor, caps: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Take one step of a proportional-integral Lagrangian (Stooke et al., 2020, arXiv 2007.03964).
 
-    I ← clip(I + learning rate · error) and λ ← clip(I + damping · error), both to [0, cap]. With no damping this is
+    I ← clip(I + increment) and λ ← clip(I + proportional), both to [0, cap]. With no proportional term this is
     projected dual ascent, which swings without end under normalised advantages.
 
     Args:
         multipliers: λ. Every argument has shape `(K,)`.
-        errors: Violations of the limits. NaN says nothing about a limit, so changes nothing.
+        increments: Learning rate × violation.
+        proportional: Damping × violation. NaN says nothing about a limit, so changes nothing.
 
     Returns:
         The new multipliers and integrals.
     """
-    known = ~errors.isnan()
-    integrals = torch.where(known, (integrals + learning_rates * errors).clamp(min=0).minimum(caps), integrals)
-    multipliers = torch.where(known, (integrals + dampings * errors).clamp(min=0).minimum(caps), multipliers)
+    known = ~proportional.isnan()
+    integrals = torch.where(known, (integrals + increments).clamp(min=0).minimum(caps), integrals)
+    multipliers = torch.where(known, (integrals + proportional).clamp(min=0).minimum(caps), multipliers)
     return multipliers, integrals

@@ -33,8 +33,8 @@ class Cost:
     _: KW_ONLY
     name: str = ""
     initial_multiplier: float = 0.0
-    learning_rate: float = 0.05
-    damping: float = 2.0
+    learning_rate: float = 0.06
+    damping: float = 4.0
     max_multiplier: float = 10.0
     relative: bool = True
 

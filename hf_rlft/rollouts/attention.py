@@ -1,7 +1,5 @@
 """Attention over packed tokens, given to a model through transformers' registry with no change to its code."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from hf_rlft.rollouts.packing import Block, Packing
-from hf_rlft.rollouts.patching import patched
+from hf_rlft.rollouts.patching import Patch
 
 _NAME = "hf_rlft"
 # Tensors that models pass on to attention, but that do not change its result.
@@ -40,21 +38,9 @@ def run_backbone(lm: PreTrainedModel, input_ids: Tensor, position_ids: Tensor, a
     ).last_hidden_state
 
 
-@contextmanager
-def own_attention(lm: PreTrainedModel) -> Iterator[None]:
-    """Send the model's attention to `run_backbone`'s argument, also when a checkpointed layer is run again later."""
-
-    def remembering(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda forward, *args, **kwargs: checkpoint(patched([switch])(forward), *args, **kwargs)
-
-    switch = (lm.config, "_attn_implementation_internal", _NAME)
-    checkpointed = [
-        (module, "_gradient_checkpointing_func", remembering(module._gradient_checkpointing_func))
-        for module in (lm.modules() if torch.is_grad_enabled() else [])
-        if "_gradient_checkpointing_func" in module.__dict__
-    ]
-    with patched([switch, *checkpointed]):
-        yield
+def own_attention(lm: PreTrainedModel) -> Patch:
+    """Return the patch that sends the model's attention to `run_backbone`'s argument."""
+    return lm.config, "_attn_implementation_internal", _NAME
 
 
 def _dispatch(

@@ -1,4 +1,4 @@
-"""Leaner stand-ins for the layers that PEFT wraps, with the same results."""
+"""Leaner stand-ins for some of a model's layers, with the same results."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,6 +9,7 @@ from peft.tuners import lora
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from hf_rlft.rollouts.patching import Patch
@@ -16,52 +17,56 @@ from hf_rlft.tokens.rows import embed
 
 # Above this many rows, the ordinary matrix product is as fast as oneDNN's on packed weights.
 _FEW_ROWS = 64
+# A, B and the scale.
+_Adapter = tuple[Tensor, Tensor, float]
 
 
-def lean_embedding(lm: PreTrainedModel) -> Iterator[Patch]:
-    layer = lm.get_input_embeddings()
-    if isinstance(layer, TrainableTokensWrapper):
-        yield layer, "forward", partial(embed, layer)
+def lean_layers(lm: PreTrainedModel) -> Iterator[Patch]:
+    """Stand-ins that make fewer passes over memory, with or without gradients."""
+    if isinstance(embedding := lm.get_input_embeddings(), TrainableTokensWrapper):
+        yield embedding, "forward", partial(embed, embedding)
+    for layer in _own_layers(lm.base_model):
+        if type(layer) is NewGELUActivation:
+            yield layer, "forward", partial(nn.functional.gelu, approximate="tanh")
+        elif type(layer) is lora.Linear and (adapters := _adapters(layer)) and _is_plain(layer.base_layer, adapters):
+            yield layer, "forward", partial(_lora_forward, layer.base_layer, adapters)
 
 
-def lean_projections(lm: PreTrainedModel, rows: int, copy_weights: bool) -> Iterator[Patch]:
-    """Stand-ins for decoding `rows` tokens at a time, without gradients.
+def folded_projections(lm: PreTrainedModel, rows: int) -> Iterator[Patch]:
+    """Stand-ins for decoding `rows` tokens at a time, on a second copy of the weights with the adapters folded in.
 
-    Args:
-        copy_weights: Whether there is room for a second copy of the weights. Adapters are then folded into the copy,
-            if it is fp32. In bf16 a small adapter would round away, and folding in place could not be undone exactly.
+    Only fp32 layers get one. In bf16 a small adapter would round away, and folding in place cannot be undone exactly.
     """
     for layer in projections(lm.base_model):
-        base = layer.base_layer if isinstance(layer, lora.Linear) else layer
-        adapters = _adapters(layer)
-        if adapters is None:
-            continue
-        if copy_weights and is_exact_in_fp32(base):
+        base = layer.base_layer if type(layer) is lora.Linear else layer
+        if (adapters := _adapters(layer)) is not None and _is_plain(base, adapters):
             weight = base.weight.T if isinstance(base, Conv1D) else base.weight
             for down, up, scale in adapters:
-                weight = torch.addmm(weight, up.float(), down.float(), alpha=scale)
+                weight = torch.addmm(weight, up, down, alpha=scale)
             yield layer, "forward", linear_for_few_rows(weight, base.bias, rows)
-        elif layer is not base:
-            yield layer, "forward", partial(_lora_forward, base, adapters)
 
 
 def projections(module: nn.Module) -> Iterator[Any]:
-    """Yield the outermost linear layers, with or without LoRA. Other adapters' layers are left to PEFT."""
+    """Yield the outermost linear layers, with or without LoRA."""
+    return (layer for layer in _own_layers(module) if type(layer) in (nn.Linear, Conv1D, lora.Linear))
+
+
+def _own_layers(module: nn.Module) -> Iterator[Any]:
+    """Yield a model's modules, without looking inside those that PEFT put there."""
     for child in module.children():
-        if type(child) in (nn.Linear, Conv1D, lora.Linear):
-            yield child
-        elif not type(child).__module__.startswith("peft."):
-            yield from projections(child)
+        yield child
+        if not type(child).__module__.startswith("peft."):
+            yield from _own_layers(child)
 
 
-def is_exact_in_fp32(layer: Any) -> bool:
-    """Whether a layer is an ordinary linear one that computes in fp32."""
+def _is_plain(base: Any, adapters: list[_Adapter]) -> bool:
+    """Whether a layer is an ordinary linear one that, with its adapters, computes in fp32."""
+    weights = [base.weight, *(weight for adapter in adapters for weight in adapter[:2])]
     return (
-        type(layer) in (nn.Linear, Conv1D)
-        and type(layer.weight) is nn.Parameter
-        and layer.weight.dtype == torch.float32
-        and "forward" not in layer.__dict__
-        and not torch.is_autocast_enabled(layer.weight.device.type)
+        type(base) in (nn.Linear, Conv1D)
+        and all(type(weight) is nn.Parameter and weight.dtype == torch.float32 for weight in weights)
+        and not hasattr(base, "_hf_hook")
+        and not torch.is_autocast_enabled(base.weight.device.type)
     )
 
 
@@ -79,20 +84,24 @@ def linear_for_few_rows(weight: Tensor, bias: Tensor | None, rows: int) -> Calla
     return lambda inputs: product(inputs, packed, bias, "none", [], "")
 
 
-def _adapters(layer: Any) -> list[tuple[Tensor, Tensor, float]] | None:
-    """Return A, B and the scale of each adapter in use, or `None` if only PEFT knows how to apply one."""
-    if not isinstance(layer, lora.Linear):
+def _adapters(layer: Any) -> list[_Adapter] | None:
+    """Return each adapter in use, or `None` if only PEFT knows how to apply one."""
+    if type(layer) is not lora.Linear:
         return []
     names = [] if layer.disable_adapters else [name for name in layer.active_adapters if name in layer.lora_A]
-    if layer.merged or any(name in layer.lora_variant or layer.lora_B[name].bias is not None for name in names):
+    for name in names:
+        dropout = layer.lora_dropout[name]
+        if name in layer.lora_variant or layer.lora_bias[name] or (dropout.training and getattr(dropout, "p", 0)):
+            return None
+    if layer.merged:
         return None
     return [(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in names]
 
 
-def _lora_forward(base: nn.Module, adapters: list[tuple[Tensor, Tensor, float]], inputs: Tensor) -> Tensor:
-    outputs = base(inputs)
-    dtype = outputs.dtype
+def _lora_forward(base: Any, adapters: list[_Adapter], inputs: Tensor) -> Tensor:
+    """Add each update straight into the output, where PEFT writes three more tensors of that size."""
+    rows = inputs.reshape(-1, inputs.size(-1))
+    outputs = nn.functional.linear(rows, base.weight.T if isinstance(base, Conv1D) else base.weight, base.bias)
     for down, up, scale in adapters:
-        update = nn.functional.linear(nn.functional.linear(inputs.to(down.dtype), down), up)
-        outputs = torch.add(outputs, update, alpha=scale)
-    return outputs.to(dtype)
+        outputs.addmm_(nn.functional.linear(rows, down), up.T, alpha=scale)
+    return outputs.view(*inputs.shape[:-1], outputs.size(-1))

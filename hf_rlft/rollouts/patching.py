@@ -1,6 +1,6 @@
 """Changing a model for the length of one call."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -25,6 +25,17 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
                 del target.__dict__[name]
             else:
                 target.__dict__[name] = original
+
+
+def patched_through_backward(model: nn.Module, patches: Sequence[Patch]) -> AbstractContextManager[None]:
+    """Like `patched`, but the patches also hold when a checkpointed layer is run again in the backward pass."""
+
+    def remembering(checkpoint: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda forward, *args, **kwargs: checkpoint(patched(patches)(forward), *args, **kwargs)
+
+    name = "_gradient_checkpointing_func"
+    layers = [module for module in model.modules() if name in module.__dict__]
+    return patched([*patches, *((layer, name, remembering(layer.__dict__[name])) for layer in layers)])
 
 
 def without_dropout(model: nn.Module) -> AbstractContextManager[None]:

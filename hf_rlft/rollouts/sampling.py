@@ -18,7 +18,7 @@ from hf_rlft.rollouts.attention import own_attention
 from hf_rlft.rollouts.batches import SamplingSettings, pad_prompts
 from hf_rlft.rollouts.decoding import Decoder
 from hf_rlft.rollouts.head import Head
-from hf_rlft.rollouts.layers import lean_embedding, lean_projections
+from hf_rlft.rollouts.layers import folded_projections, lean_layers
 from hf_rlft.rollouts.patching import patched, without_dropout
 from hf_rlft.tokens.grammar import Grammar
 
@@ -28,13 +28,12 @@ def decoding(
     lm: PreTrainedModel, prompt_ids: Tensor, prompt_mask: Tensor, head: Head, copy_weights: bool
 ) -> Iterator[tuple[Decoder, Tensor]]:
     """Read the prompts, and yield a decoder for their completions with its first hidden states."""
-    with torch.inference_mode(), without_dropout(lm), own_attention(lm), patched(lean_embedding(lm)):
+    with torch.inference_mode(), without_dropout(lm), patched([own_attention(lm), *lean_layers(lm)]):
         decoder = Decoder(lm, prompt_ids, prompt_mask)
-        with patched(lean_projections(lm, len(prompt_ids), copy_weights=False)):
-            hidden = decoder.start()
+        hidden = decoder.start()
         if copy_weights:
             head.prepare_for_decoding(len(prompt_ids))
-        with patched(lean_projections(lm, len(prompt_ids), copy_weights)):
+        with patched(folded_projections(lm, len(prompt_ids)) if copy_weights else []):
             yield decoder, hidden
 
 
@@ -57,7 +56,7 @@ def sample(
     prompt_ids, prompt_mask = pad_prompts(prompts, settings.pad_token_id, lm.device)
     head = Head(lm, grammar, head_in_fp32)
     token_ids = torch.arange(len(head.weight), device=lm.device) if head.token_ids is None else head.token_ids
-    chooser = _Chooser(settings, token_ids, prompt_ids, seed)
+    chooser = _Chooser(settings, token_ids, prompts, seed)
     completions = prompt_ids.new_full((len(prompts), settings.max_new_tokens), -1)
     rows = torch.arange(len(prompts), device=lm.device)
     states = torch.zeros_like(rows)
@@ -88,16 +87,17 @@ def sample(
 class _Chooser:
     """Draws a column of the logits for each row, with `generate`'s rules in `generate`'s order."""
 
-    def __init__(self, settings: SamplingSettings, token_ids: Tensor, prompt_ids: Tensor, seed: int) -> None:
+    def __init__(
+        self, settings: SamplingSettings, token_ids: Tensor, prompts: Sequence[Sequence[int]], seed: int
+    ) -> None:
         self.settings = settings
         self.is_end = torch.isin(token_ids, token_ids.new_tensor(settings.eos_token_id))
         self._suppressed = torch.isin(token_ids, token_ids.new_tensor(settings.suppress_tokens or []))
         self._generator = torch.Generator(token_ids.device).manual_seed(seed)
-        self._num_rows = len(prompt_ids)
+        self._num_rows = len(prompts)
         self._seen = None
         if settings.repetition_penalty != 1.0:
-            # A prompt's padding counts as seen, as it does in `generate`.
-            self._seen = torch.stack([torch.isin(token_ids, prompt) for prompt in prompt_ids])
+            self._seen = torch.stack([torch.isin(token_ids, token_ids.new_tensor(ids)) for ids in prompts])
 
         self._warpers = LogitsProcessorList()
         if settings.do_sample:

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 from hf_rlft.rollouts.attention import PackedAttention, Unsupported, own_attention, run_backbone
 from hf_rlft.rollouts.batches import Rows, ScoringSettings
 from hf_rlft.rollouts.head import Head, TokenScores
-from hf_rlft.rollouts.layers import lean_embedding
+from hf_rlft.rollouts.layers import lean_layers
 from hf_rlft.rollouts.packing import Packing
-from hf_rlft.rollouts.patching import patched
+from hf_rlft.rollouts.patching import patched, patched_through_backward
 from hf_rlft.tokens.grammar import Grammar
 
 
@@ -35,7 +35,7 @@ def score(
 
     def forward(*args: Any, **kwargs: Any) -> TokenScores:
         attention = PackedAttention(packing)
-        with own_attention(lm), patched(lean_embedding(lm)):
+        with patched_through_backward(lm, [own_attention(lm), *lean_layers(lm)]):
             hidden = run_backbone(lm, packing.input_ids, packing.position_ids, attention)[0]
         if len(attention.layers) != lm.config.num_hidden_layers:
             raise Unsupported("some of the model's layers do not use transformers' attention interface")

@@ -18,6 +18,23 @@ from hf_rlft.runs.system import SPLITS, System
 
 _SET_BY_THE_RUN = {"output_dir": "--output_dir", "resume_from_checkpoint": "the same command again, which resumes"}
 
+# transformers and TRL check these only once a stage is under way.
+_CHOICES = {
+    "multi_objective_aggregation": ["sum_then_normalize", "normalize_then_sum"],
+    "importance_sampling_level": ["token", "sequence"],
+    "scale_rewards": ["group", "batch", "none"],
+}
+_LEAST = {
+    "per_device_train_batch_size": 1,
+    "per_device_eval_batch_size": 1,
+    "gradient_accumulation_steps": 1,
+    "num_iterations": 1,
+    "num_train_epochs": 0,
+    "learning_rate": 0,
+    "weight_decay": 0,
+    "top_k": 0,
+}
+
 
 def uses_cpu() -> bool:
     return not torch.accelerator.is_available()
@@ -44,7 +61,12 @@ def build_configs(recipe: Recipe, system: System, output_dir: Path) -> dict[str,
         if issubclass(stage.config, TrainingArguments):
             # Stages get different seeds, so that two of one kind do not learn the same thing.
             seed = recipe.seed + 1000 * list(system.stages).index(name)
-            defaults = {"output_dir": str(output_dir / name), "seed": seed, "save_total_limit": 2}
+            defaults = {
+                "output_dir": str(output_dir / name),
+                "seed": seed,
+                "save_total_limit": 2,
+                "disable_tqdm": False,
+            }
             if uses_cpu() or settings.get("use_cpu"):
                 defaults |= {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
         configs[name] = build_config(stage.config, settings, name, defaults)
@@ -89,9 +111,9 @@ def _checked(kind: type, settings: dict[str, Any], prefix: str) -> dict[str, Any
                 values[key] = value if type(value) is int and isinstance(parsed, float) else parsed
         except ValidationError as error:
             raise InputError(f"{prefix}{key}: found {value!r}. {error.errors()[0]['msg']}.") from None
-        if (choices := setting.metadata.get("choices")) and values[key] not in choices:
+        if (choices := setting.metadata.get("choices") or _CHOICES.get(key)) and values[key] not in choices:
             raise InputError(f"{prefix}{key}: found {value!r}. {suggest(str(value), map(str, choices))}")
-        if (least := setting.metadata.get("least")) is not None and values[key] < least:
+        if (least := setting.metadata.get("least", _LEAST.get(key))) is not None and values[key] < least:
             raise InputError(f"{prefix}{key}: must be at least {least}, but is {value!r}.")
     return values
 

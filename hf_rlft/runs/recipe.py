@@ -121,14 +121,17 @@ def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) 
     for key in rest[:-1]:
         if not isinstance(settings := settings.setdefault(key, {}), dict):
             raise InputError(f"--{flag}: '{key}' is not a mapping, so set it whole.")
+    settings[rest[-1]] = _flag_value(text)
+
+
+def _flag_value(text: str) -> Any:
+    """Read a flag as YAML, unless it is text that only looks like a mapping, such as `Move: {caption}`."""
     try:
-        value = parse_yaml(text, f"--{flag}")
+        value = parse_yaml(text, "")
     except InputError:
-        if text.lstrip().startswith("["):
-            raise
-        value = text
-    # Text such as `Motion: {caption}` happens to be a YAML mapping.
-    settings[rest[-1]] = text if isinstance(value, dict) and not text.rstrip().endswith("}") else value
+        return text
+    is_mapping = text.lstrip().startswith("{") and (":" in text or value == {})
+    return text if isinstance(value, dict) and not is_mapping else value
 
 
 def differences(old: Any, new: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -51,7 +51,7 @@ class System:
             evaluation config and a seed.
         finish_model: Takes a copy of a model folder and the path that it is about to have.
         load: Takes a model folder, and returns a callable for the system's job.
-        generate: Takes a model folder, the command's input, an output path or `None`, and a seed. Returns what to print.
+        generate: Takes a model folder, an input, an output path or `None`, and a seed. Returns what to print.
         samples: Takes model folders by name and the examples, and returns `(label, {name: GIF})` for the report.
         usage: Python that uses a model, with `{model}` for its name.
     """

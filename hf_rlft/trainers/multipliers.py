@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from hf_rlft.errors import InputError
-from hf_rlft.objectives.duals import relative_violations, update_multipliers, violations
+from hf_rlft.objectives.duals import relative_violations, update_multipliers
 from hf_rlft.rewards.cost import Cost
 
 logger = logging.getLogger(__name__)
 
 _FILE = "multipliers.json"
 _FORMAT_VERSION = 1
-# The mean cost that decides whether a limit was met is taken over this many of the latest batches.
 _RECENT_BATCHES = 20
 
 
@@ -30,19 +29,23 @@ class Multipliers:
         self.names = [cost.name for cost in costs]
         if len(set(self.names)) < len(costs):
             raise InputError(f"The costs are named {self.names}. Give each its own, with `Cost(..., name=...)`.")
-        self.values = self._integrals = self._setting("initial_multiplier")
-        self._recent = torch.empty(0, len(costs), dtype=torch.float64)
+        self.values, self._integrals = self._setting("initial_multiplier"), self._setting("initial_multiplier")
+        # Each cost's mean and variance in the latest batches, oldest first.
+        self._recent = torch.full((_RECENT_BATCHES, 2, len(costs)), torch.nan, dtype=torch.float64)
         self._reported: set[str] = set()
 
     def update(self, costs: Tensor) -> None:
         """Move once, given every process's costs of shape `(B, K)`."""
         costs, limits, caps = costs.cpu().double(), self._setting("limit"), self._setting("max_multiplier")
-        relative = self._setting("relative").bool()
-        errors = torch.where(relative, relative_violations(costs, limits), violations(costs, limits))
-        self.values, self._integrals = update_multipliers(
-            self.values, self._integrals, errors, self._setting("learning_rate"), self._setting("damping"), caps
+        mean = costs.nanmean(dim=0)
+        moments = torch.stack([mean, (costs - mean).square().nanmean(dim=0)])
+        self._recent = torch.cat([self._recent[1:], moments[None]])
+        latest, smoothed = (
+            torch.where(self._setting("relative").bool(), violation, mean - limits)
+            for violation in relative_violations(*self._recent.unbind(dim=1), limits)
         )
-        self._recent = torch.cat([self._recent, costs.nanmean(dim=0, keepdim=True)])[-_RECENT_BATCHES:]
+        increments, proportional = self._setting("learning_rate") * smoothed, self._setting("damping") * latest
+        self.values, self._integrals = update_multipliers(self.values, self._integrals, increments, proportional, caps)
         for name, message in self.unmet_limits().items():
             index = self.names.index(name)
             if self._integrals[index] >= caps[index] and name not in self._reported:
@@ -53,7 +56,7 @@ class Multipliers:
         """Describe each cost whose recent mean is over its limit by more than a fifth."""
         return {
             cost.name: f"Cost '{cost.name}' has not met its limit of {cost.limit:g}: its recent mean is {mean:.4g}."
-            for cost, mean in zip(self.costs, self._recent.nanmean(dim=0).tolist(), strict=True)
+            for cost, mean in zip(self.costs, self._recent[:, 0].nanmean(dim=0).tolist(), strict=True)
             if mean > cost.limit + 0.2 * abs(cost.limit)
         }
 
@@ -62,7 +65,7 @@ class Multipliers:
             name: {
                 "multiplier": float(self.values[index]),
                 "integral": float(self._integrals[index]),
-                "recent": [None if mean.isnan() else float(mean) for mean in self._recent[:, index]],
+                "recent": [None if pair.isnan().any() else pair.tolist() for pair in self._recent[..., index]],
             }
             for index, name in enumerate(self.names)
         }
@@ -75,15 +78,13 @@ class Multipliers:
         stored = json.loads(path.read_text()) if path.exists() else {"format_version": _FORMAT_VERSION, "costs": {}}
         if stored["format_version"] > _FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer hf-rlft. Upgrade to resume from it.")
-        self.values, self._integrals = self.values.clone(), self._integrals.clone()
-        self._recent = torch.full((_RECENT_BATCHES, len(self.names)), torch.nan, dtype=torch.float64)
         for index, name in enumerate(self.names):
             if (state := stored["costs"].get(name)) is None:
                 logger.warning("%s has no multiplier for cost '%s', which starts afresh.", checkpoint, name)
                 continue
             self.values[index], self._integrals[index] = state["multiplier"], state["integral"]
-            for back, mean in enumerate(reversed(state["recent"]), start=1):
-                self._recent[-back, index] = torch.nan if mean is None else mean
+            for back, pair in enumerate(reversed(state["recent"]), start=1):
+                self._recent[-back, :, index] = self._recent.new_tensor(pair or [torch.nan] * 2)
 
     def _setting(self, name: str) -> Tensor:
         return torch.tensor([getattr(cost, name) for cost in self.costs], dtype=torch.float64)

@@ -98,7 +98,7 @@ class Judge:
 
 
 def measure_vqvae(vqvae: MotionVQVAE, clips: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, Measure]]:
-    """Return the clips after a round trip, the mean error of a joint relative to the root, and the share of codes used."""
+    """Return the clips after a round trip, the mean root-relative joint error, and the share of codes used."""
     codes = vqvae.encode(clips)
     rebuilt = vqvae.decode(codes)
     errors = []

@@ -18,7 +18,7 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, suggest
 
 # In place of a model's name: a tiny LM with random weights, which needs no download.
 UNTRAINED = "untrained"
@@ -33,6 +33,18 @@ def check_base(name: str) -> tuple[Any, PreTrainedTokenizerBase]:
     if config.is_encoder_decoder or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise InputError(f"'{name}' is a {config.model_type} model. Name a causal LM, such as distilbert/distilgpt2.")
     return config, tokenizer
+
+
+def check_target_modules(config: Any, targets: list[str]) -> None:
+    """Refuse a LoRA target that names no layer of a model with this config."""
+    with torch.device("meta"):
+        names = [name for name, _ in AutoModelForCausalLM.from_config(config).named_modules()]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            choices = {name.rpartition(".")[2] for name in names}
+            raise InputError(
+                f"lora_target_modules: the model has no layer '{target}'. {suggest(target, sorted(choices))}"
+            )
 
 
 def load_base(name: str | Path, dtype: str = "float32") -> PreTrainedModel:

@@ -43,7 +43,7 @@ stages:
     learning_rate: 5e-3
     lr_scheduler_type: cosine
     warmup_steps: 30
-    gradient_checkpointing: false
+    activation_checkpointing: false
     logging_steps: 20
     eval_strategy: steps
     eval_steps: 200
@@ -60,7 +60,7 @@ stages:
     per_device_eval_batch_size: 64
     learning_rate: 3e-4
     beta: 0.05
-    gradient_checkpointing: false
+    activation_checkpointing: false
     logging_first_step: true
     logging_steps: 5
     eval_strategy: steps

@@ -49,7 +49,7 @@ stages:
     learning_rate: 2e-3
     lr_scheduler_type: cosine
     warmup_steps: 30
-    gradient_checkpointing: false
+    activation_checkpointing: false
     logging_steps: 20
     eval_strategy: steps
     eval_steps: 100
@@ -65,7 +65,7 @@ stages:
     per_device_eval_batch_size: 64
     learning_rate: 1e-4
     beta: 0.05
-    gradient_checkpointing: false
+    activation_checkpointing: false
     logging_first_step: true
     logging_steps: 10
     eval_strategy: steps

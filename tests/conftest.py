@@ -1,0 +1,35 @@
+import os
+
+# Before any library reads them: tests use no network, and two of them run at a time.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+REAL_DATA = Path(os.environ.get("HF_RLFT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    def find(name):
+        if not (REAL_DATA / name).exists():
+            pytest.skip(f"needs {name} under HF_RLFT_TEST_DATA, whose licence keeps it out of the repository")
+        return REAL_DATA / name
+
+    return find

@@ -1,0 +1,47 @@
+"""A small folder in HumanML3D's layout, and a recipe that runs on it in seconds."""
+
+from functools import cache
+
+import numpy as np
+
+from hf_rlft.motion.data.procedural import procedural_clips
+
+_STEPS = {"max_steps": 4, "per_device_train_batch_size": 4, "logging_steps": 1, "save_steps": 2, "disable_tqdm": True}
+_VALIDATED = {**_STEPS, "eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 64}
+_ENCODER = {**_STEPS, "hidden_size": 8, "embedding_size": 4, "learning_rate": 1e-2}
+TINY_RECIPE = {
+    "system": "motion",
+    "stages": {
+        "vqvae": {**_VALIDATED, "hidden_size": 8, "codebook_size": 8, "codebook_dim": 4, "window_size": 16},
+        "evaluator": _ENCODER,
+        "reward_encoder": dict(_ENCODER),
+        "sft": {**_VALIDATED, "model_name_or_path": "untrained", "lora_r": 2, "learning_rate": 1e-2},
+        "grpo": {
+            **_VALIDATED,
+            "reward_funcs": ["format", "consistency", "physical", "foot"],
+            "num_generations": 2,
+            "num_generations_eval": 1,
+            "beta": 0.02,
+            "learning_rate": 1e-3,
+        },
+    },
+    "evaluation": {"repeats": 1, "multimodality_captions": 2, "multimodality_samples": 2},
+}
+
+
+@cache
+def splits():
+    return procedural_clips({"train": 1, "validation": 1, "test": 1})
+
+
+def write_folder(folder):
+    """Write 13 clips in each split, with the ids `train-0`, `validation-0` and so on."""
+    for name in ("new_joint_vecs", "texts"):
+        (folder / name).mkdir(parents=True)
+    for split, clips in splits().items():
+        (folder / f"{split.replace('validation', 'val')}.txt").write_text("\n".join(clips["id"]) + "\n")
+        for row in clips.with_format("numpy"):
+            np.save(folder / "new_joint_vecs" / f"{row['id']}.npy", row["features"])
+            lines = [f"{caption}#a/DET#0.0#0.0\n" for caption in row["captions"]]
+            (folder / "texts" / f"{row['id']}.txt").write_text("".join(lines))
+    return folder

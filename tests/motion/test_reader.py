@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+
+from hf_rlft.errors import InputError
+from hf_rlft.motion.data.humanml3d import read_humanml3d
+from hf_rlft.runs.data import fingerprint
+from tests.motion.clips import splits, write_folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_folder(tmp_path / "my données")
+
+
+def test_clips_come_back_as_they_were_written(folder):
+    data = read_humanml3d(folder)
+
+    assert data.left_out == []
+    for name, clips in splits().items():
+        assert data.splits[name].remove_columns("tagged_captions")[:] == clips.remove_columns("tagged_captions")[:]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
+        lambda text: text.replace("\n", "\r").rstrip().encode(),
+        lambda text: text.replace("#0.0#0.0", "#nan#nan").encode(),
+        lambda text: text.replace("#0.0#0.0", "#0,0#0,0").encode(),
+    ],
+)
+def test_text_files_read_alike_however_they_were_saved(folder, save):
+    clean = fingerprint(read_humanml3d(folder).splits)
+    for path in list(folder.rglob("*.txt")):
+        path.write_bytes(save(path.read_text()))
+        path.rename(path.with_name(path.name.upper()))
+
+    assert fingerprint(read_humanml3d(folder).splits) == clean
+
+
+def test_a_time_range_is_a_clip_of_its_own_and_short_ones_are_listed(folder):
+    np.save(folder / "new_joint_vecs/test-0.npy", np.arange(100.0)[:, None].repeat(263, axis=1))
+    (folder / "texts/test-0.txt").write_text("all of #1#t#0.0#0.0\npart#t#1.0#3.5\nblink#t#0.0#0.5\nplain\n")
+
+    data = read_humanml3d(folder)
+
+    whole, part = data.splits["test"][0], data.splits["test"][1]
+    assert whole["captions"] == ["all of #1", "plain"]
+    assert (part["captions"], part["features"][0][0], len(part["features"])) == (["part"], 20, 50)
+    assert "test-0:0-10" in data.left_out[0]
+
+
+def with_value(value):
+    clip = np.zeros((50, 263))
+    clip[7, 11] = value
+    return lambda path: np.save(path, clip)
+
+
+BAD_CLIPS = [
+    ("new_joint_vecs/train-3.npy", lambda path: path.unlink(), "missing"),
+    ("new_joint_vecs/train-3.npy", with_value(np.nan), "NaN at frame 7, column 11"),
+    ("new_joint_vecs/train-3.npy", with_value(1e300), "infinity at frame 7"),
+    ("new_joint_vecs/train-3.npy", lambda path: np.save(path, np.zeros((50, 251))), "251 features.*263"),
+    ("new_joint_vecs/train-3.npy", lambda path: np.save(path, np.zeros((50, 22, 3))), "joints_to_features"),
+    ("new_joint_vecs/train-3.npy", lambda path: np.save(path, np.array([{}])), "not a NumPy array of numbers"),
+    ("new_joint_vecs/train-3.npy", lambda path: path.write_bytes(path.read_bytes()[:500]), "not a NumPy array"),
+    ("new_joint_vecs/train-3.npy", lambda path: path.write_bytes(b""), "not a NumPy array"),
+    ("texts/train-3.txt", lambda path: path.unlink(), "missing"),
+    ("texts/train-3.txt", lambda path: path.write_text("\n"), "no caption"),
+    ("texts/train-3.txt", lambda path: path.write_text("ok\n\nwalks#t#soon#0"), "line 3"),
+]
+
+
+@pytest.mark.parametrize(("name", "damage", "message"), BAD_CLIPS)
+def test_a_bad_clip_is_named_or_skipped_and_listed(folder, name, damage, message):
+    damage(folder / name)
+
+    with pytest.raises(InputError, match=rf"(?s){name}.*{message}.*--skip_invalid"):
+        read_humanml3d(folder)
+    data = read_humanml3d(folder, skip_invalid=True)
+
+    assert len(data.splits["train"]) == 12
+    assert [name in line for line in data.left_out] == [True]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("train-2", r"test.txt, line 1.*train.txt, line 3"),
+        ("Mtrain-2", "mirror"),
+        ("../x", "is a path"),
+        ("", "lists no clip"),
+    ],
+)
+def test_lists_that_leak_or_are_empty_are_refused(folder, content, message):
+    (folder / "test.txt").write_text(content)
+
+    with pytest.raises(InputError, match=message):
+        read_humanml3d(folder, skip_invalid=True)
+
+
+def test_the_real_folder_reads_whole(real_data):
+    data = read_humanml3d(real_data("motion"))
+
+    assert (data.splits.num_rows, data.left_out) == ({"train": 831, "validation": 144, "test": 256}, [])

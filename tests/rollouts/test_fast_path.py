@@ -1,0 +1,197 @@
+"""The fast path against the plain one."""
+
+import copy
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from hf_rlft import Grammar, add_codebook_tokens
+from hf_rlft.rollouts import head, plain, sampling, scoring
+from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
+from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.support import causal_lm
+from tests import tiny
+
+CPU = torch.device("cpu")
+PROMPTS = [[3, 4, 5, 6, 7, 8, 9]] * 3 + [[9, 8]] + [[3, 4, 5, 6, 7, 8, 9], [5], [9, 8]]
+tokens = st.integers(3, 31)
+
+
+@cache
+def adapted(name):
+    return tiny.with_lora(tiny.model(name))
+
+
+@st.composite
+def batches(draw):
+    prompts = draw(st.lists(st.lists(tokens, min_size=1, max_size=12), min_size=1, max_size=3))
+    rows = draw(st.lists(st.tuples(st.sampled_from(prompts), st.lists(tokens, max_size=9)), min_size=1, max_size=6))
+    return Rows.from_lists(*zip(*rows, (prompts[0], [3]), strict=True), CPU)
+
+
+def scores_and_gradients(score, model, with_entropy):
+    model.zero_grad()
+    scores = score()
+    weights = torch.linspace(-1, 2, scores.log_probs.numel()).view_as(scores.log_probs)
+    ((scores.log_probs + (scores.entropies if with_entropy else 0)) * weights).sum().backward()
+    return (
+        scores.log_probs,
+        scores.entropies,
+        torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]),
+    )
+
+
+def assert_scores_agree(model, rows, grammar, how):
+    fast = scores_and_gradients(
+        lambda: scoring.score(model, causal_lm(model), rows, grammar, how), model, how.entropy_gradient
+    )
+    slow = scores_and_gradients(lambda: plain.score(model, rows, grammar, how), model, how.entropy_gradient)
+    assert_close(fast[:2], slow[:2], atol=1e-4, rtol=0)
+    assert (fast[2] - slow[2]).norm() <= 1e-4 * slow[2].norm()
+
+
+@pytest.mark.parametrize("name", tiny.FAST)
+@settings(max_examples=12)
+@given(batches(), st.booleans(), st.booleans())
+def test_scores_and_gradients_are_the_plain_paths(name, rows, count_padding, entropy_gradient):
+    assert_scores_agree(adapted(name), rows, None, ScoringSettings(0.7, count_padding, entropy_gradient))
+
+
+@pytest.mark.parametrize("model", [tiny.model("phi"), adapted("llama")], ids=["trained head", "frozen head"])
+def test_the_head_gives_the_same_in_small_chunks(model, monkeypatch):
+    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 3 * len(tiny.WORDS))
+
+    assert_scores_agree(model, Rows.from_lists(PROMPTS, PROMPTS[::-1], CPU), None, ScoringSettings())
+
+
+@pytest.mark.parametrize("copy_weights", [False, True])
+@pytest.mark.parametrize("name", tiny.FAST)
+def test_greedy_completions_are_generates(name, copy_weights):
+    model = adapted(name)
+    # Many end tokens, so that rows finish at different times.
+    how = SamplingSettings(40, [0, 5, 11, 25], tiny.PAD, do_sample=False, repetition_penalty=1.5, min_new_tokens=2)
+    prompts = PROMPTS + [[number, 7] for number in range(10, 20)]
+    weights = copy.deepcopy(model.state_dict())
+
+    completions = sampling.sample(causal_lm(model), prompts, None, how, 0, copy_weights)
+
+    assert completions == plain.sample(model, prompts, None, how, 0)
+    assert len(set(map(len, completions))) > 1
+    assert_close(model.state_dict(), weights, atol=0, rtol=0)
+
+
+def with_codes(name):
+    tokenizer, codes = tiny.tokenizer(), [f"<c{number}>" for number in range(6)]
+    model = tiny.disturb(add_codebook_tokens(tiny.model(name), tokenizer, [*codes, "</m>"]))
+    return model, Grammar(tokenizer, ["w0", (codes, 2, 7), "</m>"])
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "phi", "gemma2"])
+def test_added_tokens_under_a_grammar_are_sampled_and_scored_as_on_the_plain_path(name):
+    model, grammar = with_codes(name)
+    greedy = SamplingSettings(grammar.max_length, [tiny.EOS], tiny.PAD, do_sample=False)
+    random = SamplingSettings(grammar.max_length, [tiny.EOS], tiny.PAD)
+
+    assert sampling.sample(causal_lm(model), PROMPTS, grammar, greedy, 0, True) == plain.sample(
+        model, PROMPTS, grammar, greedy, 0
+    )
+    for sample in (sampling.sample, plain.sample):
+        completions = sample(causal_lm(model), PROMPTS, grammar, random, 0)
+        assert all(row[0] == 3 and row[-2:] == [38, tiny.EOS] and 5 <= len(row) <= 10 for row in completions)
+        assert_scores_agree(
+            model, Rows.from_lists(PROMPTS, completions, CPU), grammar, ScoringSettings(0.8, False, True)
+        )
+
+
+def test_completions_are_drawn_with_the_probabilities_that_are_trained():
+    model, tokenizer = adapted("gpt2"), tiny.tokenizer()
+    grammar = Grammar(tokenizer, [(["w1", "w2"], 1, 2)])
+    every = [[4, 0], [5, 0], [4, 4, 0], [4, 5, 0], [5, 4, 0], [5, 5, 0]]
+    rows = Rows.from_lists([[7, 8]] * 6, every, CPU)
+    trained = scoring.score(model, causal_lm(model), rows, grammar, ScoringSettings(1.5)).log_probs.sum(dim=1).exp()
+
+    how = SamplingSettings(3, [tiny.EOS], tiny.PAD, temperature=1.5)
+    drawn = sampling.sample(causal_lm(model), [[7, 8]] * 4000 + [[3, 4, 5, 6]], grammar, how, 0)[:-1]
+
+    assert trained.sum().item() == pytest.approx(1)
+    assert_close(torch.tensor([drawn.count(row) / len(drawn) for row in every]), trained, atol=0.025, rtol=0)
+
+
+def test_the_model_reads_each_prompt_once_and_no_padding_or_finished_row():
+    model, read = tiny.model(), []
+    model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: read.append(inputs[0].numel()))
+
+    completions = sampling.sample(model, PROMPTS, None, SamplingSettings(12, [0, 5, 6, 7], tiny.PAD), 0)
+    in_sampling = sum(read)
+    scoring.score(model, model, Rows.from_lists(PROMPTS, completions, CPU), None, ScoringSettings())
+
+    assert in_sampling == read[-1] == 7 + 2 + 1 + sum(len(row) - 1 for row in completions)
+
+
+def test_adapters_are_folded_in_only_in_fp32():
+    def folded(model):
+        return len(list(sampling.folded_projections(causal_lm(model), rows=3)))
+
+    assert folded(adapted("llama")) == 14
+    assert folded(tiny.with_lora(tiny.model().to(torch.bfloat16))) == 0
+    with torch.autocast("cpu"):
+        assert folded(adapted("llama")) == 0
+
+
+def test_an_adapters_dropout_still_acts_in_the_update():
+    model, rows = tiny.with_lora(tiny.model(), lora_dropout=0.5).train(), Rows.from_lists(PROMPTS, PROMPTS, CPU)
+
+    first, second = (scoring.score(model, causal_lm(model), rows, None, ScoringSettings()).log_probs for _ in range(2))
+
+    assert not torch.allclose(first, second)
+
+
+@pytest.mark.parametrize("name", tiny.FAST)
+def test_common_models_pass_the_self_check(name):
+    rollouts = Rollouts(adapted(name), None, copy_weights=True)
+
+    assert rollouts.is_fast("sampling", PROMPTS)
+    assert rollouts.fallbacks == {}
+
+
+def scales_its_logits_unannounced():
+    model = tiny.model()
+    model.lm_head.register_forward_hook(lambda module, inputs, output: 1.1 * output)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (scales_its_logits_unannounced, "off by"),
+        (lambda: tiny.model("lfm2"), "conv layers"),
+        (lambda: tiny.model("bloom"), ""),
+        (lambda: tiny.model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "rotary"),
+    ],
+)
+def test_other_models_fall_back_and_say_why_once(make, reason, caplog):
+    model, rows = make(), Rows.from_lists(PROMPTS, PROMPTS, CPU)
+    rollouts, how = Rollouts(model, None), SamplingSettings(4, [tiny.EOS], tiny.PAD)
+
+    for _ in range(2):
+        assert rollouts.sample(PROMPTS, how, 3) == plain.sample(model, PROMPTS, None, how, 3)
+        assert_close(
+            rollouts.score(model, model, rows, ScoringSettings()), plain.score(model, rows, None, ScoringSettings())
+        )
+
+    assert reason in rollouts.fallbacks["scoring"]
+    assert caplog.text.count("scoring:") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", tiny.FAST)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_self_check_passes_on_cuda(name, dtype):
+    rollouts = Rollouts(tiny.with_lora(tiny.model(name).to(dtype)).cuda(), None)
+
+    assert len(rollouts.sample(PROMPTS, SamplingSettings(8, [tiny.EOS], tiny.PAD), 0)) == len(PROMPTS)
+    assert rollouts.fallbacks == {}

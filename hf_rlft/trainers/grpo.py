@@ -182,6 +182,10 @@ class GRPOTrainer(GRPOSeams):
         multipliers, costs = self.multipliers, extra_scores
         if not multipliers.costs:
             return advantages
+        group_size = self.num_generations if self.model.training else self.num_generations_eval
+        own_rows = group_z_scores(costs, group_size).split(len(advantages))[self.accelerator.process_index]
+        advantages = constrained_advantages(advantages, own_rows, multipliers.values.to(advantages))
+        # Only now: a multiplier that knew this batch would be high just when a rare cost shows, and over-punish it.
         if self.model.training:
             multipliers.update(costs)
         for cost, values, multiplier in zip(multipliers.costs, costs.T, multipliers.values.tolist(), strict=True):
@@ -190,10 +194,7 @@ class GRPOTrainer(GRPOSeams):
             self.record(f"costs/{cost.name}/std", float(known.std()) if len(known) > 1 else math.nan)
             self.record(f"costs/{cost.name}/limit", cost.limit)
             self.record(f"costs/{cost.name}/multiplier", multiplier)
-
-        group_size = self.num_generations if self.model.training else self.num_generations_eval
-        own_rows = group_z_scores(costs, group_size).split(len(advantages))[self.accelerator.process_index]
-        return constrained_advantages(advantages, own_rows, multipliers.values.to(advantages))
+        return advantages
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._draws.clear()

@@ -1,6 +1,7 @@
 """The `hf-rlft` command. Data goes to stdout and progress to stderr. Heavy imports wait until they are needed."""
 
 import argparse
+import errno
 import json
 import logging
 import os
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, Stopped
 
 logger = logging.getLogger("hf_rlft")
 
@@ -34,8 +35,26 @@ def main(argv: Sequence[str] | None = None) -> None:
     except InputError as error:
         print(f"hf-rlft: {error}", file=sys.stderr)
         sys.exit(2)
+    except (Exception, KeyboardInterrupt) as error:
+        if (stopped := _as_stop(error)) is None:
+            raise
+        advice = " The same command goes on from the last checkpoint." if args.command is _run else ""
+        print(f"hf-rlft: {stopped}{advice}", file=sys.stderr)
+        sys.exit(stopped.status)
     if output is not None and _is_main_process():
         print(output)
+
+
+def _as_stop(error: BaseException) -> Stopped | None:
+    if isinstance(error, Stopped):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Stopped("Stopped.", status=130)
+    # Python, safetensors and torch each have their own way to say that a write failed.
+    signs = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "file write failed", "unexpected pos")
+    if any(sign in str(error) for sign in signs):
+        return Stopped("A file could not be written, as the disk or a quota is full. Free some space.")
+    return None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -81,6 +100,12 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("directory", help="a run folder")
     report.add_argument("--data", help="where the run's data is, if it has moved")
     report.set_defaults(command=_report)
+
+    push = commands.add_parser("push", help="upload a model or prepared data to the Hugging Face Hub")
+    push.add_argument("directory", type=Path, help="a run folder, a model folder or prepared data")
+    push.add_argument("repo", help="such as user/name")
+    push.add_argument("--public", action="store_true", help="make a new repository public instead of private")
+    push.set_defaults(command=_push)
     return parser
 
 
@@ -137,6 +162,17 @@ def _report(args: argparse.Namespace) -> str:
     from hf_rlft.systems import report
 
     return str(report(args.directory, args.data).report)
+
+
+def _push(args: argparse.Namespace) -> str:
+    from hf_rlft.runs.hub import push_data, push_model
+    from hf_rlft.runs.saved import find_model
+
+    if not args.directory.is_dir():
+        raise InputError(f"{args.directory}: there is no such folder.")
+    if (args.directory / "dataset_dict.json").exists():
+        return push_data(args.directory, args.repo, private=not args.public)
+    return push_model(find_model(args.directory).folder, args.repo, private=not args.public)
 
 
 def _recipe_flags(words: list[str]) -> dict[str, str]:

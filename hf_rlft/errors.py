@@ -1,4 +1,4 @@
-"""Mistakes that a user can fix."""
+"""Endings that need a message, and no traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,14 @@ from collections.abc import Iterable
 
 class InputError(ValueError):
     """A mistake in the user's files or arguments. The command prints its message and exits with status 2."""
+
+
+class Stopped(Exception):
+    """Work ended early through no mistake, and what was done is safe. The command exits with `status`."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -25,6 +25,7 @@ from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
 from hf_rlft.motion.trainer import MeasuringTrainer, MotionGRPOTrainer, MotionSFTTrainer
 from hf_rlft.runs.configs import import_function
 from hf_rlft.runs.run import Run
+from hf_rlft.trainers.sharding import trained_weights
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +113,7 @@ def sft(run: Run, config: SFTStageConfig) -> None:
         measure=lambda: judge.measure_model(policy, temperature=1.0),
     )
     run.train(trainer)
-    run.save(_model_folder(run, policy, judge))
+    run.save(_model_folder(run, policy, trained_weights(trainer), judge))
 
 
 def grpo(run: Run, config: GRPOStageConfig) -> None:
@@ -146,7 +147,7 @@ def grpo(run: Run, config: GRPOStageConfig) -> None:
         measure=lambda: judge.measure_model(policy, temperature=1.0),
     )
     run.train(trainer)
-    run.save(_model_folder(run, policy, judge))
+    run.save(_model_folder(run, policy, trained_weights(trainer), judge))
 
 
 def _model_config(kind: Any, config: TrainingArguments, **extra: Any) -> Any:
@@ -160,9 +161,9 @@ def _validation_judge(run: Run, config: SFTStageConfig | GRPOStageConfig) -> Jud
     return Judge(evaluator, run.data["validation"], config.validation_repeats, 0, _VALIDATION_BATCH_SIZE)
 
 
-def _model_folder(run: Run, policy: MotionLM, judge: Judge) -> Callable[[Path], None]:
+def _model_folder(run: Run, policy: MotionLM, weights: dict[str, torch.Tensor], judge: Judge) -> Callable[[Path], None]:
     def write(folder: Path) -> None:
-        policy.save_pretrained(folder, run.stage)
+        policy.save_pretrained(folder, run.stage, weights)
         judge.evaluator.save_pretrained(folder / "evaluator")
         point_to_own_base(folder, run.output_of(run.stage))
 

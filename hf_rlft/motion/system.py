@@ -66,8 +66,10 @@ SYSTEM = System(
         "vqvae": Stage(configs.VQVAEStageConfig, stages.vqvae),
         "evaluator": Stage(configs.EncoderStageConfig, stages.encoder),
         "reward_encoder": Stage(configs.RewardEncoderStageConfig, stages.encoder),
-        "sft": Stage(configs.SFTStageConfig, stages.sft, needs=("vqvae", "evaluator"), makes_model=True),
-        "grpo": Stage(configs.GRPOStageConfig, stages.grpo, needs=("sft", "reward_encoder"), makes_model=True),
+        "sft": Stage(configs.SFTStageConfig, stages.sft, needs=("vqvae", "evaluator"), makes_model=True, shards=True),
+        "grpo": Stage(
+            configs.GRPOStageConfig, stages.grpo, needs=("sft", "reward_encoder"), makes_model=True, shards=True
+        ),
     },
     evaluation_config=configs.EvaluationConfig,
     built_in_data={"procedural": procedural_clips},

@@ -1,6 +1,7 @@
 """Trainers whose validation also measures motions."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from transformers import Trainer
@@ -8,6 +9,7 @@ from transformers import Trainer
 from hf_rlft.runs.results import Measure
 from hf_rlft.trainers.grpo import GRPOTrainer
 from hf_rlft.trainers.sft import WeightedSFTTrainer
+from hf_rlft.trainers.sharding import has_sharded_weights, whole_weights
 
 
 class MeasuringTrainer(Trainer):
@@ -19,7 +21,9 @@ class MeasuringTrainer(Trainer):
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-        output.metrics.update({f"{metric_key_prefix}_{name}": result.value for name, result in self.measure().items()})
+        with whole_weights(self) if has_sharded_weights(self) else nullcontext():
+            measures = self.measure()
+        output.metrics.update({f"{metric_key_prefix}_{name}": measure.value for name, measure in measures.items()})
         return output
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hf_rlft.rollouts import plain, sampling, scoring
@@ -38,6 +39,8 @@ def structural_obstacle(model: nn.Module) -> str | None:
         return "the model mixes tokens outside attention"
     if any(kind in str(getattr(lm.config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
         return "the model's rotary embedding depends on the longest row of a batch"
+    if any(isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in lm.parameters()):
+        return "the weights are sharded"
     if getattr(lm, "is_loaded_in_8bit", False):
         return "8-bit layers round differently for each batch"
     if len({parameter.device for parameter in lm.parameters()}) > 1 or lm.device.type == "meta":

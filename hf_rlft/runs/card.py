@@ -14,6 +14,9 @@ from hf_rlft.runs.results import tabulate
 from hf_rlft.runs.storage import write_json, write_text
 from hf_rlft.runs.system import System
 
+# An upload replaces this with the name of the repository.
+MODEL_PLACEHOLDER = "path/to/this/folder"
+
 
 def write_card(folder: Path, recipe: Recipe, system: System, results: dict[str, Any]) -> None:
     """Describe a model folder in its `README.md`, and keep its recipe beside it as JSON."""
@@ -32,7 +35,7 @@ def write_card(folder: Path, recipe: Recipe, system: System, results: dict[str, 
         f"---\n{metadata.to_yaml()}\n---",
         f"# A {system.name} model",
         f"Trained with hf-rlft{f' from `{base}`' if base else ''}, in these stages: {', '.join(recipe.stages)}.",
-        f"## Use\n\n```python\n{system.usage.format(model='path/to/this/model')}\n```",
+        f"## Use\n\n```python\n{system.usage.format(model=MODEL_PLACEHOLDER)}\n```",
         f"## Results\n\nOn the {results['split']} split, with 95% intervals. {recipe.note}".strip(),
         table,
         f"## Recipe\n\n```yaml\n{yaml.safe_dump(recipe.as_dict(), sort_keys=False, allow_unicode=True)}```",

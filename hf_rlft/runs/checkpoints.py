@@ -1,11 +1,12 @@
-"""Checkpoints that appear whole or not at all."""
+"""Checkpoints that appear whole or not at all, and resuming from one as if nothing had happened."""
 
 import re
 import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer
+from accelerate.utils import gather_object
+from transformers import Trainer, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from hf_rlft.rollouts.patching import patched
@@ -41,6 +42,7 @@ def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
             with patched([(trainer, "_get_output_dir", lambda trial: str(workshop))]):
                 save(model, trial)
             trainer.accelerator.wait_for_everyone()
+            progress = {"unlogged": gather_object([_unlogged(trainer)])}
             best = stage_dir / f"checkpoint-{state.best_global_step}"
             if best.name == name or best.exists():
                 state.best_model_checkpoint = str(best)
@@ -48,7 +50,7 @@ def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
                 state.save_to_json(str(workshop / name / TRAINER_STATE_NAME))
                 # A pickle that nothing reads: the settings are in the recipe.
                 (workshop / name / TRAINING_ARGS_NAME).unlink(missing_ok=True)
-                write_json(workshop / name / _PROGRESS, {"metrics_lines": metrics.count(stage_dir.name)})
+                write_json(workshop / name / _PROGRESS, {**progress, "metrics_lines": metrics.count(stage_dir.name)})
                 publish(workshop / name, stage_dir / name)
                 _prune(stage_dir, trainer.args.save_total_limit, state.best_model_checkpoint)
         finally:
@@ -57,6 +59,52 @@ def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
         trainer.accelerator.wait_for_everyone()
 
     trainer._save_checkpoint = save_whole
+    trainer.add_callback(_SaveAfterTheEpoch())
+
+
+def resume_exactly(trainer: Trainer, checkpoint: Path) -> None:
+    """Mend what transformers does differently after a resume, so that the steps and the log are an unbroken run's."""
+    progress, run_epoch = read_json(checkpoint / _PROGRESS), trainer._run_epoch
+    trainer.args.eval_on_start = False
+    unlogged = progress["unlogged"][trainer.accelerator.process_index]
+
+    def run_remaining_steps(*args: Any, **kwargs: Any) -> None:
+        trainer._run_epoch = run_epoch
+        trainer._tr_loss += unlogged["loss"]
+        trainer._globalstep_last_logged = unlogged["since_step"]
+        if "metrics" in unlogged:
+            trainer.unlogged_metrics = unlogged["metrics"]
+        # From a checkpoint of the very last step, it would take one more.
+        if trainer.state.global_step < trainer.state.max_steps:
+            run_epoch(*args, **kwargs)
+        else:
+            trainer.control.should_training_stop = True
+
+    trainer._run_epoch = run_remaining_steps
+
+
+def _unlogged(trainer: Trainer) -> dict[str, Any]:
+    """Return what this process has gathered towards its next line of metrics."""
+    unlogged = {"loss": trainer._tr_loss.item(), "since_step": trainer._globalstep_last_logged}
+    if hasattr(trainer, "unlogged_metrics"):
+        unlogged["metrics"] = trainer.unlogged_metrics
+    return unlogged
+
+
+class _SaveAfterTheEpoch(TrainerCallback):
+    """At an epoch's last step, waits for the epoch's own log and evaluation, which a resume from there would skip."""
+
+    def __init__(self) -> None:
+        self._waiting = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        ends_epoch = float(state.epoch).is_integer() or control.should_training_stop
+        if control.should_save and ends_epoch and "epoch" in (args.eval_strategy, args.logging_strategy):
+            self._waiting, control.should_save = True, False
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        control.should_save |= self._waiting
+        self._waiting = False
 
 
 def _prune(stage_dir: Path, limit: int | None, best: str | None) -> None:

@@ -8,15 +8,20 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
-from transformers import TrainingArguments
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
 from hf_rlft.errors import InputError, suggest
+from hf_rlft.runs.processes import device_defaults, launcher_settings
 from hf_rlft.runs.recipe import Recipe
 from hf_rlft.runs.system import SPLITS, System
 
-_SET_BY_THE_RUN = {"output_dir": "--output_dir", "resume_from_checkpoint": "the same command again, which resumes"}
+_SET_BY_THE_RUN = {
+    "output_dir": "--output_dir",
+    "resume_from_checkpoint": "the same command again, which resumes",
+    "push_to_hub": "`push_to_hub` at the top of the recipe",
+    "save_only_model": "`save_total_limit` to save space: a run must be able to resume",
+}
 
 # transformers and TRL check these only once a stage is under way.
 _CHOICES = {
@@ -36,10 +41,6 @@ _LEAST = {
 }
 
 
-def uses_cpu() -> bool:
-    return not torch.accelerator.is_available()
-
-
 def build_configs(recipe: Recipe, system: System, output_dir: Path) -> dict[str, Any]:
     """Return each stage's config by its name, and the evaluation's under `evaluation`."""
     for name, value in _checked(Recipe, recipe.as_dict(), prefix="").items():
@@ -57,21 +58,36 @@ def build_configs(recipe: Recipe, system: System, output_dir: Path) -> dict[str,
             raise InputError(f"stages: '{name}' needs '{missing[0]}' before it. Add that stage, or move it up.")
         for key in settings.keys() & _SET_BY_THE_RUN.keys():
             raise InputError(f"{name}.{key}: the run sets this. Use {_SET_BY_THE_RUN[key]}.")
-        defaults: dict[str, Any] = {}
-        if issubclass(stage.config, TrainingArguments):
-            # Stages get different seeds, so that two of one kind do not learn the same thing.
-            seed = recipe.seed + 1000 * list(system.stages).index(name)
-            defaults = {
-                "output_dir": str(output_dir / name),
-                "seed": seed,
-                "save_total_limit": 2,
-                "disable_tqdm": False,
-            }
-            if uses_cpu() or settings.get("use_cpu"):
-                defaults |= {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False}
-        configs[name] = build_config(stage.config, settings, name, defaults)
+        with launcher_settings(shards=False):
+            configs[name] = build_stage_config(recipe, system, name, output_dir)
     configs["evaluation"] = build_config(system.evaluation_config, recipe.evaluation, "evaluation", {})
     return configs
+
+
+def build_stage_config(recipe: Recipe, system: System, name: str, output_dir: Path) -> Any:
+    """Training arguments set up Accelerate as they are made, so a stage runs with ones made just before it."""
+    settings = recipe.stages[name]
+    defaults = {
+        "output_dir": str(output_dir / name),
+        "run_name": f"{output_dir.name}-{name}",
+        # Stages get different seeds, so that two of one kind do not learn the same thing.
+        "seed": recipe.seed + 1000 * list(system.stages).index(name),
+        "save_total_limit": 2,
+        "disable_tqdm": False,
+        "report_to": recipe.report_to or "none",
+        **device_defaults(wants_cpu=bool(settings.get("use_cpu"))),
+    }
+    config = build_config(system.stages[name].config, settings, name, defaults)
+    _check_trackers(config.report_to)
+    return config
+
+
+def _check_trackers(names: list[str]) -> None:
+    for name in set(names) - {"all"}:
+        if name not in INTEGRATION_TO_CALLBACK:
+            raise InputError(f"report_to: there is no tracker '{name}'. {suggest(name, INTEGRATION_TO_CALLBACK)}")
+        if name not in get_available_reporting_integrations():
+            raise InputError(f"report_to: '{name}' is not installed. Run `pip install {name}`.")
 
 
 def build_config(kind: type, settings: dict[str, Any], section: str, defaults: dict[str, Any]) -> Any:

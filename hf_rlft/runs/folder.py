@@ -15,7 +15,8 @@ from hf_rlft.textfiles import read_text
 
 _PACKAGES = ("hf-rlft", "torch", "transformers", "trl", "peft", "accelerate", "datasets")
 # Changing these changes no weight. The data is compared by its fingerprint, so it may move.
-_NOT_COMPARED = ("format_version", "versions", "data", "skip_invalid", "note")
+_NOT_COMPARED: tuple[str, ...] = ("format_version", "versions", "data", "skip_invalid", "note", "report_to")
+_NOT_COMPARED += ("push_to_hub", "hub_model_id", "hub_private_repo")
 
 
 class RunFolder:

@@ -9,15 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list
+from accelerate.utils import gather_object
+from datasets import DatasetDict
 from filelock import FileLock, Timeout
 from transformers import set_seed
 
 from hf_rlft.errors import InputError
 from hf_rlft.runs.card import write_card
-from hf_rlft.runs.configs import build_configs
+from hf_rlft.runs.configs import build_configs, build_stage_config
 from hf_rlft.runs.data import fingerprint, open_data, require_splits
 from hf_rlft.runs.folder import RunFolder
+from hf_rlft.runs.hub import check_access, push_model
+from hf_rlft.runs.processes import launcher_settings, shared_refusal
 from hf_rlft.runs.recipe import Recipe
 from hf_rlft.runs.report import write_report
 from hf_rlft.runs.run import Run
@@ -31,7 +34,8 @@ def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool
     """Do whatever of a recipe is not yet done in a folder. Returns the results, if any stage makes a model."""
     folder = RunFolder(output_dir.resolve())
     configs = build_configs(recipe, system, folder.path)
-    processes = PartialState()
+    if recipe.push_to_hub:
+        check_access(recipe.hub_model_id or folder.path.name)
     data = open_data(system, recipe.data, recipe.skip_invalid).splits
     require_splits(data, {"train", "validation", recipe.split}, recipe.data)
     system.check(data, configs)
@@ -39,37 +43,58 @@ def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool
         recipe.data = str(Path(recipe.data).resolve())
 
     with ExitStack() as held:
-        with _shared_refusal(processes):
-            if processes.is_main_process:
+        with shared_refusal():
+            if PartialState().is_main_process:
                 held.enter_context(_lock(folder.path))
-                folder.claim(recipe, system, fingerprint(data), processes.num_processes, overwrite)
-
+                folder.claim(recipe, system, fingerprint(data), PartialState().num_processes, overwrite)
         for name in recipe.stages:
-            if folder.output_of(name).exists():
-                logger.info("%s: already finished.", name)
-                continue
-            started = time.monotonic()
-            set_seed(getattr(configs[name], "seed", recipe.seed))
-            system.stages[name].run(Run(folder, data, name), configs[name])
-            logger.info("%s: finished in %.0f s.", name, time.monotonic() - started)
-
+            _run_stage(name, recipe, system, folder, data)
         if not (models := folder.models(recipe, system)):
             return None
-        if not folder.results.exists():
-            logger.info("Evaluating on the %s split.", recipe.split)
-            results = system.evaluate(models, data, recipe.split, configs["evaluation"], recipe.seed)
-            if processes.is_main_process:
-                write_json(folder.results, describe_results(recipe, recipe.split, results))
-        if processes.is_main_process:
-            if not folder.model.exists():
-                with whole_folder(folder.model) as copy:
-                    shutil.copytree(list(models.values())[-1], copy, dirs_exist_ok=True)
-                    system.finish_model(copy, folder.model)
-                    write_card(copy, recipe, system, read_json(folder.results))
-            if not folder.report.exists():
-                write_report(folder, recipe, system.samples(models, data[recipe.split]))
-        processes.wait_for_everyone()
+
+        with launcher_settings(shards=False):
+            # Back to whole models on every process.
+            build_configs(recipe, system, folder.path)
+            if not _exists_for_all(folder.results):
+                logger.info("Evaluating on the %s split.", recipe.split)
+                results = system.evaluate(models, data, recipe.split, configs["evaluation"], recipe.seed)
+                if PartialState().is_main_process:
+                    write_json(folder.results, describe_results(recipe, recipe.split, results))
+            PartialState().wait_for_everyone()
+            if PartialState().is_main_process:
+                _finish(recipe, system, folder, data)
     return read_json(folder.results)
+
+
+def _run_stage(name: str, recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict) -> None:
+    if _exists_for_all(folder.output_of(name)):
+        logger.info("%s: already finished.", name)
+        return
+    started = time.monotonic()
+    with launcher_settings(system.stages[name].shards):
+        config = build_stage_config(recipe, system, name, folder.path)
+        set_seed(config.seed)
+        system.stages[name].run(Run(folder, data, name), config)
+    logger.info("%s: finished in %.0f s.", name, time.monotonic() - started)
+
+
+def _finish(recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict) -> None:
+    models = folder.models(recipe, system)
+    if not folder.model.exists():
+        with whole_folder(folder.model) as copy:
+            shutil.copytree(list(models.values())[-1], copy, dirs_exist_ok=True)
+            system.finish_model(copy, folder.model)
+            write_card(copy, recipe, system, read_json(folder.results))
+    if not folder.report.exists():
+        write_report(folder, recipe, system.samples(models, data[recipe.split]))
+    if recipe.push_to_hub:
+        url = push_model(folder.model, recipe.hub_model_id or folder.path.name, recipe.hub_private_repo)
+        logger.info("Pushed to %s", url)
+
+
+def _exists_for_all(path: Path) -> bool:
+    """Take the main process's word, since a shared file system can show the others a file late."""
+    return gather_object([path.exists()])[0]
 
 
 def describe_results(recipe: Recipe, split: str, results: dict[str, Any]) -> dict[str, Any]:
@@ -96,17 +121,3 @@ def _lock(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-@contextmanager
-def _shared_refusal(processes: PartialState) -> Iterator[None]:
-    """Raise the main process's `InputError` on every process, so that none waits for one that has gone."""
-    message: list[str | None] = [None]
-    try:
-        yield
-    except InputError as error:
-        message[0] = str(error)
-    if processes.num_processes > 1:
-        broadcast_object_list(message)
-    if message[0] is not None:
-        raise InputError(message[0])

@@ -24,6 +24,8 @@ class Recipe:
         data: A folder of raw or prepared data, a Hub dataset id, or the name of the system's built-in data.
         split: The one that the results are measured on.
         note: Shown beside the results, for what a reader of them must know.
+        push_to_hub: Whether to upload the final model, to `hub_model_id` or else to the run folder's name.
+        report_to: Trackers, for every stage that does not name its own.
     """
 
     system: str
@@ -33,6 +35,10 @@ class Recipe:
     split: str = "test"
     skip_invalid: bool = False
     note: str = ""
+    push_to_hub: bool = False
+    hub_model_id: str | None = None
+    hub_private_repo: bool = True
+    report_to: str | list[str] | None = None
     evaluation: dict[str, Any] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
@@ -113,7 +119,9 @@ def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) 
         if first not in keys or first in ("stages", "evaluation"):
             choices = [f"--{key}" for key in keys] + [f"--{stage}.{first}" for stage in sections]
             raise InputError(f"--{flag} is not a flag. {suggest(f'--{flag}', choices)}")
-        content[first] = text if first in ("data", "note") else parse_yaml(text, f"--{flag}")
+        if first == "push_to_hub" and "/" in text:
+            content["hub_model_id"], text = text, "true"
+        content[first] = text if first in ("data", "note", "hub_model_id") else parse_yaml(text, f"--{flag}")
         return
     if first not in sections:
         raise InputError(f"--{flag}: the recipe has no stage '{first}'. {suggest(first, sections)}")

@@ -8,8 +8,9 @@ from accelerate import PartialState
 from datasets import DatasetDict
 from transformers import PrinterCallback, ProgressCallback, Trainer
 
-from hf_rlft.runs.checkpoints import lines_logged, list_checkpoints, save_checkpoints_whole
+from hf_rlft.runs.checkpoints import lines_logged, list_checkpoints, resume_exactly, save_checkpoints_whole
 from hf_rlft.runs.folder import RunFolder
+from hf_rlft.runs.interrupts import SaveOnSignal
 from hf_rlft.runs.metrics import LogToFile, StageProgress
 from hf_rlft.runs.storage import whole_folder
 
@@ -40,8 +41,12 @@ class Run:
         if trainer.pop_callback(ProgressCallback) is not None:
             trainer.add_callback(StageProgress(self.stage))
         trainer.add_callback(LogToFile(metrics, self.stage))
+        trainer.add_callback(signals := SaveOnSignal(trainer.accelerator))
         save_checkpoints_whole(trainer, metrics)
-        trainer.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
+        if checkpoints:
+            resume_exactly(trainer, checkpoints[-1])
+        with signals.listening():
+            trainer.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
 
     def save(self, write: Callable[[Path], None]) -> None:
         """Have one process write the stage's output to a folder. The stage is finished once that is whole."""

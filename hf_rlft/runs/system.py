@@ -18,15 +18,17 @@ class Stage:
 
     Attributes:
         config: The dataclass whose fields are the stage's keys.
-        run: Takes the `Run` and the config, trains, and saves through `Run.output`.
+        run: Takes the `Run` and the config, trains, and saves through `Run.save`.
         needs: The stages whose outputs it reads.
         makes_model: Whether its output is a model folder. The last such output becomes the run's model.
+        shards: Whether DeepSpeed or FSDP applies to it. Other stages keep a whole model on every process.
     """
 
     config: type
     run: Callable[[Any, Any], None]
     needs: tuple[str, ...] = ()
     makes_model: bool = False
+    shards: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from transformers import Trainer
 
 from hf_rlft.errors import InputError
 from hf_rlft.tokens.grammar import Grammar
+from hf_rlft.trainers.sharding import has_sharded_weights
 
 
 def require_trainable(model: nn.Module) -> None:
@@ -31,12 +32,8 @@ def require_enforceable(grammar: Grammar, model: nn.Module, obstacles: dict[str,
 
 def trainer_obstacle(trainer: Trainer) -> str | None:
     """Say what in a trainer's settings rules out the fast path."""
-    deepspeed, parallelism = trainer.accelerator.state.deepspeed_plugin, trainer.accelerator.parallelism_config
-    if (
-        trainer.is_fsdp_enabled
-        or (deepspeed is not None and deepspeed.zero_stage == 3)
-        or (parallelism is not None and parallelism.total_size > parallelism.dp_replicate_size)
-    ):
+    parallelism = trainer.accelerator.parallelism_config
+    if has_sharded_weights(trainer) or (parallelism and parallelism.total_size > parallelism.dp_replicate_size):
         return "the weights or the sequences are sharded"
     if trainer.args.torch_compile:
         return "`torch_compile` is on"

@@ -23,8 +23,10 @@ from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import copy_token_rows, has_token_rows, mend_token_rows
 from hf_rlft.trainers.checks import require_enforceable, require_trainable, trainer_obstacle
 from hf_rlft.trainers.generation import read_sampling_settings
+from hf_rlft.trainers.guards import Guards, describe
 from hf_rlft.trainers.multipliers import Multipliers
 from hf_rlft.trainers.regrouping import regroup
+from hf_rlft.trainers.sharding import whole_weights
 from hf_rlft.trainers.trl_seams import Batch, GRPOSeams
 
 logger = logging.getLogger(__name__)
@@ -66,6 +68,7 @@ class GRPOTrainer(GRPOSeams):
         self.grammar = grammar
         self.compute_generation_metrics = compute_metrics
         self.rollouts = Rollouts(self.model, grammar, head_in_fp32=self.args.cast_lm_head_to_fp32)
+        self._guards = Guards()
         self._has_token_rows = has_token_rows(self.model)
         self._held_out: list[dict[str, Any]] | None = None
         self._draws: Counter[tuple[int, bool]] = Counter()
@@ -119,7 +122,7 @@ class GRPOTrainer(GRPOSeams):
             is_fast = self.rollouts.is_fast("sampling", prompt_ids)
             if not is_fast and self.grammar is None:
                 return None
-            with nullcontext() if is_fast else self.whole_weights():
+            with nullcontext() if is_fast else whole_weights(self):
                 return self.rollouts.sample(prompt_ids, self._sampling, self._next_seed())
 
     def _has_room_to_copy_weights(self, prompt_length: int) -> bool:
@@ -162,6 +165,9 @@ class GRPOTrainer(GRPOSeams):
     def extra_scorers(self) -> dict[str, Callable[..., Any]]:
         return {cost.name: cost for cost in self.multipliers.costs}
 
+    def guard(self, name: str, scorer: Any) -> Any:
+        return self._guards.guard(name, scorer)
+
     def on_scored(self, columns: dict[str, list[Any]], rewards: Tensor, extra_scores: Tensor) -> None:
         for kind, names, scores in (
             ("Reward", self.reward_func_names, rewards),
@@ -169,11 +175,11 @@ class GRPOTrainer(GRPOSeams):
         ):
             if scores.isinf().any():
                 row, column = scores.isinf().nonzero()[0].tolist()
-                prompt, completion = (gather_object(columns[key])[row] for key in ("prompts", "completions"))
-                raise InputError(
-                    f"{kind} '{names[column]}' is infinite for the prompt {prompt!r} with the completion "
-                    f"{completion!r}. Return a finite number, or None where it does not apply."
-                )
+                sample = describe({key: gather_object(columns[key]) for key in ("prompts", "completions")}, row)
+                raise InputError(f"{kind} '{names[column]}' is infinite for {sample}. Return a finite number, or None.")
+        for name, count in sum(gather_object([self._guards.nans]), Counter()).items():
+            self.record(f"nans/{name}", count, add=True)
+        self._guards.nans.clear()
         if self._held_out is not None:
             rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
             self._held_out += gather_object(rows)

@@ -3,8 +3,8 @@
 When TRL moves one of these, `tests/trainers/test_trl_seams.py` fails with its name, and only this file changes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,20 +14,42 @@ import trl
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
-from trl.models import unwrap_model_for_generation
 from trl.trainer.utils import FusedCausalLMOutput
 
 from hf_rlft.rollouts.batches import Rows
 from hf_rlft.rollouts.head import TokenScores
 from hf_rlft.rollouts.patching import patched
+from hf_rlft.trainers.buffer import load_buffer, save_buffer
 
 Batch = dict[str, Any]
 # The keys of a batch of rollouts that hold a value for each completion token.
 PER_TOKEN_KEYS = ("completion_ids", "completion_mask", "old_per_token_logps", "ref_per_token_logps")
 
 
-class GRPOSeams(trl.GRPOTrainer):
+class _UnloggedMetrics:
+    """Lets a checkpoint keep what TRL has gathered towards its next log."""
+
+    _metrics: dict[str, dict[str, list[float]]]
+    _total_train_tokens: int
+
+    @property
+    def unlogged_metrics(self) -> dict[str, Any]:
+        # JSON has no NaN.
+        values = {name: [None if math.isnan(x) else x for x in own] for name, own in self._metrics["train"].items()}
+        return {"values": values, "tokens": self._total_train_tokens}
+
+    @unlogged_metrics.setter
+    def unlogged_metrics(self, stored: dict[str, Any]) -> None:
+        for name, own in stored["values"].items():
+            self._metrics["train"][name] = [math.nan if x is None else x for x in own]
+        self._total_train_tokens = stored["tokens"]
+
+
+class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
     """TRL's trainer, calling the hooks below. A hook that returns `None` leaves its job to TRL."""
+
+    _train_sampler: Any = None
+    _step: int
 
     # Hooks
 
@@ -39,6 +61,10 @@ class GRPOSeams(trl.GRPOTrainer):
 
     def extra_scorers(self) -> dict[str, Callable[..., Any]]:
         """Functions that TRL should call as it calls rewards, but keep out of the reward."""
+        raise NotImplementedError
+
+    def guard(self, name: str, scorer: Any) -> Any:
+        """Return what to call in place of a reward or an extra scorer."""
         raise NotImplementedError
 
     def on_scored(self, columns: dict[str, list[Any]], rewards: Tensor, extra_scores: Tensor) -> None:
@@ -69,23 +95,10 @@ class GRPOSeams(trl.GRPOTrainer):
     def has_entropy_bonus(self) -> bool:
         return self._entropy_bonus_enabled
 
-    def record(self, name: str, value: float) -> None:
-        """Add a value to a metric, whose mean goes into the next log."""
-        self._metrics["train" if self.model.training else "eval"][name].append(value)
-
-    @contextmanager
-    def whole_weights(self) -> Iterator[None]:
-        """Gather sharded weights, so that `generate` can run."""
-        with (
-            unwrap_model_for_generation(
-                self.model_wrapped,
-                self.accelerator,
-                gather_deepspeed3_params=self.args.ds3_gather_for_generation,
-                gradient_checkpointing_kwargs=self.args.gradient_checkpointing_kwargs,
-            ),
-            self._dist.summon_full_params(self.model_wrapped, recurse=False),
-        ):
-            yield
+    def record(self, name: str, value: float, add: bool = False) -> None:
+        """Put a value in the next log, which shows their mean or, with `add`, their sum."""
+        values = self._metrics["train" if self.model.training else "eval"][name]
+        values.append(value + (values.pop() if add and values else 0))
 
     # TRL's seams
 
@@ -122,10 +135,11 @@ class GRPOSeams(trl.GRPOTrainer):
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
         extra, count = self.extra_scorers(), len(self.reward_funcs)
+        names, scorers = [*self.reward_func_names, *extra], [*self.reward_funcs, *extra.values()]
         with patched(
             [
-                (self, "reward_funcs", [*self.reward_funcs, *extra.values()]),
-                (self, "reward_func_names", [*self.reward_func_names, *extra]),
+                (self, "reward_funcs", list(map(self.guard, names, scorers))),
+                (self, "reward_func_names", names),
                 (self, "reward_processing_classes", self.reward_processing_classes + [None] * len(extra)),
             ]
         ):
@@ -158,15 +172,33 @@ class GRPOSeams(trl.GRPOTrainer):
         # First, so that it is there when the checkpoint is pushed.
         checkpoint = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
         self.save_extra_state(checkpoint)
+        if not self.args.save_only_model:
+            is_spent = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
+            save_buffer(self._buffer_path(checkpoint), [] if is_spent else self._buffered_inputs, self._step)
         super()._save_checkpoint(model, trial)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
-            self.load_extra_state(Path(checkpoint))
+        if checkpoint is None:
+            return
+        self.load_extra_state(Path(checkpoint))
+        if self.args.ignore_data_skip:
+            return
+        if (path := self._buffer_path(Path(checkpoint))).exists():
+            self._buffered_inputs, self._step = load_buffer(path, self.accelerator.device)
+        # TRL's sampler draws each epoch's order from one generator, which a new process starts afresh.
+        for _ in range(int(self.state.epoch or 0) if self._train_sampler is not None else 0):
+            next(iter(self._train_sampler), None)
+
+    def _get_train_sampler(self, dataset: Any = None) -> Any:
+        self._train_sampler = super()._get_train_sampler(dataset)
+        return self._train_sampler
+
+    def _buffer_path(self, checkpoint: Path) -> Path:
+        return checkpoint / f"rollouts-{self.accelerator.process_index}-of-{self.accelerator.num_processes}.safetensors"
 
 
-class SFTSeams(trl.SFTTrainer):
+class SFTSeams(_UnloggedMetrics, trl.SFTTrainer):
     """TRL's trainer, with its loss and metrics taken from log-probabilities that a hook gives."""
 
     kept_columns: Sequence[str] = ()

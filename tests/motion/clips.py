@@ -1,5 +1,6 @@
 """A small folder in HumanML3D's layout, and a recipe that runs on it in seconds."""
 
+import copy
 from functools import cache
 
 import numpy as np
@@ -45,3 +46,23 @@ def write_folder(folder):
             lines = [f"{caption}#a/DET#0.0#0.0\n" for caption in row["captions"]]
             (folder / "texts" / f"{row['id']}.txt").write_text("".join(lines))
     return folder
+
+
+def conformance_recipe(home):
+    """Checkpoints fall between logs, on an epoch's end, and in the middle of a batch of rollouts."""
+    recipe = copy.deepcopy({**TINY_RECIPE, "data": str(write_folder(home / "clips"))})
+    for settings in recipe["stages"].values():
+        settings.update(max_steps=5, logging_steps=2, save_steps=3, eval_steps=3, per_device_train_batch_size=14)
+    recipe["stages"]["evaluator"].update(eval_strategy="epoch")
+    recipe["stages"]["sft"].update(lora_dropout=0.1)
+    recipe["stages"]["grpo"].update(steps_per_generation=2, num_iterations=2, per_device_train_batch_size=2)
+    return recipe
+
+
+# Flags that take the randomness out of each stage that does not sample its own data.
+FIXED_DATA = {
+    "vqvae": {},
+    "evaluator": {"feature_noise": 0},
+    "reward_encoder": {"feature_noise": 0},
+    "sft": {"lora_dropout": 0},
+}

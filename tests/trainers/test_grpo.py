@@ -216,3 +216,62 @@ def test_an_infinite_score_is_named_with_its_sample(role, tmp_path):
     with pytest.raises(InputError, match=r"'broken'.*'w4'"):
         trainer.train()
     torch.testing.assert_close(trainer.model.state_dict(), tiny.model().state_dict(), atol=0, rtol=0)
+
+
+def divides_by_zero(prompts, **columns):
+    return [1 / (prompt != "w4") for prompt in prompts]
+
+
+async def divides_by_zero_later(**columns):
+    return divides_by_zero(**columns)
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (divides_by_zero, r"'divides_by_zero' raised ZeroDivisionError.*test_grpo.py, line \d+\) on the prompt 'w4'"),
+        (divides_by_zero_later, "'divides_by_zero_later' raised ZeroDivisionError.*a batch that begins with"),
+        (lambda **columns: [1.0], "returned 1 scores for a batch of 8 that begins with the prompt 'w1 w2"),
+        (lambda **columns: 1.0, "returned 1.0 for a batch of 8"),
+    ],
+)
+def test_a_faulty_reward_is_named_with_its_sample(reward, message, tmp_path):
+    trainer = make_trainer(tmp_path, {"shuffle_dataset": False}, reward_funcs=reward)
+
+    with pytest.raises(InputError, match=message):
+        trainer.train()
+    torch.testing.assert_close(trainer.model.state_dict(), tiny.model().state_dict(), atol=0, rtol=0)
+
+
+def test_nans_are_counted_and_reported_but_none_is_not(tmp_path, caplog):
+    def patchy(prompts, **columns):
+        return [math.nan, None, math.nan, *range(len(prompts) - 3)]
+
+    trainer = make_trainer(tmp_path, {"logging_steps": 2}, reward_funcs=[patchy, odd_share])
+    trainer.train()
+
+    assert (logged(trainer, "nans/patchy"), logged(trainer, "nans/odd_share")) == ([4], [])
+    assert caplog.text.count("'patchy' returned NaN") == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_iterations": 2},
+        {"steps_per_generation": 3, "per_device_train_batch_size": 4},
+        # An epoch ends within an optimiser step.
+        {"steps_per_generation": 1, "gradient_accumulation_steps": 4, "num_iterations": 2},
+    ],
+    ids=str,
+)
+def test_a_resume_from_any_step_of_any_epoch_is_exact(settings, tmp_path):
+    def trainer():
+        saving = {**LEARN, **settings, "max_steps": 9, "save_strategy": "steps", "save_steps": 1, "beta": 0.1}
+        model, data = tiny.with_lora(tiny.model(), lora_dropout=0.2), Dataset.from_dict({"prompt": PROMPTS})
+        return make_trainer(tmp_path, saving, model=model, train_dataset=data, costs=Cost(odd_share, 0.3))
+
+    (unbroken := trainer()).train()
+
+    for step in (7, 6, 3, 1):
+        (resumed := trainer()).train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{step}"))
+        torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), atol=0, rtol=0)

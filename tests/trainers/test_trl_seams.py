@@ -21,9 +21,19 @@ SIGNATURES = {
     "_prepare_inputs": "generation_batch",
     "_save_checkpoint": "model trial",
     "_load_optimizer_and_scheduler": "checkpoint",
+    "_get_train_sampler": "dataset",
     "_get_output_dir": "trial",
 }
-ATTRIBUTES = ["_buffered_inputs", "_dist", "_entropy_bonus_enabled", "_logs", "_metrics", "_step", "_tokenizer"]
+ATTRIBUTES = [
+    "_buffered_inputs",
+    "_dist",
+    "_entropy_bonus_enabled",
+    "_logs",
+    "_metrics",
+    "_step",
+    "_tokenizer",
+    "_total_train_tokens",
+]
 
 
 @pytest.fixture(scope="module")

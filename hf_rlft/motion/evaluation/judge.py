@@ -7,6 +7,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from datasets import Dataset
 from scipy.spatial.distance import cdist
+from torch.distributed.tensor import DTensor
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.clips import iter_features
@@ -91,10 +92,13 @@ class Judge:
     def _sample(self, model: MotionLM, captions: list[str], turn: int, temperature: float) -> list[str]:
         """Share out the batches. A batch's seed does not depend on who samples it."""
         processes, done = PartialState(), []
-        for start in list(range(0, len(captions), self.batch_size))[processes.process_index :: processes.num_processes]:
+        starts = range(0, len(captions), self.batch_size)
+        # Under FSDP every pass of the model is a collective, so all processes must make the same ones.
+        in_step = any(isinstance(weight, DTensor) for weight in model.lm.parameters())
+        for start in starts if in_step else starts[processes.process_index :: processes.num_processes]:
             seed = int(np.random.SeedSequence([self.seed, turn, start]).generate_state(1)[0])
             done.append((start, model.sample(captions[start : start + self.batch_size], seed, temperature)))
-        return [completion for _, batch in sorted(gather_object(done)) for completion in batch]
+        return [completion for _, batch in sorted(done if in_step else gather_object(done)) for completion in batch]
 
 
 def measure_vqvae(vqvae: MotionVQVAE, clips: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, Measure]]:

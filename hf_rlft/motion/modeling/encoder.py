@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import gather
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -43,6 +44,14 @@ def vocabulary(captions: Iterable[str]) -> list[str]:
 def _mask(states: Tensor, lengths: Tensor) -> Tensor:
     """Return shape `(B, T, 1)` for states `(B, T, D)`."""
     return (torch.arange(states.size(1), device=states.device) < lengths[:, None])[..., None]
+
+
+def _with_other_processes(rows: Tensor) -> Tensor:
+    """Add every other process's rows as negatives. The gradient is scaled up, as the processes' are then averaged."""
+    count, rank = torch.distributed.get_world_size(), torch.distributed.get_rank()
+    parts = list(gather(rows.detach().contiguous()).chunk(count))
+    parts[rank] = rows.detach() + count * (rows - rows.detach())
+    return torch.cat(parts)
 
 
 class _Convolutions(nn.Module):
@@ -122,7 +131,10 @@ class TextMotionEncoder(PreTrainedModel):
     def forward(
         self, word_ids: Tensor, features: Tensor, lengths: Tensor, return_loss: bool = True
     ) -> dict[str, Tensor]:
-        logits = self._text(word_ids) @ self._motion(features, lengths).T / self.config.contrastive_temperature
+        texts, motions = self._text(word_ids), self._motion(features, lengths)
+        if self.training and torch.distributed.is_available() and torch.distributed.is_initialized():
+            texts, motions = _with_other_processes(texts), _with_other_processes(motions)
+        logits = texts @ motions.T / self.config.contrastive_temperature
         own = torch.arange(len(logits), device=logits.device)
         return {"loss": (nn.functional.cross_entropy(logits, own) + nn.functional.cross_entropy(logits.T, own)) / 2}
 

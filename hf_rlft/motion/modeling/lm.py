@@ -79,10 +79,9 @@ class MotionLM:
         mend_token_rows(lm)
         return cls(lm, tokenizer, load_part(MotionVQVAE, folder / "vqvae"), manifest["prompt_template"], own_base)
 
-    def save_pretrained(self, folder: Path, stage: str, state_dict: dict[str, Any] | None = None) -> None:
-        """Write a model folder. Only the adapter in use is saved, and not a trainer's reference copy."""
-        state_dict = self.lm.state_dict() if state_dict is None else state_dict
-        self.lm.save_pretrained(str(folder), selected_adapters=["default"], state_dict=state_dict)
+    def save_pretrained(self, folder: Path, stage: str, weights: dict[str, torch.Tensor]) -> None:
+        """Write a model folder, with these weights for the adapter and the added tokens."""
+        self.lm.save_pretrained(str(folder), selected_adapters=["default"], state_dict=weights)
         (folder / "README.md").unlink(missing_ok=True)
         self.tokenizer.save_pretrained(folder)
         self.vqvae.save_pretrained(folder / "vqvae")

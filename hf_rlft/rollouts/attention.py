@@ -102,7 +102,7 @@ class PackedAttention:
         # Off the CPU, the fused kernels that take a mask or fp32 do not take grouped keys.
         if (repeats := query.size(1) // key.size(1)) > 1 and (settings.softcap or query.device.type != "cpu"):
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-        if settings.softcap:
+        if settings.softcap and mask is not None:
             scores = torch.tanh(query @ key.mT * (settings.scale / settings.softcap)) * settings.softcap + mask
             weights = scores.softmax(dim=-1, dtype=torch.float32).to(value.dtype)
             output = nn.functional.dropout(weights, settings.dropout) @ value

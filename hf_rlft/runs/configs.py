@@ -9,7 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
-from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+from transformers.integrations import (
+    INTEGRATION_TO_CALLBACK,
+    get_available_reporting_integrations,
+    unset_hf_deepspeed_config,
+)
 
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.runs.processes import device_defaults, launcher_settings
@@ -78,6 +82,9 @@ def build_stage_config(recipe: Recipe, system: System, name: str, output_dir: Pa
         **device_defaults(wants_cpu=bool(settings.get("use_cpu"))),
     }
     config = build_config(system.stages[name].config, settings, name, defaults)
+    # Under ZeRO-3 every model would now be sharded as it loads, the rewards' and the judge's too. The trainer turns
+    # that back on for its own.
+    unset_hf_deepspeed_config()
     _check_trackers(config.report_to)
     return config
 
@@ -115,7 +122,7 @@ def _checked(kind: type, settings: dict[str, Any], prefix: str) -> dict[str, Any
     for key, value in settings.items():
         if key not in known:
             raise InputError(f"{prefix}{key}: there is no such key. {suggest(str(key), known)}")
-        setting = known[key]
+        setting: Any = known[key]
         if value is None and setting.default is None:
             continue
         try:

@@ -77,10 +77,10 @@ def fingerprint(splits: DatasetDict) -> str:
 
 
 def _open_prepared(system: System, path: Path) -> Data:
-    manifest = read_json(path / MANIFEST) if (path / MANIFEST).exists() else {"system": system.name, "left_out": []}
-    if manifest["system"] != system.name:
+    manifest = read_json(path / MANIFEST) if (path / MANIFEST).exists() else {}
+    if manifest.get("system", system.name) != system.name:
         raise InputError(f"{path} was prepared for {manifest['system']}, not for {system.name}.")
     try:
-        return Data(load_from_disk(str(path)), manifest["left_out"])
+        return Data(load_from_disk(str(path)), manifest.get("left_out", []))
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: the prepared data is damaged ({error}). Run `hf-rlft prepare` again.") from None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,8 +19,7 @@ def launcher_settings(shards: bool) -> AbstractContextManager[None]:
         shards: Whether the stage's model may be sharded. A small one is copied to every process, whatever the launcher.
     """
     if shards:
-        # Else every model that the stage loads would be sharded at birth, the rewards' and the judge's too.
-        return patch_environment(ACCELERATE_DEEPSPEED_ZERO3_INIT="false")
+        return nullcontext()
     return patch_environment(ACCELERATE_USE_DEEPSPEED="false", ACCELERATE_USE_FSDP="false")
 
 

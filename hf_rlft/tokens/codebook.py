@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
 from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from hf_rlft.errors import InputError
 from hf_rlft.tokens.rows import mend_token_rows
@@ -34,6 +35,10 @@ def add_codebook_tokens(
     """
     if isinstance(model, PeftModel):
         raise InputError("The model already has an adapter. Merge it with `merge_and_unload()`, then add the tokens.")
+    if is_deepspeed_zero3_enabled():
+        raise InputError(
+            "ZeRO-3 shards a model as it loads. Load it and add the tokens before making the trainer's config."
+        )
     if isinstance(tokens, str) or not tokens or len(set(tokens)) != len(tokens):
         raise InputError("`tokens` must be a list of distinct strings, such as [f'<code_{i}>' for i in range(512)].")
     if taken := sorted(tokenizer.get_vocab().keys() & set(tokens)):

@@ -14,7 +14,8 @@ _FORMAT_VERSION = 1
 
 
 def save_buffer(path: Path, micro_batches: list[dict[str, Any]], micro_step: int) -> None:
-    tensors, others = {}, []
+    tensors: dict[str, torch.Tensor] = {}
+    others = []
     for index, batch in enumerate(micro_batches):
         is_tensor = {key: isinstance(value, torch.Tensor) for key, value in batch.items()}
         tensors |= {f"{index}.{key}": batch[key].detach().cpu().contiguous().clone() for key in batch if is_tensor[key]}

@@ -82,7 +82,8 @@ class GRPOTrainer(GRPOSeams):
             "continuous batching": self.use_transformers_continuous_batching,
             "a `rollout_func`": self.rollout_func is not None,
         }
-        self._sampling, foreign = None, []
+        self._sampling = None
+        foreign: list[str] = []
         if not self.use_vllm:
             self._sampling, foreign = read_sampling_settings(
                 self.model.generation_config, self.generation_kwargs, self.eos_token_ids

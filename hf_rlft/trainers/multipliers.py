@@ -42,7 +42,7 @@ class Multipliers:
         self._recent = torch.cat([self._recent[1:], moments[None]])
         latest, smoothed = (
             torch.where(self._setting("relative").bool(), violation, mean - limits)
-            for violation in relative_violations(*self._recent.unbind(dim=1), limits)
+            for violation in relative_violations(self._recent[:, 0], self._recent[:, 1], limits)
         )
         increments, proportional = self._setting("learning_rate") * smoothed, self._setting("damping") * latest
         self.values, self._integrals = update_multipliers(self.values, self._integrals, increments, proportional, caps)
@@ -75,11 +75,11 @@ class Multipliers:
     def load(self, checkpoint: Path) -> None:
         """Restore each multiplier by its cost's name. A cost that the checkpoint lacks starts afresh."""
         path = checkpoint / _FILE
-        stored = json.loads(path.read_text()) if path.exists() else {"format_version": _FORMAT_VERSION, "costs": {}}
-        if stored["format_version"] > _FORMAT_VERSION:
+        stored = json.loads(path.read_text()) if path.exists() else {}
+        if stored.get("format_version", 0) > _FORMAT_VERSION:
             raise InputError(f"{path} was written by a newer hf-rlft. Upgrade to resume from it.")
         for index, name in enumerate(self.names):
-            if (state := stored["costs"].get(name)) is None:
+            if (state := stored.get("costs", {}).get(name)) is None:
                 logger.warning("%s has no multiplier for cost '%s', which starts afresh.", checkpoint, name)
                 continue
             self.values[index], self._integrals[index] = state["multiplier"], state["integral"]

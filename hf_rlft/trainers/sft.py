@@ -34,6 +34,7 @@ class WeightedSFTTrainer(SFTSeams):
     """
 
     kept_columns = _SCORE_COLUMNS
+    data_collator: Callable[[list[Batch]], Batch]
 
     def __init__(self, *args: Any, grammar: Grammar | None = None, **kwargs: Any) -> None:
         dataset = args[3] if len(args) > 3 else kwargs.get("train_dataset")

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -53,11 +54,26 @@ def assert_same_as_on_one(case, folder, on_one, capsys):
     assert json.loads(capsys.readouterr().out) == results(folder)
 
 
+def assert_resumes(case, config, folder):
+    """Take the last stage back to its first checkpoint, as a kill would have left it."""
+    run, last = folder / "run", list(case.recipe["stages"])[-1]
+    weights, metrics = final_weights(run), untimed_metrics(run)
+    for name in ("final", "checkpoint-5"):
+        shutil.rmtree(run / last / name)
+
+    printed = launch(config, "hf_rlft", *case.command(run, *fixed_data_flags(case, 2)))
+
+    assert "resuming from checkpoint-3" in printed.stderr
+    assert_close(final_weights(run), weights, atol=0, rtol=0)
+    assert untimed_metrics(run) == metrics
+
+
 def test_two_processes_give_the_update_of_one_with_twice_the_batch(case, on_one, tmp_path, capsys):
     stages = run_on_two(case, "multi_cpu", tmp_path)
 
     assert not any(stage["fallbacks"] for stage in stages.values())
     assert_same_as_on_one(case, tmp_path / "run", on_one, capsys)
+    assert_resumes(case, "multi_cpu", tmp_path)
 
 
 @pytest.mark.parametrize("engine", ["zero2", "zero3"])
@@ -71,6 +87,7 @@ def test_deepspeed(engine, case, on_one, tmp_path, capsys):
         assert stage["engine"] == (engine if shards else "")
         assert bool(stage["fallbacks"]) == (shards and engine == "zero3")
     assert_same_as_on_one(case, tmp_path / "run", on_one, capsys)
+    assert_resumes(case, f"deepspeed_{engine}", tmp_path)
 
 
 @pytest.mark.gpu

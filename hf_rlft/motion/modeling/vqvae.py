@@ -121,7 +121,8 @@ class MotionVQVAE(PreTrainedModel):
     @torch.no_grad()
     def _by_length(self, items: Sequence[Any], function: Callable[[Tensor], Any]) -> list[Any]:
         """Batch only items of one length, since padding would reach into the convolutions."""
-        groups, results = defaultdict(list), {}
+        groups = defaultdict(list)
+        results: dict[int, Any] = {}
         for index, item in enumerate(items):
             groups[len(item)].append(index)
         for group in groups.values():

@@ -51,15 +51,16 @@ stages:
   grpo:
     # The paper's physical reward is logged, but has no weight.
     reward_funcs: [format, consistency, foot, physical]
-    reward_weights: [0.2, 0.5, 0.5, 0.0]
-    multi_objective_aggregation: normalize_then_sum
+    reward_weights: [0.2, 0.5, 0.9, 0.0]
+    # Normalising within a group would make a waving figure's still feet count as much as a walker's sliding ones.
+    scale_rewards: batch
     num_generations: 8
     num_generations_eval: 1
     max_steps: 60
     per_device_train_batch_size: 64
     per_device_eval_batch_size: 64
     learning_rate: 3e-4
-    beta: 0.05
+    beta: 0.02
     activation_checkpointing: false
     logging_first_step: true
     logging_steps: 5

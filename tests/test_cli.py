@@ -184,10 +184,14 @@ def test_a_bad_clip_stops_a_run_before_any_work_or_is_skipped_and_listed(damage,
         (["motion/small", "--data", "/no/such/folder"], "no such folder"),
         (["motion/demo", "--sft.model_name_or_path", "/no/such/model"], "/no/such/model"),
         (["motion/demo", "--sft.lora_target_modules", "[q_prj]"], "q_proj"),
+        (["motion/demo", "--sft.lora_target_modules", "q_proj,v_proj"], "[q_proj,v_proj]"),
         (["motion/demo", "--vqvae.window_size", "400"], "window_size"),
     ],
 )
-def test_a_mistake_exits_2_before_any_work(words, message, tmp_path, capsys):
+def test_a_mistake_exits_2_before_any_work(words, message, home, tmp_path, capsys):
+    if words[0] == "motion/demo":
+        words = [*words, "--data", home / "clips"]
+
     assert message in refused(capsys, "run", *words, "--output_dir", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -33,6 +33,7 @@ CONFIGS = {
     "cohere": ("cohere", {**_SHAPE, "logit_scale": 0.5}),
     "phi": ("phi", _SHAPE),
     "mixtral": ("mixtral", {**_SHAPE, "num_local_experts": 2, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}),
+    "opt": ("opt", {**_SHAPE, "ffn_dim": 64, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": 0.2}),
     "bloom": ("bloom", {**_COMMON, "hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
     "lfm2": ("lfm2", {**_SHAPE, "layer_types": ["conv", "full_attention"]}),
 }

@@ -1,5 +1,7 @@
 """The keys of each stage of a motion recipe, beside those of transformers and TRL."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +16,9 @@ from hf_rlft.trainers.grpo_config import GRPOConfig
 from hf_rlft.trainers.sft_config import WeightedSFTConfig
 
 _LOSS_TYPES = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
-_VALIDATION_METRICS = ["fid", "loss", "reward", "mean_token_accuracy", "foot_skating", "matching_score"]
-_VALIDATION_METRICS += [f"r_precision_top{rank}" for rank in (1, 2, 3)]
+_R_PRECISIONS = [f"r_precision_top{rank}" for rank in (1, 2, 3)]
+_OF_SAMPLES = ["fid", "loss", "foot_skating", "matching_score", *_R_PRECISIONS]
+_LOWER_IS_BETTER = ("fid", "loss", "foot_skating", "matching_score", "reconstruction_error")
 
 
 def _key(default: Any, help: str, **metadata: Any) -> Any:
@@ -39,6 +42,7 @@ class VQVAEStageConfig(TrainingArguments):
     def __post_init__(self) -> None:
         if self.window_size % FRAMES_PER_CODE:
             raise ValueError(f"`window_size` must be a multiple of {FRAMES_PER_CODE}, but is {self.window_size}.")
+        _check_metric(self, ["loss", "reconstruction_error", "codebook_use"])
         super().__post_init__()
 
 
@@ -49,6 +53,10 @@ class EncoderStageConfig(TrainingArguments):
     embedding_size: int = _key(32, "Keep it well under the number of test clips, or FID is mostly noise.", least=1)
     contrastive_temperature: float = _key(0.1, "Of the InfoNCE loss.", least=1e-6)
     feature_noise: float = _key(0.1, "Std of an offset added to a clip's normalised features in training.", least=0)
+
+    def __post_init__(self) -> None:
+        _check_metric(self, ["loss", *_R_PRECISIONS])
+        super().__post_init__()
 
 
 @dataclass
@@ -67,6 +75,9 @@ class SFTStageConfig(WeightedSFTConfig):
     lora_target_modules: list[str] | str = _key("all-linear", "The layers that get an adapter.")
     disable_dropout: bool = _key(False, "Whether to turn off the base model's own dropout.")
     validation_repeats: int = _key(1, "Motions sampled for each validation clip, for `eval_fid`.", least=1)
+    load_best_model_at_end: bool | None = _key(None, "On if the stage validates; the best is then by `eval_fid`.")
+    save_strategy: str | None = _key(None, "By default, as the stage validates.")
+    save_steps: float | None = _key(None, "By default, `eval_steps`.")
     max_length: int | None = _key(None, "Unset, since a motion that is cut short would teach the model not to end.")
 
     def __post_init__(self) -> None:
@@ -74,14 +85,17 @@ class SFTStageConfig(WeightedSFTConfig):
             raise ValueError("the motion grammar rules out packing, `padding_free`, label smoothing and `max_length`.")
         if "{caption}" not in self.prompt_template:
             raise ValueError("`prompt_template` must hold `{caption}`.")
-        _keep_best_by_fid(self)
-        super().__post_init__()
+        with _keeping_the_best(self, [*_OF_SAMPLES, "mean_token_accuracy"]):
+            super().__post_init__()
 
 
 @dataclass
 class GRPOStageConfig(GRPOConfig):
     reward_funcs: list[str] = _key(["format", "consistency", "foot"], "Built-in names, or `module:function`.")
     validation_repeats: int = _key(1, "Motions sampled for each validation clip, for `eval_fid`.", least=1)
+    load_best_model_at_end: bool | None = _key(None, "On if the stage validates; the best is then by `eval_fid`.")
+    save_strategy: str | None = _key(None, "By default, as the stage validates.")
+    save_steps: float | None = _key(None, "By default, `eval_steps`.")
     max_completion_length: int = _key(MAX_COMPLETION_LENGTH, "The grammar's longest.", least=MAX_COMPLETION_LENGTH)
     disable_dropout: bool = _key(True, "Dropout would make the policy differ from its reference at step 0.")
     loss_type: str = _key("dapo", "TRL's normalisation of the loss.", choices=_LOSS_TYPES)
@@ -90,6 +104,8 @@ class GRPOStageConfig(GRPOConfig):
     def __post_init__(self) -> None:
         if self.use_vllm or self.use_transformers_continuous_batching or self.generation_kwargs:
             raise ValueError("the motion grammar rules out vLLM, continuous batching and `generation_kwargs`.")
+        if self.sync_ref_model:
+            raise ValueError("`sync_ref_model` needs full fine-tuning, but a motion model trains an adapter.")
         for name in self.reward_funcs:
             if ":" in name:
                 import_function(name)
@@ -97,8 +113,9 @@ class GRPOStageConfig(GRPOConfig):
                 raise ValueError(f"`reward_funcs` has no reward '{name}'. {suggest(name, BUILT_IN)}")
         if not self.reward_funcs or len(self.reward_weights or self.reward_funcs) != len(self.reward_funcs):
             raise ValueError("Name some `reward_funcs`, and give each one of the `reward_weights`.")
-        _keep_best_by_fid(self)
-        super().__post_init__()
+        means = [f"rewards/{name.rpartition(':')[2]}/mean" for name in self.reward_funcs]
+        with _keeping_the_best(self, [*_OF_SAMPLES, "reward", *means]):
+            super().__post_init__()
 
 
 @dataclass
@@ -110,15 +127,32 @@ class EvaluationConfig:
     batch_size: int = _key(256, "Motions sampled at once.", least=1)
 
 
-def _keep_best_by_fid(config: Any) -> None:
-    """A stage that validates keeps its best checkpoint by FID, unless the recipe names another metric."""
-    if config.eval_strategy != "no" and config.metric_for_best_model is None:
-        config.metric_for_best_model, config.greater_is_better = "fid", False
-        config.load_best_model_at_end = True
-        config.save_strategy = config.eval_strategy
-        config.save_steps = config.eval_steps or config.logging_steps
-    metric = (config.metric_for_best_model or "fid").removeprefix("eval_")
-    if metric not in _VALIDATION_METRICS and not metric.startswith("rewards/"):
-        raise ValueError(f"`metric_for_best_model` is '{metric}'. {suggest(metric, _VALIDATION_METRICS)}")
-    if config.greater_is_better is None and config.metric_for_best_model is not None:
-        config.greater_is_better = metric not in ("fid", "loss", "foot_skating", "matching_score")
+def _check_metric(config: Any, known: list[str]) -> None:
+    if config.metric_for_best_model is not None:
+        if (metric := config.metric_for_best_model.removeprefix("eval_")) not in known:
+            raise ValueError(f"`metric_for_best_model` is '{metric}'. {suggest(metric, known)}")
+        if config.greater_is_better is None:
+            config.greater_is_better = metric not in _LOWER_IS_BETTER
+
+
+@contextmanager
+def _keeping_the_best(config: Any, metrics: list[str]) -> Iterator[None]:
+    """Around `__post_init__`: a stage that validates saves at each validation, and ends with its best checkpoint."""
+    validates = config.eval_strategy != "no"
+    keeps_best = validates and config.load_best_model_at_end is not False
+    # Hidden from transformers' check, which would forbid saving more often than validating.
+    config.load_best_model_at_end = False
+    config.save_strategy = config.save_strategy or (config.eval_strategy if validates else "steps")
+    interval = config.eval_steps or config.logging_steps
+    config.save_steps = config.save_steps or (interval if validates else 500)
+    if keeps_best:
+        config.metric_for_best_model = config.metric_for_best_model or "fid"
+        misses_some = config.eval_strategy == "steps" and interval % config.save_steps
+        if config.save_strategy != config.eval_strategy or misses_some:
+            raise ValueError(
+                "to keep the best checkpoint, `save_strategy` must be `eval_strategy`, and `save_steps` must divide "
+                "`eval_steps`. Change them, or set `load_best_model_at_end: false`."
+            )
+    _check_metric(config, metrics)
+    yield
+    config.load_best_model_at_end = keeps_best

@@ -30,7 +30,7 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
             config = base.config
         else:
             config, tokenizer = check_base(sft.model_name_or_path)
-        if isinstance(sft.lora_target_modules, list):
+        if sft.lora_target_modules != "all-linear":
             check_target_modules(config, sft.lora_target_modules)
         captions = [caption for clips in data.values() for own in clips["captions"] for caption in own]
         prompts = tokenizer([write_prompt(sft.prompt_template, caption) for caption in captions])["input_ids"]

@@ -58,10 +58,9 @@ class Head:
             self.weight, self.bias = self.weight.float(), None if self.bias is None else self.bias.float()
         self._project: Callable[[Tensor], Tensor] = partial(nn.functional.linear, weight=self.weight, bias=self.bias)
 
-    def prepare_for_decoding(self, rows: int) -> None:
-        """Trade a copy of the weight for quicker products with a few rows."""
-        if self.weight.dtype == torch.float32 and not torch.is_autocast_enabled(self.weight.device.type):
-            self._project = linear_for_few_rows(self.weight, self.bias, rows)
+    def prepare_for_decoding(self) -> None:
+        """Be quicker for a few rows at a time, without gradients."""
+        self._project = linear_for_few_rows(self.weight, self.bias)
 
     def logits(self, hidden: Tensor, states: Tensor | None, temperature: float = 1.0) -> Tensor:
         """Return fp32 logits `(N, V)` for hidden states `(N, D)`, with −∞ where the grammar's states forbid."""

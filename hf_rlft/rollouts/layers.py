@@ -15,8 +15,9 @@ from transformers.pytorch_utils import Conv1D
 from hf_rlft.rollouts.patching import Patch
 from hf_rlft.tokens.rows import embed
 
-# Above this many rows, the ordinary matrix product is as fast as oneDNN's on packed weights.
+# Above this many rows, the ordinary matrix product is as fast as a batch of thin ones.
 _FEW_ROWS = 64
+_SLICE = 32
 # A, B and the scale.
 _Adapter = tuple[Tensor, Tensor, float]
 
@@ -29,21 +30,24 @@ def lean_layers(lm: PreTrainedModel) -> Iterator[Patch]:
         if type(layer) is NewGELUActivation:
             yield layer, "forward", partial(nn.functional.gelu, approximate="tanh")
         elif type(layer) is lora.Linear and (adapters := _adapters(layer)) and _is_plain(layer.base_layer, adapters):
-            yield layer, "forward", partial(_lora_forward, layer.base_layer, adapters)
+            yield layer, "forward", partial(_lora_forward, partial(_linear, layer.base_layer), adapters)
 
 
-def folded_projections(lm: PreTrainedModel, rows: int) -> Iterator[Patch]:
-    """Stand-ins for decoding `rows` tokens at a time, on a second copy of the weights with the adapters folded in.
+def decoding_layers(lm: PreTrainedModel, fold_adapters: bool) -> Iterator[Patch]:
+    """Stand-ins for a few rows at a time, without gradients.
 
-    Only fp32 layers get one. In bf16 a small adapter would round away, and folding in place cannot be undone exactly.
+    Args:
+        fold_adapters: Whether to fold adapters into a copy of the weights, since folding in place cannot be undone
+            exactly. Only fp32 layers are folded: in bf16 a small adapter would round away.
     """
     for layer in projections(lm.base_model):
         base = layer.base_layer if type(layer) is lora.Linear else layer
         if (adapters := _adapters(layer)) is not None and _is_plain(base, adapters):
             weight = base.weight.T if isinstance(base, Conv1D) else base.weight
-            for down, up, scale in adapters:
+            while fold_adapters and adapters:
+                down, up, scale = adapters.pop()
                 weight = torch.addmm(weight, up, down, alpha=scale)
-            yield layer, "forward", linear_for_few_rows(weight, base.bias, rows)
+            yield layer, "forward", partial(_lora_forward, linear_for_few_rows(weight, base.bias), adapters)
 
 
 def projections(module: nn.Module) -> Iterator[Any]:
@@ -70,18 +74,29 @@ def _is_plain(base: Any, adapters: list[_Adapter]) -> bool:
     )
 
 
-def linear_for_few_rows(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
-    """Return `x ↦ x @ weight.T + bias` for fp32, with no gradient.
+def linear_for_few_rows(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Return `x ↦ x @ weight.T + bias` for `x` of shape `(B, D)`.
 
-    A CPU's matrix product rearranges the weight on every call, which for a few rows takes as long as the product. This
-    rearranges it once, as `torch.compile` does for frozen weights.
+    MKL rearranges a large weight on every call, which for a few rows takes as long as the product. It takes a batch of
+    thin slices of the same memory as they are.
     """
-    can_pack = weight.device.type == "cpu" and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
-    if not can_pack or rows > _FEW_ROWS:
-        return partial(nn.functional.linear, weight=weight, bias=bias)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), rows)
-    product = torch.ops.mkldnn._linear_pointwise.default
-    return lambda inputs: product(inputs, packed, bias, "none", [], "")
+    ordinary = partial(nn.functional.linear, weight=weight, bias=bias)
+    is_mkl = weight.device.type == "cpu" and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
+    whole = len(weight) // _SLICE * _SLICE
+    if not (is_mkl and whole and weight.is_contiguous()) or torch.is_autocast_enabled("cpu"):
+        return ordinary
+    slices, rest = weight[:whole].view(-1, _SLICE, weight.size(1)).mT, weight[whole:]
+    count, has_rest = len(slices), len(rest) > 0
+
+    def product(rows: Tensor) -> Tensor:
+        if rows.size(0) > _FEW_ROWS:
+            return ordinary(rows)
+        outputs = torch.bmm(rows.expand(count, -1, -1), slices).transpose(0, 1).reshape(-1, whole)
+        if has_rest:
+            outputs = torch.cat([outputs, rows @ rest.T], dim=1)
+        return outputs if bias is None else outputs.add_(bias)
+
+    return product
 
 
 def _adapters(layer: Any) -> list[_Adapter] | None:
@@ -98,10 +113,15 @@ def _adapters(layer: Any) -> list[_Adapter] | None:
     return [(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in names]
 
 
-def _lora_forward(base: Any, adapters: list[_Adapter], inputs: Tensor) -> Tensor:
+def _linear(layer: Any, rows: Tensor) -> Tensor:
+    return nn.functional.linear(rows, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+
+
+def _lora_forward(base: Callable[[Tensor], Tensor], adapters: list[_Adapter], inputs: Tensor) -> Tensor:
     """Add each update straight into the output, where PEFT writes three more tensors of that size."""
-    rows = inputs.reshape(-1, inputs.size(-1))
-    outputs = nn.functional.linear(rows, base.weight.T if isinstance(base, Conv1D) else base.weight, base.bias)
+    *leading, width = inputs.shape
+    rows = inputs.reshape(-1, width)
+    outputs = base(rows)
     for down, up, scale in adapters:
         outputs.addmm_(nn.functional.linear(rows, down), up.T, alpha=scale)
-    return outputs.view(*inputs.shape[:-1], outputs.size(-1))
+    return outputs.view(*leading, -1)

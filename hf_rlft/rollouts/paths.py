@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import nn
 
@@ -19,7 +20,7 @@ class Rollouts:
     Args:
         model: A causal LM, with or without PEFT's wrapper.
         grammar: Restricts both sampling and scoring.
-        copy_weights: Whether sampling has room for a second copy of the weights.
+        fold_adapters: Whether sampling folds adapters into a second copy of the weights.
         head_in_fp32: Whether the head computes in fp32 whatever the model's precision.
 
     Attributes:
@@ -27,14 +28,15 @@ class Rollouts:
     """
 
     def __init__(
-        self, model: nn.Module, grammar: Grammar | None, copy_weights: bool = False, head_in_fp32: bool = False
+        self, model: nn.Module, grammar: Grammar | None, fold_adapters: bool = False, head_in_fp32: bool = False
     ) -> None:
         self.model = model
         self.grammar = grammar
-        self.copy_weights = copy_weights
+        self.fold_adapters = fold_adapters
         self.head_in_fp32 = head_in_fp32
         self.fallbacks: dict[str, str] = {}
         self._checked = False
+        self._counts_padding = True
 
     def fall_back(self, reason: str | None, jobs: Sequence[str] = ("sampling", "scoring")) -> None:
         """Leave the fast path for these jobs, if there is a reason, and say so once."""
@@ -57,12 +59,13 @@ class Rollouts:
         if not self.is_fast("sampling", prompts):
             return plain.sample(self.model, prompts, self.grammar, settings, seed)
         lm = support.causal_lm(self.model)
-        return sampling.sample(lm, prompts, self.grammar, settings, seed, self.copy_weights, self.head_in_fp32)
+        return sampling.sample(lm, prompts, self.grammar, settings, seed, self.fold_adapters, self.head_in_fp32)
 
     def score(self, wrapped: nn.Module, model: nn.Module, rows: Rows, settings: ScoringSettings) -> TokenScores:
         """Score completions with `model`, ours or a reference of the same kind, called through `wrapped`."""
         if not self.is_fast("scoring", rows):
             return plain.score(wrapped, rows, self.grammar, settings)
+        settings = replace(settings, count_padding=settings.count_padding and self._counts_padding)
         return scoring.score(wrapped, support.causal_lm(model), rows, self.grammar, settings, self.head_in_fp32)
 
     def _check(self, prompts: Sequence[Sequence[int]]) -> None:
@@ -70,8 +73,9 @@ class Rollouts:
             self.fall_back(obstacle)
             return
         rows = support.probe_rows(prompts, self.grammar, support.causal_lm(self.model).device)
-        in_sampling, in_scoring = support.mismatches(
-            self.model, rows, self.grammar, self.copy_weights, self.head_in_fp32
-        )
-        self.fall_back(in_sampling, ["sampling", "scoring"] if in_sampling == in_scoring else ["sampling"])
-        self.fall_back(in_scoring, ["scoring"])
+        verdict = support.compare_paths(self.model, rows, self.grammar, self.fold_adapters, self.head_in_fp32)
+        self._counts_padding = verdict.counts_padding
+        if verdict.sampling == verdict.scoring:
+            self.fall_back(verdict.sampling)
+        self.fall_back(verdict.sampling, ["sampling"])
+        self.fall_back(verdict.scoring, ["scoring"])

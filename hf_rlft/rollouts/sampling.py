@@ -18,22 +18,21 @@ from hf_rlft.rollouts.attention import own_attention
 from hf_rlft.rollouts.batches import SamplingSettings, pad_prompts
 from hf_rlft.rollouts.decoding import Decoder
 from hf_rlft.rollouts.head import Head
-from hf_rlft.rollouts.layers import folded_projections, lean_layers
+from hf_rlft.rollouts.layers import decoding_layers, lean_layers
 from hf_rlft.rollouts.patching import patched, without_dropout
 from hf_rlft.tokens.grammar import Grammar
 
 
 @contextmanager
 def decoding(
-    lm: PreTrainedModel, prompt_ids: Tensor, prompt_mask: Tensor, head: Head, copy_weights: bool
+    lm: PreTrainedModel, prompt_ids: Tensor, prompt_mask: Tensor, head: Head, fold_adapters: bool
 ) -> Iterator[tuple[Decoder, Tensor]]:
     """Read the prompts, and yield a decoder for their completions with its first hidden states."""
     with torch.inference_mode(), without_dropout(lm), patched([own_attention(lm), *lean_layers(lm)]):
         decoder = Decoder(lm, prompt_ids, prompt_mask)
         hidden = decoder.start()
-        if copy_weights:
-            head.prepare_for_decoding(len(prompt_ids))
-        with patched(folded_projections(lm, len(prompt_ids)) if copy_weights else []):
+        head.prepare_for_decoding()
+        with patched(decoding_layers(lm, fold_adapters)):
             yield decoder, hidden
 
 
@@ -44,14 +43,14 @@ def sample(
     grammar: Grammar | None,
     settings: SamplingSettings,
     seed: int,
-    copy_weights: bool = False,
+    fold_adapters: bool = False,
     head_in_fp32: bool = False,
 ) -> list[list[int]]:
     """Sample one completion for each prompt, up to and with its end-of-sequence token.
 
     Args:
         seed: The only source of randomness: torch's global generator is left alone.
-        copy_weights: Whether there is room for a second copy of the weights, which makes each token quicker.
+        fold_adapters: Whether to fold adapters into a second copy of the weights, which makes each token quicker.
     """
     prompt_ids, prompt_mask = pad_prompts(prompts, settings.pad_token_id, lm.device)
     head = Head(lm, grammar, head_in_fp32)
@@ -61,7 +60,7 @@ def sample(
     rows = torch.arange(len(prompts), device=lm.device)
     states = torch.zeros_like(rows)
 
-    with decoding(lm, prompt_ids, prompt_mask, head, copy_weights) as (decoder, hidden):
+    with decoding(lm, prompt_ids, prompt_mask, head, fold_adapters) as (decoder, hidden):
         for step in range(settings.max_new_tokens):
             columns = chooser.choose(head.logits(hidden, states), rows, step)
             tokens = completions[rows, step] = token_ids[columns]

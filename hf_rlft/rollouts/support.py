@@ -1,6 +1,7 @@
 """Finding out whether the fast path gives a model's own results."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from peft import PeftModel
@@ -24,6 +25,11 @@ def causal_lm(model: nn.Module) -> PreTrainedModel:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP2 or ZeRO-3 holds the weights."""
+    return any(isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in model.parameters())
+
+
 def structural_obstacle(model: nn.Module) -> str | None:
     """Say what rules out the fast path without running it.
 
@@ -39,7 +45,7 @@ def structural_obstacle(model: nn.Module) -> str | None:
         return "the model mixes tokens outside attention"
     if any(kind in str(getattr(lm.config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
         return "the model's rotary embedding depends on the longest row of a batch"
-    if any(isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in lm.parameters()):
+    if is_sharded(lm):
         return "the weights are sharded"
     if getattr(lm, "is_loaded_in_8bit", False):
         return "8-bit layers round differently for each batch"
@@ -72,42 +78,62 @@ def probe_rows(prompts: Sequence[Sequence[int]], grammar: Grammar | None, device
     return Rows.from_lists([longest, longest, shortest[: max(1, len(shortest) - 1)]], completions, device)
 
 
+class Verdict(NamedTuple):
+    """Why each job is wrong on the fast path, or `None`.
+
+    Attributes:
+        counts_padding: Whether the model, given no positions, counts a row's padding. OPT reads them off the mask.
+    """
+
+    sampling: str | None
+    scoring: str | None
+    counts_padding: bool = True
+
+
 @torch.no_grad()
-def mismatches(
-    model: nn.Module, rows: Rows, grammar: Grammar | None, copy_weights: bool, head_in_fp32: bool
-) -> tuple[str | None, str | None]:
-    """Run both paths on these rows, and say why fast sampling and fast scoring are wrong, where they are."""
-    lm, settings = causal_lm(model), ScoringSettings()
-    mask = rows.completion_mask
+def compare_paths(
+    model: nn.Module, rows: Rows, grammar: Grammar | None, fold_adapters: bool, head_in_fp32: bool
+) -> Verdict:
+    """Run both paths on these rows."""
+    lm, mask = causal_lm(model), rows.completion_mask
+    low_precision = torch.is_autocast_enabled(lm.device.type) or any(p.dtype != torch.float32 for p in lm.parameters())
 
     def decode() -> Tensor:
         head = Head(lm, grammar, head_in_fp32)
         columns, states = (rows.completion_ids, None) if grammar is None else grammar.trace(rows.completion_ids, mask)
         steps = []
-        with sampling.decoding(lm, rows.prompt_ids, rows.prompt_mask, head, copy_weights) as (decoder, hidden):
+        with sampling.decoding(lm, rows.prompt_ids, rows.prompt_mask, head, fold_adapters) as (decoder, hidden):
             for step in range(columns.size(1)):
                 logits = head.logits(hidden, None if states is None else states[:, step])
                 steps.append(score_logits(logits, columns[:, step])[0].log_probs)
                 hidden = decoder.step(rows.completion_ids[:, step])
         return torch.stack(steps, dim=1)
 
-    def score() -> Tensor:
+    def fast_scores(count_padding: bool) -> Tensor:
+        settings = ScoringSettings(count_padding=count_padding)
         return scoring.score(model, lm, rows, grammar, settings, head_in_fp32).log_probs
 
-    low_precision = torch.is_autocast_enabled(lm.device.type) or any(p.dtype != torch.float32 for p in lm.parameters())
-    tolerance = 0.15 if low_precision else 2e-4
-    reasons: list[str | None] = []
-    with without_dropout(model):
-        expected = plain.score(model, rows, grammar, settings).log_probs[mask]
-        for fast in (decode, score):
-            try:
-                error = float((fast()[mask] - expected).abs().mean())
-                reasons.append(None if error <= tolerance else f"its log-probabilities are off by {error:.2g}")
-            except Unsupported as reason:
-                reasons.append(str(reason))
-            except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as failure:
-                if isinstance(failure, torch.OutOfMemoryError):
-                    raise
-                reasons.append(f"it fails on this model with {type(failure).__name__}: {failure}")
-    # Only scoring counts the layers that reach our attention, and sampling relies on the same.
-    return reasons[0] or (reasons[1] if low_precision else None), reasons[1]
+    def plain_scores(count_padding: bool) -> Tensor:
+        return plain.score(model, rows, grammar, ScoringSettings(count_padding=count_padding)).log_probs
+
+    def error(first: Tensor, second: Tensor) -> float:
+        return float((first - second)[mask].abs().mean())
+
+    def judge(difference: float) -> str | None:
+        tolerance = 0.15 if low_precision else 2e-4
+        return None if difference <= tolerance else f"its log-probabilities are off by {difference:.2g}"
+
+    try:
+        with without_dropout(model):
+            unshifted, expected = fast_scores(False), plain_scores(False)
+            in_sampling, in_scoring = judge(error(decode(), expected)), judge(error(unshifted, expected))
+            as_trl_scores = plain_scores(True)
+            if_counted, if_not = error(fast_scores(True), as_trl_scores), error(unshifted, as_trl_scores)
+    except Unsupported as reason:
+        return Verdict(str(reason), str(reason))
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as failure:
+        if isinstance(failure, torch.OutOfMemoryError):
+            raise
+        message = f"it fails on this model with {type(failure).__name__}: {failure}"
+        return Verdict(message, message)
+    return Verdict(in_sampling, in_scoring or judge(min(if_counted, if_not)), counts_padding=if_counted <= if_not)

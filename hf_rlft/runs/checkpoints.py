@@ -32,6 +32,8 @@ def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
     save = trainer._save_checkpoint
     stage_dir = Path(trainer.args.output_dir)
     workshop = stage_dir / ".partial"
+    # transformers would delete in place, and at the end even the newest.
+    limit, trainer.args.save_total_limit = trainer.args.save_total_limit, None
 
     def save_whole(model: Any, trial: Any) -> None:
         state, name = trainer.state, f"checkpoint-{trainer.state.global_step}"
@@ -52,7 +54,7 @@ def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
                 (workshop / name / TRAINING_ARGS_NAME).unlink(missing_ok=True)
                 write_json(workshop / name / _PROGRESS, {**progress, "metrics_lines": metrics.count(stage_dir.name)})
                 publish(workshop / name, stage_dir / name)
-                _prune(stage_dir, trainer.args.save_total_limit, state.best_model_checkpoint)
+                _prune(stage_dir, limit, state.best_model_checkpoint)
         finally:
             if trainer.args.should_save:
                 shutil.rmtree(workshop, ignore_errors=True)

@@ -42,7 +42,14 @@ _LEAST = {
     "learning_rate": 0,
     "weight_decay": 0,
     "top_k": 0,
+    "top_p": 1e-6,
+    "min_p": 0,
+    "repetition_penalty": 1e-6,
+    "num_generations": 2,
+    "num_generations_eval": 1,
+    "steps_per_generation": 1,
 }
+_MOST = dict.fromkeys(("top_p", "min_p", "lora_dropout", "ema_decay", "adam_beta1", "adam_beta2"), 1)
 
 
 def build_configs(recipe: Recipe, system: System, output_dir: Path) -> dict[str, Any]:
@@ -138,6 +145,8 @@ def _checked(kind: type, settings: dict[str, Any], prefix: str) -> dict[str, Any
             raise InputError(f"{prefix}{key}: found {value!r}. {suggest(str(value), map(str, choices))}")
         if (least := setting.metadata.get("least", _LEAST.get(key))) is not None and values[key] < least:
             raise InputError(f"{prefix}{key}: must be at least {least}, but is {value!r}.")
+        if key in _MOST and values[key] > _MOST[key]:
+            raise InputError(f"{prefix}{key}: must be at most {_MOST[key]}, but is {value!r}.")
     return values
 
 

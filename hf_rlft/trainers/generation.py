@@ -6,6 +6,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from hf_rlft.rollouts.batches import SamplingSettings
+from hf_rlft.tokens.grammar import Grammar
 
 _FOLLOWED = {setting.name for setting in fields(SamplingSettings)}
 # These do not change which tokens are drawn.
@@ -47,3 +48,16 @@ def read_sampling_settings(
     # Where `top_k` is unset, `generate` takes 50.
     followed = {"top_k": 50} | {name: merged[name] for name in _FOLLOWED & merged.keys()}
     return SamplingSettings(**{**followed, "eos_token_id": eos_token_ids}), []  # type: ignore[arg-type]
+
+
+def clashes_with_grammar(grammar: Grammar, settings: SamplingSettings | None, foreign: list[str]) -> dict[str, object]:
+    """Return each way in which sampling could break a grammar, and whether it holds."""
+    if settings is None:
+        return {f"the generation settings {foreign}": True}
+    ends_within = set(settings.eos_token_id) & set(grammar.token_ids.tolist())
+    too_short = settings.max_new_tokens < grammar.max_length
+    return {
+        "`min_new_tokens` or `suppress_tokens`": settings.min_new_tokens or settings.suppress_tokens,
+        f"a `max_completion_length` under its longest output, {grammar.max_length} tokens": too_short,
+        "a token that the model's generation config takes for an end": ends_within != {grammar.eos_token_id},
+    }

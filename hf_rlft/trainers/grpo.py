@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 from accelerate.utils import gather_object
 from torch import Tensor, nn
+from transformers.trainer_utils import has_length
 
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores
 from hf_rlft.rewards.cost import Cost
-from hf_rlft.rollouts.batches import Rows, ScoringSettings
+from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.head import TokenScores
 from hf_rlft.rollouts.layers import projections
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import copy_token_rows, has_token_rows, mend_token_rows
 from hf_rlft.trainers.checks import require_enforceable, require_trainable, trainer_obstacle
-from hf_rlft.trainers.generation import read_sampling_settings
+from hf_rlft.trainers.generation import clashes_with_grammar, read_sampling_settings
 from hf_rlft.trainers.guards import Guards, describe
 from hf_rlft.trainers.multipliers import Multipliers
 from hf_rlft.trainers.regrouping import regroup
@@ -30,6 +31,8 @@ from hf_rlft.trainers.sharding import whole_weights
 from hf_rlft.trainers.trl_seams import Batch, GRPOSeams
 
 logger = logging.getLogger(__name__)
+
+_TOKENS_TO_REPAY_A_FOLD = 16
 
 
 class GRPOTrainer(GRPOSeams):
@@ -75,59 +78,55 @@ class GRPOTrainer(GRPOSeams):
         self._choose_paths()
 
     def _choose_paths(self) -> None:
-        args, grammar = self.args, self.grammar
         multimodal = self.processing_class is not self.text_tokenizer
         sampled_elsewhere = {
             "vLLM": self.use_vllm,
             "continuous batching": self.use_transformers_continuous_batching,
             "a `rollout_func`": self.rollout_func is not None,
         }
-        self._sampling = None
-        foreign: list[str] = []
-        if not self.use_vllm:
-            self._sampling, foreign = read_sampling_settings(
-                self.model.generation_config, self.generation_kwargs, self.eos_token_ids
-            )
-
-        if grammar is not None:
-            require_enforceable(grammar, self.model, sampled_elsewhere)
-            sampling, ends = self._sampling, set(self.eos_token_ids)
+        if self.grammar is not None:
             obstacles = {
-                f"the generation settings {foreign}": foreign,
-                "`min_new_tokens` or `suppress_tokens`": sampling
-                and (sampling.min_new_tokens or sampling.suppress_tokens),
-                f"a `max_completion_length` under its longest output, {grammar.max_length} tokens": sampling
-                and sampling.max_new_tokens < grammar.max_length,
-                "a token that the model's generation config takes for an end": ends & set(grammar.token_ids.tolist())
-                != {grammar.eos_token_id},
                 "tools": self.tools,
                 "a processor for images": multimodal,
                 "a router loss (`router_aux_loss_coef`)": self.aux_loss_enabled,
             }
-            require_enforceable(grammar, self.model, obstacles)
+            require_enforceable(self.grammar, self.model, sampled_elsewhere | obstacles)
 
         fall_back = self.rollouts.fall_back
-        fall_back(None if getattr(args, "fast_path", True) else "`fast_path` is false")
+        fall_back(None if getattr(self.args, "fast_path", True) else "`fast_path` is false")
         fall_back(trainer_obstacle(self))
         fall_back("images and tools go through TRL" if multimodal or self.tools else None)
         fall_back("the router loss counts every row's prompt" if self.aux_loss_enabled else None, ["scoring"])
         for sampler, is_used in sampled_elsewhere.items():
             fall_back(f"{sampler} does it" if is_used else None, ["sampling"])
-        fall_back(f"only `generate` follows {', '.join(foreign)}" if foreign else None, ["sampling"])
+        self._sampling_settings()
+
+    def _sampling_settings(self) -> SamplingSettings | None:
+        """Read anew for each batch, since a callback may change `generation_config`. `None` if we cannot follow it."""
+        if self.use_vllm:
+            return None
+        overrides = self.generation_kwargs | self.generation_config.to_diff_dict()
+        settings, foreign = read_sampling_settings(self.model.generation_config, overrides, self.eos_token_ids)
+        if self.grammar is not None:
+            require_enforceable(self.grammar, self.model, clashes_with_grammar(self.grammar, settings, foreign))
+        self.rollouts.fall_back(f"only `generate` follows {', '.join(foreign)}" if foreign else None, ["sampling"])
+        return settings
 
     def sample_completions(self, prompt_ids: list[list[int]]) -> list[list[int]] | None:
-        if self._sampling is None:
+        if (settings := self._sampling_settings()) is None:
             return None
-        self.rollouts.copy_weights = self._has_room_to_copy_weights(max(map(len, prompt_ids)))
+        self.rollouts.fold_adapters = self._should_fold(max(map(len, prompt_ids)))
         with self.accelerator.autocast():
             is_fast = self.rollouts.is_fast("sampling", prompt_ids)
             if not is_fast and self.grammar is None:
                 return None
             with nullcontext() if is_fast else whole_weights(self):
-                return self.rollouts.sample(prompt_ids, self._sampling, self._next_seed())
+                return self.rollouts.sample(prompt_ids, settings, self._next_seed())
 
-    def _has_room_to_copy_weights(self, prompt_length: int) -> bool:
-        """Whether a copy of the weights is smaller than the activations that TRL would hold in the update."""
+    def _should_fold(self, prompt_length: int) -> bool:
+        """Whether a folded copy of the weights pays, and is smaller than the activations of TRL's update."""
+        if self.max_completion_length <= _TOKENS_TO_REPAY_A_FOLD:
+            return False
         if self.args.gradient_checkpointing or self.model.device.type != "cpu" or "sampling" in self.rollouts.fallbacks:
             return False
         shapes = [layer.weight.shape for layer in projections(self.model.get_decoder())]
@@ -218,7 +217,7 @@ class GRPOTrainer(GRPOSeams):
         finally:
             self._held_out = None
         if rows and self.compute_generation_metrics is not None:
-            if isinstance(dataloader.dataset, Sized):
+            if has_length(dataloader.dataset):
                 # With several processes, the last batch is filled up with repeats.
                 rows = rows[: len(dataloader.dataset) * self.num_generations_eval]
             metrics = self.compute_generation_metrics(**{key: [row[key] for row in rows] for key in rows[0]})

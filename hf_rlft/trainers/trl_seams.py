@@ -195,7 +195,11 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         return self._train_sampler
 
     def _buffer_path(self, checkpoint: Path) -> Path:
-        return checkpoint / f"rollouts-{self.accelerator.process_index}-of-{self.accelerator.num_processes}.safetensors"
+        """Named for how it was batched, so that a resume with other batches finds none, and samples anew."""
+        args = self.args
+        sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps, args.steps_per_generation)
+        layout = "x".join(map(str, (args.world_size, *sizes, self.num_iterations)))
+        return checkpoint / f"rollouts-{layout}-{self.accelerator.process_index}.safetensors"
 
 
 class SFTSeams(_UnloggedMetrics, trl.SFTTrainer):

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from hf_rlft import Grammar, add_codebook_tokens
 from hf_rlft.rollouts import head, plain, sampling, scoring
 from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
+from hf_rlft.rollouts.layers import decoding_layers, linear_for_few_rows
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.support import causal_lm
 from tests import tiny
@@ -68,16 +69,16 @@ def test_the_head_gives_the_same_in_small_chunks(model, monkeypatch):
     assert_scores_agree(model, Rows.from_lists(PROMPTS, PROMPTS[::-1], CPU), None, ScoringSettings())
 
 
-@pytest.mark.parametrize("copy_weights", [False, True])
+@pytest.mark.parametrize("fold_adapters", [False, True])
 @pytest.mark.parametrize("name", tiny.FAST)
-def test_greedy_completions_are_generates(name, copy_weights):
+def test_greedy_completions_are_generates(name, fold_adapters):
     model = adapted(name)
     # Many end tokens, so that rows finish at different times.
     how = SamplingSettings(40, [0, 5, 11, 25], tiny.PAD, do_sample=False, repetition_penalty=1.5, min_new_tokens=2)
     prompts = PROMPTS + [[number, 7] for number in range(10, 20)]
     weights = copy.deepcopy(model.state_dict())
 
-    completions = sampling.sample(causal_lm(model), prompts, None, how, 0, copy_weights)
+    completions = sampling.sample(causal_lm(model), prompts, None, how, 0, fold_adapters)
 
     assert completions == plain.sample(model, prompts, None, how, 0)
     assert len(set(map(len, completions))) > 1
@@ -132,9 +133,16 @@ def test_the_model_reads_each_prompt_once_and_no_padding_or_finished_row():
     assert in_sampling == read[-1] == 7 + 2 + 1 + sum(len(row) - 1 for row in completions)
 
 
+@given(st.integers(1, 70), st.integers(1, 100), st.booleans())
+def test_the_product_for_few_rows_is_a_linear_layers(rows, outputs, has_bias):
+    layer, inputs = torch.nn.Linear(5, outputs, has_bias).requires_grad_(False), torch.randn(rows, 5)
+
+    assert_close(linear_for_few_rows(layer.weight, layer.bias)(inputs), layer(inputs))
+
+
 def test_adapters_are_folded_in_only_in_fp32():
     def folded(model):
-        return len(list(sampling.folded_projections(causal_lm(model), rows=3)))
+        return len(list(decoding_layers(causal_lm(model), fold_adapters=True)))
 
     assert folded(adapted("llama")) == 14
     assert folded(tiny.with_lora(tiny.model().to(torch.bfloat16))) == 0
@@ -152,7 +160,7 @@ def test_an_adapters_dropout_still_acts_in_the_update():
 
 @pytest.mark.parametrize("name", tiny.FAST)
 def test_common_models_pass_the_self_check(name):
-    rollouts = Rollouts(adapted(name), None, copy_weights=True)
+    rollouts = Rollouts(adapted(name), None, fold_adapters=True)
 
     assert rollouts.is_fast("sampling", PROMPTS)
     assert rollouts.fallbacks == {}

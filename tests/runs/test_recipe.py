@@ -34,6 +34,19 @@ def test_yaml_means_what_people_mean_by_it(encoding, tmp_path):
     assert (config.learning_rate, config.eval_strategy, config.max_steps) == (0.0001, "no", 1000)
 
 
+def test_a_stage_keeps_its_best_checkpoint_by_any_metric_and_follows_the_users_saving(tmp_path):
+    flags = {
+        "grpo.metric_for_best_model": "foot_skating",
+        "grpo.save_steps": "5",
+        "sft.load_best_model_at_end": "false",
+    }
+
+    sft, grpo = (configs("motion/demo", tmp_path, flags)[stage] for stage in ("sft", "grpo"))
+
+    assert (grpo.load_best_model_at_end, grpo.greater_is_better, grpo.save_steps) == (True, False, 5)
+    assert (sft.load_best_model_at_end, sft.save_steps) == (False, sft.eval_steps)
+
+
 def test_flags_set_any_key_and_only_that_key(tmp_path):
     flags = {
         "seed": "3",
@@ -76,6 +89,13 @@ def test_a_flags_text_stays_text(template, tmp_path):
         ({"grpo.reward_funcs": "['no_such_module:f']"}, "cannot be imported"),
         ({"grpo.metric_for_best_model": "fdi"}, "'fid'"),
         ({"evaluator.architecture": "recurent"}, "'recurrent'"),
+        ({"grpo.metric_for_best_model": "rewards/foot"}, "'rewards/foot/mean'"),
+        ({"vqvae.metric_for_best_model": "fid"}, "reconstruction_error"),
+        ({"sft.save_steps": "7"}, "must divide"),
+        ({"grpo.min_p": "2"}, "at most 1"),
+        ({"grpo.num_generations": "0"}, "at least 2"),
+        ({"grpo.sync_ref_model": "true"}, "adapter"),
+        ({"report_to": "tensorbored"}, "'tensorboard'"),
         ({"sft.output_dir": "x"}, "--output_dir"),
     ],
 )

@@ -275,3 +275,29 @@ def test_a_resume_from_any_step_of_any_epoch_is_exact(settings, tmp_path):
     for step in (7, 6, 3, 1):
         (resumed := trainer()).train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{step}"))
         torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_resume_with_other_batches_samples_anew(tmp_path):
+    make_trainer(tmp_path, {"max_steps": 1, "save_strategy": "steps", "gradient_accumulation_steps": 2}).train()
+
+    resumed = make_trainer(tmp_path, {"max_steps": 2, "gradient_accumulation_steps": 4})
+
+    assert resumed.train(resume_from_checkpoint=True).global_step == 2
+
+
+def test_sampling_follows_later_changes_to_the_generation_config(tmp_path):
+    trainer = make_trainer(tmp_path)
+    trainer.generation_config.max_new_tokens = 3
+
+    trainer.train()
+
+    assert logged(trainer, "completions/max_length") == [3, 3]
+
+
+def test_compute_metrics_sees_a_streamed_set(tmp_path):
+    def count(prompts, **columns):
+        return {"rows": len(prompts)}
+
+    trainer = make_trainer(tmp_path, eval_dataset=HELD_OUT.to_iterable_dataset(), compute_metrics=count)
+
+    assert trainer.evaluate()["eval_rows"] == 12

@@ -66,7 +66,7 @@ def saved(name, folder):
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["", "checkpointing"])
 @pytest.mark.parametrize("tuning", ["full", "lora"])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gemma3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gemma3", "gpt2", "opt"])
 def test_models(name, tuning, checkpointing, tmp_path):
     make = saved(name, tmp_path) if tuning == "full" else lora(name)
     compare(tmp_path, make, {"beta": 0.1, "activation_checkpointing": checkpointing})

@@ -7,7 +7,6 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from datasets import Dataset
 from scipy.spatial.distance import cdist
-from torch.distributed.tensor import DTensor
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.clips import iter_features
@@ -18,6 +17,7 @@ from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder
 from hf_rlft.motion.modeling.lm import MotionLM
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
+from hf_rlft.rollouts.support import is_sharded
 from hf_rlft.runs.results import Measure
 
 _RATE = (0.0, 1.0)
@@ -93,8 +93,8 @@ class Judge:
         """Share out the batches. A batch's seed does not depend on who samples it."""
         processes, done = PartialState(), []
         starts = range(0, len(captions), self.batch_size)
-        # Under FSDP every pass of the model is a collective, so all processes must make the same ones.
-        in_step = any(isinstance(weight, DTensor) for weight in model.lm.parameters())
+        # With sharded weights every pass of the model is a collective, so all processes must make the same ones.
+        in_step = is_sharded(model.lm)
         for start in starts if in_step else starts[processes.process_index :: processes.num_processes]:
             seed = int(np.random.SeedSequence([self.seed, turn, start]).generate_state(1)[0])
             done.append((start, model.sample(captions[start : start + self.batch_size], seed, temperature)))

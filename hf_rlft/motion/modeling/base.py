@@ -1,6 +1,8 @@
 """The language model that a motion model starts from."""
 
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +37,15 @@ def check_base(name: str) -> tuple[Any, PreTrainedTokenizerBase]:
     return config, tokenizer
 
 
-def check_target_modules(config: Any, targets: list[str]) -> None:
+def check_target_modules(config: Any, targets: list[str] | str) -> None:
     """Refuse a LoRA target that names no layer of a model with this config."""
     with torch.device("meta"):
         names = [name for name, _ in AutoModelForCausalLM.from_config(config).named_modules()]
+    if isinstance(targets, str):
+        with suppress(re.error):
+            if any(re.fullmatch(targets, name) for name in names):
+                return
+        raise InputError(f"lora_target_modules: the pattern '{targets}' fits no layer. For names, write [{targets}].")
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             choices = {name.rpartition(".")[2] for name in names}

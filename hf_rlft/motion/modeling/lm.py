@@ -104,7 +104,7 @@ class MotionLM:
 
     @cached_property
     def rollouts(self) -> Rollouts:
-        return Rollouts(self.lm, self.grammar, copy_weights=self.lm.device.type == "cpu")
+        return Rollouts(self.lm, self.grammar, fold_adapters=self.lm.device.type == "cpu")
 
     def prompt(self, caption: str) -> str:
         return write_prompt(self.prompt_template, caption)

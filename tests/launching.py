@@ -24,5 +24,5 @@ def launch(config, module, *arguments, on_gpu=False):
     command += ["--num_processes", "2", "--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
     command += ["-m", module, *map(str, arguments)]
     finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
-    assert finished.returncode == 0, finished.stderr[-8000:]
+    assert finished.returncode == 0, finished.stderr[-12000:]
     return finished

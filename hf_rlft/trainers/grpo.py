@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from hf_rlft.rewards.cost import Cost
 from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.head import TokenScores
 from hf_rlft.rollouts.layers import projections
+from hf_rlft.rollouts.patching import patched
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import copy_token_rows, has_token_rows, mend_token_rows
@@ -226,6 +228,15 @@ class GRPOTrainer(GRPOSeams):
             prefix = f"{metric_key_prefix}_"
             output.metrics.update({prefix + name.removeprefix(prefix): float(value) for name, value in metrics.items()})
         return output
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        patches = []
+        if self.is_deepspeed_enabled and "ref" in (adapters := getattr(self.model, "peft_config", {})):
+            # ZeRO-3 gathers only the weights that train. A resume copies the reference from the start again anyway.
+            save = partial(self.model.save_pretrained, selected_adapters=[name for name in adapters if name != "ref"])
+            patches.append((self.model, "save_pretrained", save))
+        with patched(patches):
+            super().save_model(*args, **kwargs)
 
     def save_extra_state(self, checkpoint: Path) -> None:
         if self.multipliers.costs and self.args.should_save:

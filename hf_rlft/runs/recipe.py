@@ -102,6 +102,7 @@ def read_recipe(name: str, flags: Mapping[str, str] | None = None) -> Recipe:
     if not isinstance(content.get("stages"), dict) or not content["stages"] or "system" not in content:
         raise InputError(f"{name}: a recipe needs `system`, and `stages` with the settings of each stage by its name.")
     content["stages"] = {str(stage): settings or {} for stage, settings in content["stages"].items()}
+    content["note"] = content.get("note") or ""
     content["evaluation"] = content.get("evaluation") or {}
     for section, settings in {**content["stages"], "evaluation": content["evaluation"]}.items():
         if not isinstance(settings, dict):

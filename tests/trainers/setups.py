@@ -7,7 +7,7 @@ import hf_rlft
 from tests import tiny
 
 PROMPTS = ["w1 w2 w3 w4 w5 w6 w7 w8 w9 w10 w11", "w4", "w9 w8 w7", "w1 w1 w2 w3 w5 w8", "w20 w21", "w6 w5 w4 w3 w2"]
-DEFAULTS = {
+PLAIN_SGD = {
     "use_cpu": True,
     "bf16": False,
     "activation_checkpointing": False,
@@ -15,14 +15,17 @@ DEFAULTS = {
     "disable_tqdm": True,
     "save_strategy": "no",
     "logging_steps": 1,
-    "num_generations": 4,
-    "per_device_train_batch_size": 8,
-    "max_completion_length": 8,
-    "max_steps": 2,
     "optim": "sgd",
     "learning_rate": 0.1,
     "lr_scheduler_type": "constant",
     "max_grad_norm": 0,
+}
+DEFAULTS = {
+    **PLAIN_SGD,
+    "num_generations": 4,
+    "per_device_train_batch_size": 8,
+    "max_completion_length": 8,
+    "max_steps": 2,
 }
 
 

@@ -7,22 +7,10 @@ from torch.testing import assert_close
 from hf_rlft import Grammar, WeightedSFTConfig, WeightedSFTTrainer, add_codebook_tokens
 from hf_rlft.errors import InputError
 from tests import tiny
+from tests.trainers.setups import PLAIN_SGD
 
 ROWS = [([3, 4, 5], [6, 7, 0]), ([8], [7, 0]), ([3, 4, 5], [7, 7, 6, 0]), ([9, 10], [6, 0])]
-SETTINGS = {
-    "use_cpu": True,
-    "bf16": False,
-    "activation_checkpointing": False,
-    "dataloader_pin_memory": False,
-    "disable_tqdm": True,
-    "save_strategy": "no",
-    "logging_steps": 1,
-    "max_steps": 1,
-    "per_device_train_batch_size": 4,
-    "optim": "sgd",
-    "learning_rate": 0.1,
-    "max_grad_norm": 0,
-}
+SETTINGS = {**PLAIN_SGD, "max_steps": 1, "per_device_train_batch_size": 4}
 
 
 def train(folder, columns=None, settings=None, kind=WeightedSFTTrainer, config=WeightedSFTConfig, **arguments):

@@ -57,16 +57,18 @@ stages:
   grpo:
     # The paper's physical reward is logged, but has no weight.
     reward_funcs: [format, consistency, foot, physical]
-    reward_weights: [0.2, 0.5, 0.9, 0.0]
+    reward_weights: [0.2, 0.5, 0.8, 0.0]
     # Normalising within a group would make a waving figure's still feet count as much as a walker's sliding ones.
     scale_rewards: batch
     num_generations: 8
     num_generations_eval: 1
-    max_steps: 180
+    max_steps: 120
     per_device_train_batch_size: 64
     per_device_eval_batch_size: 64
-    learning_rate: 1e-4
-    beta: 0.02
+    learning_rate: 1.5e-4
+    lr_scheduler_type: constant
+    # Under a weaker KL term, the policy learns to answer a walk with some other motion whose feet do not slide.
+    beta: 0.2
     activation_checkpointing: false
     logging_first_step: true
     logging_steps: 10

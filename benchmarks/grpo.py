@@ -15,7 +15,7 @@ from pathlib import Path
 
 SHAPES = {
     "standard": ["384,32,8,1", "128,16,8,4", "24,48,8,1,520", "32,128,8,1"],
-    "scaling": ["64,32,8,1", "640,32,8,1", "64,320,8,1", "64,32,80,1"],
+    "scaling": ["32,16,4,1", "320,16,4,1", "32,160,4,1", "32,16,40,1"],
 }
 TRL_SETTINGS = ["default", "eager", "static_cache", "continuous_batching"]
 PHASES = ["sampling", "reference", "forward", "backward", "other"]

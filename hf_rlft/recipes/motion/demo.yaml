@@ -51,7 +51,7 @@ stages:
   grpo:
     # The paper's physical reward is logged, but has no weight.
     reward_funcs: [format, consistency, foot, physical]
-    reward_weights: [0.2, 0.5, 0.9, 0.0]
+    reward_weights: [0.2, 0.5, 0.8, 0.0]
     # Normalising within a group would make a waving figure's still feet count as much as a walker's sliding ones.
     scale_rewards: batch
     num_generations: 8
@@ -60,7 +60,7 @@ stages:
     per_device_train_batch_size: 64
     per_device_eval_batch_size: 64
     learning_rate: 3e-4
-    beta: 0.02
+    beta: 0.2
     activation_checkpointing: false
     logging_first_step: true
     logging_steps: 5

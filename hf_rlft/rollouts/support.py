@@ -136,4 +136,6 @@ def compare_paths(
             raise
         message = f"it fails on this model with {type(failure).__name__}: {failure}"
         return Verdict(message, message)
-    return Verdict(in_sampling, in_scoring or judge(min(if_counted, if_not)), counts_padding=if_counted <= if_not)
+    # Under rotary positions both fit. Rounding must not pick between them, or a resumed run might pick the other.
+    counts_padding = if_counted <= 3 * if_not + 1e-4
+    return Verdict(in_sampling, in_scoring or judge(if_counted if counts_padding else if_not), counts_padding)

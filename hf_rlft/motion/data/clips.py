@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ import numpy as np
 from datasets import Array2D, Dataset, Features, List, Value
 from datasets.arrow_writer import ArrowWriter
 
-from hf_rlft.motion.data.skeleton import NUM_FEATURES
+from hf_rlft.motion.data.skeleton import HUMANML3D, NUM_FEATURES
 
 # HumanML3D's protocol keeps clips with this many frames.
-FRAME_COUNTS = range(40, 200)
+FRAME_COUNTS = HUMANML3D.frame_counts
 FRAMES_PER_CODE = 4
 
 COLUMNS = Features(
@@ -31,18 +32,22 @@ COLUMNS = Features(
 
 def to_dataset(rows: Iterable[dict[str, Any]]) -> Dataset:
     """Stream rows to a temporary file and map it. `from_generator` would cache, and miss a change to the files."""
+    rows = iter(rows)
+    first = list(islice(rows, 1))
+    width = np.shape(first[0]["features"])[1] if first else NUM_FEATURES
+    columns = Features({**COLUMNS, "features": Array2D((None, width), "float32")})
     folder = Path(tempfile.mkdtemp(prefix="hf-rlft-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     path = str(folder / "clips.arrow")
-    with ArrowWriter(features=COLUMNS, path=path, writer_batch_size=256, fingerprint=uuid.uuid4().hex) as writer:
-        for row in rows:
+    with ArrowWriter(features=columns, path=path, writer_batch_size=256, fingerprint=uuid.uuid4().hex) as writer:
+        for row in chain(first, rows):
             writer.write(row)
         writer.finalize()
     return Dataset.from_file(path)
 
 
 def iter_features(clips: Dataset) -> Iterator[np.ndarray]:
-    """Yield each clip's features `(T, 263)`, cut to a whole number of codes."""
+    """Yield each clip's features `(T, D)`, cut to a whole number of codes."""
     for row in clips.select_columns("features").with_format("numpy"):
         features = np.array(row["features"], dtype=np.float32)
         yield features[: len(features) // FRAMES_PER_CODE * FRAMES_PER_CODE]

@@ -15,6 +15,13 @@ def turn(vectors: np.ndarray, angles: np.ndarray | float) -> np.ndarray:
     return np.stack([cos * x + sin * z, y, cos * z - sin * x], axis=-1)
 
 
+def body_frame(leftwards: np.ndarray, above: np.ndarray) -> np.ndarray:
+    """Return the matrices `(..., 3, 3)` that take +X to `leftwards`, and +Y as near to `above` as they then can."""
+    x = unit(leftwards)
+    z = unit(np.cross(x, above))
+    return np.stack([x, np.cross(z, x), z], axis=-1)
+
+
 def shortest_arc(source: np.ndarray, target: np.ndarray) -> Rotation:
     """Return the least rotations that take one set of directions to another."""
     source, target = np.broadcast_arrays(unit(source), unit(target))

@@ -1,8 +1,9 @@
-"""Reading a folder in HumanML3D's layout."""
+"""Reading a folder in HumanML3D's layout, which KIT-ML shares."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,14 +11,18 @@ import numpy as np
 from datasets import DatasetDict
 
 from hf_rlft.errors import InputError
-from hf_rlft.motion.data.clips import FRAME_COUNTS, to_dataset
-from hf_rlft.motion.data.skeleton import FPS, NUM_FEATURES
+from hf_rlft.motion.data.arrays import read_array, require_finite
+from hf_rlft.motion.data.clips import to_dataset
+from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
+from hf_rlft.motion.data.mirror import mirror_joints, mirror_words
+from hf_rlft.motion.data.omissions import MOST_SHOWN, Omissions
+from hf_rlft.motion.data.skeleton import FPS, HUMANML3D, SKELETONS, Skeleton, skeleton_of
 from hf_rlft.runs.system import Data
 from hf_rlft.textfiles import read_lines
 
 _LISTS = {"train": ("train.txt",), "validation": ("val.txt", "validation.txt"), "test": ("test.txt",)}
 _LAYOUT = "HumanML3D's layout has train.txt, val.txt, test.txt, new_joint_vecs/ID.npy and texts/ID.txt."
-_MOST_SHOWN = 10
+_FILES_POLLED = 25
 
 
 class Caption(NamedTuple):
@@ -41,76 +46,71 @@ class _Folder:
         return exact if exact.exists() else self._by_lowercase.get(name.lower(), exact)
 
 
-def read_humanml3d(path: Path, skip_invalid: bool = False) -> Data:
+def read_humanml3d(path: Path, skip_invalid: bool = False, mirror: bool = False) -> Data:
     """Read every listed clip. A caption with a time range makes a clip of its own.
 
     Args:
         skip_invalid: Whether to go on without the clips that cannot be read, instead of refusing them all at once.
+        mirror: Whether to add the mirror of each clip whose mirror is not listed.
     """
     root = _Folder(path)
     ids = _read_lists(root)
     vectors, texts = _Folder(root / "new_joint_vecs"), _Folder(root / "texts")
-    invalid: list[str] = []
-    wrong_length: list[str] = []
+    every_id = [clip_id for clip_ids in ids.values() for clip_id in clip_ids]
+    listed = {clip_id.lower() for clip_id in every_id}
+    skeleton = _usual_skeleton([vectors / f"{name}.npy" for name in every_id[:: len(every_id) // _FILES_POLLED + 1]])
+    omissions = Omissions()
 
-    def rows(clip_ids: list[str]) -> Iterator[dict[str, Any]]:
+    def read(clip_id: str) -> list[dict[str, Any]]:
+        file = vectors / f"{clip_id}.npy"
+        features = read_features(file, skeleton)
+        captions = read_captions(texts / f"{clip_id}.txt", skeleton.fps)
+        rows = list(_cut(clip_id, features, captions))
+        if mirror and len(features) and listed.isdisjoint(_mirror_ids(clip_id.lower())):
+            try:
+                features = features_of_every_frame(mirror_joints(features_to_joints(features)))
+            except InputError as error:
+                raise InputError(f"{file}: cannot be mirrored. {error}") from None
+            captions = [Caption(mirror_words(text), mirror_words(tagged), span) for text, tagged, span in captions]
+            rows += _cut(f"M{clip_id}", features, captions)
+        return rows
+
+    def usable_rows(clip_ids: list[str]) -> Iterator[dict[str, Any]]:
         for clip_id in clip_ids:
             try:
-                features, captions = read_features(vectors / f"{clip_id}.npy"), read_captions(texts / f"{clip_id}.txt")
+                yield from (row for row in read(clip_id) if omissions.fits(row["id"], row["features"]))
             except InputError as error:
-                invalid.append(str(error))
-                continue
-            for row in _cut(clip_id, features, captions):
-                if len(row["features"]) in FRAME_COUNTS:
-                    yield row
-                else:
-                    wrong_length.append(f"{row['id']} ({len(row['features'])})")
+                omissions.invalid.append(str(error))
 
-    splits = DatasetDict({split: to_dataset(rows(clip_ids)) for split, clip_ids in ids.items()})
-    if invalid and not skip_invalid:
-        more = [f"and {len(invalid) - _MOST_SHOWN} more"] if len(invalid) > _MOST_SHOWN else []
-        raise InputError(
-            "\n  ".join([f"{len(invalid)} of the clips cannot be used:", *invalid[:_MOST_SHOWN], *more])
-            + "\nFix them, or add `--skip_invalid` to go on without them."
-        )
-    left_out = list(invalid)
-    if wrong_length:
-        lengths = f"{FRAME_COUNTS[0]} to {FRAME_COUNTS[-1]} frames long"
-        left_out.append(f"{len(wrong_length)} not {lengths}, as HumanML3D's protocol asks: {', '.join(wrong_length)}")
+    splits = DatasetDict({split: to_dataset(usable_rows(clip_ids)) for split, clip_ids in ids.items()})
+    if not skip_invalid:
+        omissions.refuse_invalid()
+    left_out = omissions.lines(skeleton)
     for split, clips in splits.items():
         if len(clips) == 0:
-            raise InputError("\n  ".join([f"{path}: no clip of the '{split}' split is left.", *left_out[:_MOST_SHOWN]]))
+            raise InputError("\n  ".join([f"{path}: no clip of the '{split}' split is left.", *left_out[:MOST_SHOWN]]))
     return Data(splits, left_out)
 
 
-def read_features(path: Path) -> np.ndarray:
-    try:
-        with path.open("rb") as file:
-            features = np.lib.format.read_array(file, allow_pickle=False)
-    except FileNotFoundError:
-        raise InputError(f"{path}: the file is missing. Add it, or take its id off the split's list.") from None
-    except (OSError, ValueError, EOFError, MemoryError) as error:
-        raise InputError(f"{path}: not a NumPy array of numbers ({error}). Save it again with `numpy.save`.") from None
-    if features.ndim != 2 or features.dtype.kind not in "fiu":
+def read_features(path: Path, skeleton: Skeleton | None = None) -> np.ndarray:
+    """Read features `(T, D)` of this skeleton, or by default of either."""
+    features = read_array(path, if_missing="Add it, or take its id off the split's list.")
+    if features.ndim != 2:
         raise InputError(
-            f"{path}: found {features.dtype} of shape {features.shape}, but needs numbers of shape "
-            f"(frames, {NUM_FEATURES}). Joint positions must first go through `joints_to_features`."
+            f"{path}: found the shape {features.shape}, but needs (frames, {(skeleton or HUMANML3D).num_features}). "
+            "Joint positions must first go through `joints_to_features`."
         )
-    if features.shape[1] != NUM_FEATURES:
+    if features.shape[1] not in [allowed.num_features for allowed in ([skeleton] if skeleton else SKELETONS)]:
+        expected = f", but this data is read as {skeleton.name}" if skeleton else ""
         raise InputError(
-            f"{path}: found {features.shape[1]} features a frame, but HumanML3D has {NUM_FEATURES}. "
-            "Use clips of that skeleton only."
+            f"{path}: found {features.shape[1]} features a frame{expected}. "
+            "Use clips of one skeleton only: HumanML3D has 263 features and KIT-ML has 251."
         )
-    with np.errstate(over="ignore"):
-        features = features.astype(np.float32)
-    if not np.isfinite(features).all():
-        frame, column = np.argwhere(~np.isfinite(features))[0]
-        found = "NaN" if np.isnan(features[frame, column]) else "infinity"
-        raise InputError(f"{path}: found {found} at frame {frame}, column {column}. Export the clip again.")
+    require_finite(path, features)
     return features
 
 
-def read_captions(path: Path) -> list[Caption]:
+def read_captions(path: Path, fps: float = FPS) -> list[Caption]:
     """Read lines of `caption#lemma/POS ...#start#end`. A line with no `#` is a caption of the whole clip."""
     captions = []
     for number, line in read_lines(path):
@@ -124,12 +124,26 @@ def read_captions(path: Path) -> list[Caption]:
         start, end = (0.0 if math.isnan(time) else time for time in (start, end))
         if not text:
             raise InputError(f"{path}, line {number}: the caption is empty. Write one, or delete the line.")
-        if not (start >= 0 and end >= 0 and math.isfinite(start + end)):
+        if not (start >= 0 and end >= 0 and math.isfinite((start + end) * fps)):
             raise InputError(f"{path}, line {number}: {start} to {end} are not times. Use 0.0#0.0 for the whole clip.")
-        captions.append(Caption(text, tagged, None if start == end == 0 else (int(start * FPS), int(end * FPS))))
+        captions.append(Caption(text, tagged, None if start == end == 0 else (int(start * fps), int(end * fps))))
     if not captions:
         raise InputError(f"{path}: holds no caption. Write one on each line.")
     return captions
+
+
+def _usual_skeleton(files: list[Path]) -> Skeleton:
+    """Go by most files, so that it is the odd one out that gets the blame."""
+    found: Counter[Skeleton] = Counter()
+    for file in files:
+        # A file that cannot be read is reported when its turn comes.
+        with suppress(InputError):
+            found[skeleton_of(read_features(file))] += 1
+    return max(SKELETONS, key=lambda skeleton: found[skeleton])
+
+
+def _mirror_ids(lowercase_id: str) -> list[str]:
+    return [f"m{lowercase_id}", *([lowercase_id[1:]] if lowercase_id.startswith("m") else [])]
 
 
 def _cut(clip_id: str, features: np.ndarray, captions: list[Caption]) -> Iterator[dict[str, Any]]:

@@ -1,9 +1,9 @@
-"""What the toes do on the ground. Joints have shape `(T, 22, 3)`."""
+"""What the toes do on the ground. Joints have shape `(T, J, 3)`, in metres."""
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from hf_rlft.motion.data.skeleton import FPS, TOES
+from hf_rlft.motion.data.skeleton import skeleton_of
 
 CONTACT_HEIGHT = 0.05
 SKATING_SPEED = 0.5
@@ -29,6 +29,7 @@ def contact_speed(joints: np.ndarray) -> float:
 
 def _steps(joints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return whether each toe is low at both ends of each step, and its speed, each of shape `(T − 1, 2)`."""
-    toes = joints[:, TOES]
+    skeleton = skeleton_of(joints)
+    toes = joints[:, skeleton.toes]
     low = toes[..., 1] < CONTACT_HEIGHT
-    return low[1:] & low[:-1], np.linalg.norm(np.diff(toes[..., [0, 2]], axis=0), axis=-1) * FPS
+    return low[1:] & low[:-1], np.linalg.norm(np.diff(toes[..., [0, 2]], axis=0), axis=-1) * skeleton.fps

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_rlft.motion.data.features import CONTACTS
-from hf_rlft.motion.data.skeleton import NUM_FEATURES
+from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, NUM_FEATURES
 
 _PADDING, _UNKNOWN = 0, 1
 _BATCH_SIZE = 256
@@ -101,6 +100,8 @@ class TextMotionEncoder(PreTrainedModel):
 
     config_class = TextMotionEncoderConfig
     main_input_name = "features"
+    # Whether `embed_captions` wants `lemma/POS` words where the data has them.
+    reads_tags = False
     mean: Tensor
     std: Tensor
 
@@ -110,11 +111,12 @@ class TextMotionEncoder(PreTrainedModel):
         self.word_ids = {word: number for number, word in enumerate(config.words or [], start=_UNKNOWN + 1)}
         self.word_embeddings = nn.Embedding(len(self.word_ids) + 2, width, padding_idx=_PADDING)
         # Like the published evaluator, it does not see the contact columns.
+        self.seen_columns = (KIT if config.num_features == KIT.num_features else HUMANML3D).contacts.start
         if config.architecture == "recurrent":
-            self.motion: nn.Module = _Recurrent(CONTACTS.start, width, size, stride=4)
+            self.motion: nn.Module = _Recurrent(self.seen_columns, width, size, stride=4)
             self.text: nn.Module = _Recurrent(width, width, size, stride=1)
         else:
-            self.motion, self.text = _Convolutions(CONTACTS.start, width, size), _BagOfWords(width, size)
+            self.motion, self.text = _Convolutions(self.seen_columns, width, size), _BagOfWords(width, size)
         self.register_buffer("mean", torch.zeros(config.num_features))
         self.register_buffer("std", torch.ones(config.num_features))
         self.post_init()
@@ -142,7 +144,7 @@ class TextMotionEncoder(PreTrainedModel):
         return self._in_batches(captions, self._pad_captions, self._text)
 
     def embed_motions(self, clips: Sequence[np.ndarray]) -> np.ndarray:
-        """Embed features `(T, 263)`, not normalised, of 4 frames or more."""
+        """Embed features `(T, D)`, not normalised, of 4 frames or more."""
         return self._in_batches(clips, self._pad_clips, self._motion)
 
     def _text(self, word_ids: Tensor) -> Tensor:
@@ -150,7 +152,7 @@ class TextMotionEncoder(PreTrainedModel):
         return nn.functional.normalize(embeddings, dim=-1)
 
     def _motion(self, features: Tensor, lengths: Tensor) -> Tensor:
-        states = ((features - self.mean) / self.std)[..., : CONTACTS.start]
+        states = ((features - self.mean) / self.std)[..., : self.seen_columns]
         if self.training and self.config.feature_noise:
             # One offset for the whole clip, so that a take is not known by its exact pose.
             states = states + self.config.feature_noise * torch.randn_like(states[:, :1])

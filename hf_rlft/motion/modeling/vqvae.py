@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_rlft.motion.data.features import POSITIONS
-from hf_rlft.motion.data.skeleton import NUM_FEATURES
+from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, NUM_FEATURES
 from hf_rlft.motion.modeling.quantizer import EMAQuantizer
 
 _BATCH_SIZE = 128
@@ -85,16 +84,17 @@ class MotionVQVAE(PreTrainedModel):
         """Keep torch's own initialisation: transformers' is made for other models."""
 
     def forward(self, features: Tensor, return_loss: bool = True) -> dict[str, Tensor]:
-        """Return the loss on windows of shape `(B, T, 263)`, with `T` a multiple of 4."""
+        """Return the loss on windows of shape `(B, T, D)`, with `T` a multiple of 4."""
         target = self.normalize(features)
         latents = self.encoder(target.mT).mT
         quantized = self.quantizer(latents)
         # Straight through: the decoder's gradient goes to the encoder as if there were no codes.
         rebuilt = self.decoder((latents + (quantized - latents).detach()).mT).mT
+        positions = (KIT if self.config.num_features == KIT.num_features else HUMANML3D).positions
         loss = (
             nn.functional.smooth_l1_loss(rebuilt, target)
             + self.config.position_weight
-            * nn.functional.smooth_l1_loss(rebuilt[..., POSITIONS], target[..., POSITIONS])
+            * nn.functional.smooth_l1_loss(rebuilt[..., positions], target[..., positions])
             + self.config.commitment_weight * nn.functional.mse_loss(latents, quantized)
         )
         return {"loss": loss}
@@ -103,7 +103,7 @@ class MotionVQVAE(PreTrainedModel):
         return (features - self.mean) / self.std
 
     def encode(self, clips: Sequence[np.ndarray]) -> list[list[int]]:
-        """Return the codes of clips `(T, 263)`. Frames past a multiple of 4 are left out."""
+        """Return the codes of clips `(T, D)`. Frames past a multiple of 4 are left out."""
 
         def encode_batch(features: Tensor) -> list[list[int]]:
             return self.quantizer.nearest(self.encoder(self.normalize(features.float()).mT).mT).tolist()
@@ -111,7 +111,7 @@ class MotionVQVAE(PreTrainedModel):
         return self._by_length([clip[: len(clip) // 4 * 4] for clip in clips], encode_batch)
 
     def decode(self, codes: Sequence[Sequence[int]]) -> list[np.ndarray]:
-        """Return the features `(4 × codes, 263)` of each sequence of codes."""
+        """Return the features `(4 × codes, D)` of each sequence of codes."""
 
         def decode_batch(indices: Tensor) -> np.ndarray:
             return (self.decoder(self.quantizer.codebook[indices].mT).mT * self.std + self.mean).cpu().numpy()

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from hf_rlft.motion.data import skeleton
 from hf_rlft.motion.data.geometry import turn
+from hf_rlft.motion.data.skeleton import skeleton_of
 
 _LEFT, _RIGHT, _MIDDLE = "#1f77d0", "#e8590c", "#343a40"
 _COLORS = (_RIGHT, _LEFT, _MIDDLE, _RIGHT, _LEFT)
@@ -20,11 +20,12 @@ _OVERSAMPLING = 2
 
 
 def render_gif(joints: np.ndarray, title: str = "", size: int = 360) -> bytes:
-    """Draw joints `(T, 22, 3)` on a tiled floor, with the left limbs blue and the right ones orange."""
+    """Draw joints `(T, J, 3)`, in metres, on a tiled floor, with the left limbs blue and the right ones orange."""
     frames = [_draw(joints, frame, title, size * _OVERSAMPLING).reduce(_OVERSAMPLING) for frame in range(len(joints))]
     palette = frames[len(frames) // 2].quantize(32)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
-    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=1000 // skeleton.FPS, loop=0)
+    duration = round(1000 / skeleton_of(joints).fps)
+    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
     return file.getvalue()
 
 
@@ -45,15 +46,15 @@ def _draw(joints: np.ndarray, frame: int, title: str, size: int) -> Image.Image:
             pen.line(project(nearest_corner + line), "#d5dade", thin)
     pen.line(project(joints[: frame + 1, 0] * [1, 0, 1]), "#74b816", 2 * thin)
 
-    pose = joints[frame]
+    pose, skeleton = joints[frame], skeleton_of(joints)
     limbs = [
-        (pose[[a, b]], color) for chain, color in zip(skeleton.CHAINS, _COLORS, strict=True) for a, b in pairwise(chain)
+        (pose[[a, b]], color) for chain, color in zip(skeleton.chains, _COLORS, strict=True) for a, b in pairwise(chain)
     ]
     for ends, color in sorted(limbs, key=lambda limb: turn(limb[0], _AZIMUTH)[:, 2].sum()):
         pen.line(project(ends), color, size // 60)
         for point in project(ends):
             pen.circle(point, size / 120, color)
-    pen.circle(project(pose[[skeleton.SPINE[-1]]] + [0, 0.04, 0])[0], size / 30, _MIDDLE)
+    pen.circle(project(pose[[skeleton.joint("Head")]] + [0, 0.04, 0])[0], size / 30, _MIDDLE)
     caption = "\n".join(textwrap.wrap(title, 44, max_lines=2))
     pen.multiline_text((size / 40, size / 60), caption, _MIDDLE, ImageFont.load_default(size / 24))
     return image

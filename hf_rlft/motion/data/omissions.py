@@ -1,0 +1,36 @@
+"""Keeping account of what a reader cannot use, so that nothing is dropped unsaid."""
+
+from typing import Any
+
+from hf_rlft.errors import InputError
+from hf_rlft.motion.data.skeleton import Skeleton, skeleton_of
+
+MOST_SHOWN = 10
+
+
+class Omissions:
+    def __init__(self) -> None:
+        self.invalid: list[str] = []
+        self._wrong_length: list[str] = []
+
+    def fits(self, name: str, motion: Any) -> bool:
+        """Return whether features or joints have a length that their skeleton's protocol keeps, and note it if not."""
+        if not (fits := len(motion) in skeleton_of(motion).frame_counts):
+            self._wrong_length.append(f"{name} ({len(motion)})")
+        return fits
+
+    def refuse_invalid(self) -> None:
+        if self.invalid:
+            more = [f"and {len(self.invalid) - MOST_SHOWN} more"] if len(self.invalid) > MOST_SHOWN else []
+            raise InputError(
+                "\n  ".join([f"{len(self.invalid)} of the clips cannot be used:", *self.invalid[:MOST_SHOWN], *more])
+                + "\nFix them, or add `--skip_invalid` to go on without them."
+            )
+
+    def lines(self, skeleton: Skeleton, advice: str = "") -> list[str]:
+        if not self._wrong_length:
+            return list(self.invalid)
+        lengths = f"{skeleton.frame_counts[0]} to {skeleton.frame_counts[-1]} frames long"
+        names = ", ".join(self._wrong_length)
+        reason = f"not {lengths}, as {skeleton.name}'s protocol asks"
+        return [*self.invalid, f"{len(self._wrong_length)} {reason}: {names}{advice}"]

@@ -107,10 +107,9 @@ def _find_header(rows: list[_Row], columns: Collection[str]) -> int:
     if max(known):
         # One known name could be a title such as "Captions".
         return next(number for number, count in enumerate(known) if count >= min(2, max(known)))
-    width = Counter(map(len, reversed(sample))).most_common(1)[0][0]
     filled = [sum(map(bool, cells)) for cells in sample]
     usual = Counter(reversed(filled)).most_common(1)[0][0]
-    return next((n for n, cells in enumerate(sample) if len(cells) >= width and 2 * filled[n] > usual), 0)
+    return next(number for number, count in enumerate(filled) if 2 * count > usual)
 
 
 def _known(cells: list[str], columns: Collection[str]) -> int:

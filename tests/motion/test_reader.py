@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from hf_rlft.errors import InputError
+from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.data.humanml3d import read_humanml3d
+from hf_rlft.motion.data.mirror import mirror_words
 from hf_rlft.runs.data import fingerprint
 from tests.motion.clips import splits, write_folder
 
@@ -105,3 +107,44 @@ def test_the_real_folder_reads_whole(real_data):
     data = read_humanml3d(real_data("motion"))
 
     assert (data.splits.num_rows, data.left_out) == ({"train": 831, "validation": 144, "test": 256}, [])
+
+
+def test_a_mirror_swaps_sides_in_the_motion_the_captions_and_the_tags(folder):
+    (folder / "texts/test-7.txt").write_text("Left hand#left/ADJ hand/NOUN#0#0\nturns clockwise#t#0.1#2.2\n")
+
+    clips = {row["id"]: row for row in read_humanml3d(folder, mirror=True).splits["test"]}
+
+    joints, mirrored = (features_to_joints(clips[name]["features"]) for name in ("test-7", "Mtest-7"))
+    # The standard skeleton is not quite symmetric.
+    assert np.abs(mirrored[:, [21, 20]] * [-1, 1, 1] - joints[:, [20, 21]]).max() < 0.05
+    assert mirrored[:, 21, 1].max() > 1.5 > mirrored[:, 20, 1].max()
+    assert (clips["Mtest-7"]["captions"], clips["Mtest-7"]["tagged_captions"]) == (
+        ["Right hand"],
+        ["right/ADJ hand/NOUN"],
+    )
+    assert clips["Mtest-7:2-44"]["captions"] == ["turns counterclockwise"]
+    assert clips["Mtest-7:2-44"]["features"] == clips["Mtest-7"]["features"][2:44]
+
+
+def test_a_listed_mirror_is_read_as_it_is_and_not_made_again(folder):
+    np.save(folder / "new_joint_vecs/Mtest-0.npy", np.ones((50, 263)))
+    (folder / "texts/Mtest-0.txt").write_text("its own caption")
+    (folder / "test.txt").write_text("test-0\nMtest-0\ntest-1\n")
+
+    clips = read_humanml3d(folder, mirror=True).splits["test"]
+
+    assert list(clips["id"]) == ["test-0", "Mtest-0", "test-1", "Mtest-1"]
+    assert (clips[1]["captions"], clips[1]["features"][0][0]) == (["its own caption"], 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "mirrored"),
+    [
+        ("LEFT, then right-hand leftwards", "RIGHT, then left-hand rightwards"),
+        ("upright, bright leftover", "upright, bright leftover"),
+        ("Clockwise, anti-clockwise, counter clockwise", "Counterclockwise, clockwise, clockwise"),
+        ("counter/NOUN clockwise/ADV clockwise/ADV", "clockwise/ADV counterclockwise/ADV"),
+    ],
+)
+def test_only_whole_sided_words_are_mirrored(text, mirrored):
+    assert mirror_words(text) == mirrored

@@ -1,0 +1,167 @@
+"""Reading a BVH file into joint positions.
+
+pybvh refuses files with position channels below the root, which are common, so this is a reader of our own.
+"""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial.transform import Rotation
+
+from hf_rlft.errors import InputError
+from hf_rlft.motion.data.capture import END_SITE, Capture
+from hf_rlft.textfiles import read_text
+
+MAX_BYTES = 256 * 2**20
+MAX_JOINTS = 1000
+MAX_DEPTH = 100
+MAX_POSITIONS = 20_000_000
+MAX_VALUE = 1e9
+
+_CHANNEL = re.compile(r"[xyz](position|rotation|scale)")
+_MOTION = re.compile(r"^[ \t]*MOTION[ \t]*$", re.IGNORECASE | re.MULTILINE)
+_TIMING = re.compile(r"\s*Frames\s*:?\s*(\d{1,12})\s+Frame\s*Time\s*:?\s*(\S+)", re.IGNORECASE)
+# A joint's name runs to the end of its line, since 3ds Max puts spaces in it.
+_TOKEN = re.compile(r"(?:ROOT|JOINT|End\s?Site)(?![^\s{])[^{}]*|[{}]|[^\s{}]+", re.IGNORECASE)
+
+
+@dataclass
+class _Joint:
+    name: str
+    parent: int
+    offset: list[float] | None = None
+    channels: list[str] = field(default_factory=list)
+
+
+class _Tokens:
+    def __init__(self, path: Path, text: str) -> None:
+        lines = enumerate(text.split("\n"), start=1)
+        self._tokens = ((number, match[0].strip()) for number, line in lines for match in _TOKEN.finditer(line))
+        self._path, self._line = path, 1
+
+    def take(self) -> str:
+        """Return the next token, or an empty one at the end."""
+        self._line, token = next(self._tokens, (self._line, ""))
+        return token
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self._path}, line {self._line}: {problem}. Export the file again as BVH.")
+
+
+def read_bvh(path: Path) -> Capture:
+    """Read every joint and end site. A joint's position channels replace its `OFFSET`."""
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path}: is larger than {MAX_BYTES // 2**20} MiB. Export the take in parts.")
+    text = read_text(path)
+    if not text.lstrip()[:9].upper().startswith(("HIERARCHY", "ROOT")) or not (motion := _MOTION.search(text)):
+        raise InputError(f"{path}: not a whole BVH file, which has HIERARCHY and then MOTION. Export it again as BVH.")
+    joints = _read_hierarchy(_Tokens(path, text[: motion.start()]))
+
+    timing = _TIMING.match(text, motion.end())
+    if not timing or not 1e-4 <= (frame_time := _number(timing[2])) <= 1000:
+        line = text.count("\n", 0, motion.end()) + 1
+        raise InputError(f"{path}, line {line}: MOTION needs `Frames: N`, then `Frame Time: SECONDS` above 0.")
+    if int(timing[1]) * len(joints) > MAX_POSITIONS:
+        raise InputError(f"{path}: frames × joints is more than {MAX_POSITIONS:,}. Export the take in parts.")
+    first_line = text.count("\n", 0, timing.end()) + 1
+    values = _read_frames(path, text[timing.end() :], first_line, sum(len(joint.channels) for joint in joints))
+    if len(values) != int(timing[1]):
+        raise InputError(
+            f"{path}: says `Frames: {timing[1]}`, but holds {len(values)}. "
+            "Export it again if it was cut short, or else correct that line."
+        )
+
+    parents = [joint.parent for joint in joints]
+    zero_pose = np.array([joint.offset for joint in joints], dtype=float)
+    for index, parent in enumerate(parents):
+        zero_pose[index] += zero_pose[parent] if parent >= 0 else 0
+    return Capture(path, [joint.name for joint in joints], parents, _play(joints, values), zero_pose, 1 / frame_time)
+
+
+def _read_hierarchy(tokens: _Tokens) -> list[_Joint]:
+    joints: list[_Joint] = []
+    open_joints: list[int] = []
+    while token := tokens.take():
+        keyword, *name = token.split(maxsplit=1)
+        keyword = keyword.upper()
+        if keyword == "HIERARCHY" and not joints:
+            continue
+        if keyword == "ROOT" or (open_joints and keyword in ("JOINT", "END", "ENDSITE")):
+            if len(joints) >= MAX_JOINTS or len(open_joints) >= MAX_DEPTH:
+                raise tokens.error(f"a skeleton may have {MAX_JOINTS} joints, nested {MAX_DEPTH} deep")
+            parent = open_joints[-1] if open_joints else -1
+            open_joints.append(len(joints))
+            joints.append(_Joint(joints[parent].name + END_SITE if keyword[0] == "E" else "".join(name), parent))
+            if tokens.take() != "{":
+                raise tokens.error("a `{` is missing")
+        elif open_joints and keyword == "OFFSET":
+            joints[open_joints[-1]].offset = offset = [_number(tokens.take()) for _ in range(3)]
+            if not all(abs(value) <= MAX_VALUE for value in offset):
+                raise tokens.error("OFFSET needs three numbers")
+        elif open_joints and open_joints[-1] == len(joints) - 1 and keyword == "CHANNELS":
+            if not re.fullmatch(r"[0-9]", count := tokens.take()):
+                raise tokens.error("CHANNELS needs their number, from 0 to 9")
+            joints[-1].channels = [tokens.take().lower() for _ in range(int(count))]
+            if not all(map(_CHANNEL.fullmatch, joints[-1].channels)):
+                raise tokens.error(f"CHANNELS needs {count} names such as Xposition or Zrotation")
+        elif open_joints and keyword == "}":
+            if (joint := joints[open_joints.pop()]).offset is None:
+                raise tokens.error(f"'{joint.name}' has no OFFSET")
+        else:
+            raise tokens.error(f"'{token[:40]}' does not belong here")
+    if open_joints or not joints:
+        raise tokens.error("a `}` is missing" if joints else "there is no ROOT")
+    return joints
+
+
+def _read_frames(path: Path, text: str, first_line: int, width: int) -> np.ndarray:
+    frames = []
+    # Some exporters write the decimal comma of their machine's language.
+    for number, line in enumerate(text.replace(",", ".").split("\n"), start=first_line):
+        if not (words := line.split()):
+            continue
+        if len(words) != width:
+            raise InputError(f"{path}, line {number}: has {len(words)} values for {width} channels. Export it again.")
+        try:
+            frame = np.array(words, dtype=float)
+        except ValueError:
+            frame = np.array([_number(word) for word in words])
+        if not (usable := np.abs(frame) <= MAX_VALUE).all():
+            word = words[usable.argmin()][:40]
+            raise InputError(f"{path}, line {number}: '{word}' is not a position or an angle. Export it again.")
+        frames.append(frame)
+    if not frames:
+        raise InputError(f"{path}: holds no frame. Export it again with its animation.")
+    return np.stack(frames)
+
+
+def _play(joints: list[_Joint], values: np.ndarray) -> np.ndarray:
+    positions = np.zeros((len(values), len(joints), 3))
+    columns = iter(values.T)
+    # The world rotations of the joint's ancestors only, so that a long take fits in memory.
+    lineage: list[tuple[int, np.ndarray]] = [(-1, np.eye(3)[None])]
+    for index, joint in enumerate(joints):
+        while lineage[-1][0] != joint.parent:
+            lineage.pop()
+        above = rotation = lineage[-1][1]
+        offset = np.tile(np.array(joint.offset), (len(values), 1))
+        for channel in joint.channels:
+            axis, column = "xyz".index(channel[0]), next(columns)
+            if channel.endswith("position"):
+                offset[:, axis] = column
+            elif channel.endswith("rotation"):
+                rotation = rotation @ Rotation.from_rotvec(column[:, None] * np.eye(3)[axis], degrees=True).as_matrix()
+        positions[:, index] = (above @ offset[..., None])[..., 0]
+        positions[:, index] += positions[:, joint.parent] if joint.parent >= 0 else 0
+        lineage.append((index, rotation))
+    return positions
+
+
+def _number(word: str) -> float:
+    try:
+        return float(word.replace(",", "."))
+    except ValueError:
+        return math.nan

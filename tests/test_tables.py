@@ -1,0 +1,75 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hf_rlft.errors import InputError
+from hf_rlft.tables import read_table
+
+ROWS = [{"file": "a", "caption_text": "walks, then; stops"}, {"file": "b", "caption_text": "é"}]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, encoding="utf-8", **options):
+        (tmp_path / "table.csv").write_bytes(text.encode(encoding))
+        return read_table(tmp_path / "table.csv", **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "lines"),
+    [
+        ('file,caption_text\na,"walks, then; stops"\nb,é', "utf-8", [2, 3]),
+        ('File; Caption Text\r\n\r\na; "walks, then; stops"\r\n;\r\nb;é;\r\n', "utf-8-sig", [3, 5]),
+        ("FILE\tCAPTION-TEXT\na\twalks, then; stops\nb\té\n", "utf-16", [2, 3]),
+        ("My takes\n\nfile|caption_text\na|walks, then; stops\nb|é\n", "utf-8", [4, 5]),
+        ('My takes,\n,\nfile,caption_text\na,"walks, then; stops"\nfile,caption_text\nb,é\n', "utf-8", [4, 6]),
+        ('sep=;\nfile;caption_text\na;"walks, then; stops"\nb;é\n', "utf-8", [3, 4]),
+    ],
+)
+def test_a_table_reads_alike_however_it_was_saved(read, text, encoding, lines):
+    assert read(text, encoding) == list(zip(lines, ROWS, strict=True))
+
+
+def test_known_names_tell_the_header_from_a_title_as_wide(read):
+    assert read("Takes, March\nfile,text\na,b\n", columns=("file", "text")) == [(3, {"file": "a", "text": "b"})]
+
+
+def test_cells_may_be_long_span_lines_or_be_missing(read):
+    long = "x" * 200_000
+
+    assert read(f'a,b\n"1\n2",{long}\n3\n') == [(2, {"a": "1\n2", "b": long}), (4, {"a": "3", "b": ""})]
+
+
+def test_a_quote_in_unquoted_tsv_is_text(read):
+    assert read('a\tb\n1\t"hi" he waves\n') == [(2, {"a": "1", "b": '"hi" he waves'})]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b\n1,2\n3,4\n5,walks, stops\n", "line 4: has 3 cells"),
+        ("a,b\n5,walks, stops\n6,runs, stops\n", "line 2: has 3 cells"),
+        ('a,b\n1,2\n3,"open\n5,6\n', "line 3: a cell's quotes"),
+        ("a,A\n1,2\n", "two columns are called 'a'"),
+        ("\n\n", "empty"),
+    ],
+)
+def test_a_broken_table_names_its_line(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)
+
+
+CELLS = st.text('ab ,;|\t"\n', max_size=6).map(lambda text: f"x{text}y")
+
+
+@given(st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=4), st.sampled_from(",;\t|"))
+def test_what_csv_writes_reads_back(tmp_path_factory, rows, separator):
+    csv.writer(text := io.StringIO(), delimiter=separator).writerows([("one", "two"), *rows])
+    (path := tmp_path_factory.mktemp("table") / "table.csv").write_bytes(text.getvalue().encode())
+
+    assert [(row["one"], row["two"]) for _, row in read_table(path)] == rows

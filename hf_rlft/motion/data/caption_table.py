@@ -8,8 +8,8 @@ from hf_rlft.errors import InputError
 from hf_rlft.tables import read_table
 
 # The names that each column goes by, the likeliest first.
-_FILE = ("file", "filename", "file_name", "bvh", "bvh_file", "file_path", "filepath", "path", "clip", "motion", "take")
-_FILE += ("name", "id")
+_FILE = ["file", "filename", "file_name", "bvh", "bvh_file", "file_path", "filepath", "path", "clip", "motion", "take"]
+_FILE += ["name", "id"]
 _CAPTION = ("caption", "captions", "text", "description", "sentence", "prompt", "annotation", "label")
 _UNITS = ("", "_s", "_sec", "_secs", "_seconds", "_time", "_time_s")
 _START = (*(f"start{unit}" for unit in _UNITS), "begin", "from")

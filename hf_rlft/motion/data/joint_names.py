@@ -1,5 +1,6 @@
 """Finding a body's joints among a rig's, by their names and by a user's map."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import yaml
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.motion.data.capture import END_SITE, Capture
 from hf_rlft.textfiles import read_text
+
+logger = logging.getLogger(__name__)
 
 SIDES = ("Left", "Right")
 # From the tip inwards, with the likeliest name first. A joint is sought among the ancestors of the one before it,
@@ -61,7 +64,9 @@ def read_joint_map(source: dict[str, str] | str | None) -> dict[str, str]:
             raise InputError(
                 f"{where}: '{key}' is not one of our joints, which go on the left. {suggest(key, REQUIRED + OPTIONAL)}"
             )
-        joint_map[own] = name
+        joint_map[own] = name.strip()
+    if unused := [own for own in joint_map if own in _TORSO]:
+        logger.warning("%s: %s need no entry, as the torso is placed by the body's shape.", where, ", ".join(unused))
     return joint_map
 
 
@@ -98,8 +103,8 @@ def find_joints(capture: Capture, joint_map: dict[str, str]) -> dict[str, int]:
             seek(f"{side}Toe", _spellings(side, _TOE_NAMES), [j for j in endings if foot in capture.ancestors(j)])
 
     if missing := [own for own in REQUIRED if own not in found]:
-        names = [capture.names[joint] for joint in endings]
-        shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + (", ..." if len(names) > _MOST_NAMES_SHOWN else "")
+        theirs = [capture.names[joint] for joint in endings]
+        shown = ", ".join(theirs[:_MOST_NAMES_SHOWN]) + (", ..." if len(theirs) > _MOST_NAMES_SHOWN else "")
         raise InputError(
             f"{capture.path}: cannot tell which joints are {', '.join(missing)}. "
             "Write this in a YAML file, and name it as `joint_map`:\n"

@@ -21,9 +21,15 @@ class Omissions:
 
     def refuse_invalid(self) -> None:
         if self.invalid:
+            # Files of one rig share the long advice that follows a message's first line.
+            shown, advised = [], set()
+            for message in self.invalid[:MOST_SHOWN]:
+                first_line, _, advice = message.partition("\n")
+                shown.append(first_line.partition(". ")[0] if advice and advice in advised else message)
+                advised.add(advice)
             more = [f"and {len(self.invalid) - MOST_SHOWN} more"] if len(self.invalid) > MOST_SHOWN else []
             raise InputError(
-                "\n  ".join([f"{len(self.invalid)} of the clips cannot be used:", *self.invalid[:MOST_SHOWN], *more])
+                "\n  ".join([f"{len(self.invalid)} of the clips cannot be used:", *shown, *more])
                 + "\nFix them, or add `--skip_invalid` to go on without them."
             )
 

@@ -8,7 +8,7 @@ from hf_rlft.errors import InputError
 from hf_rlft.motion.data.capture import Capture
 from hf_rlft.motion.data.geometry import body_frame, unit
 from hf_rlft.motion.data.joint_names import SIDES
-from hf_rlft.motion.data.skeleton import Skeleton, chain_bones
+from hf_rlft.motion.data.skeleton import Skeleton, bones, chain_bones
 
 _LIMB_BONES = (("UpLeg", "Leg"), ("Leg", "Foot"), ("Arm", "ForeArm"), ("ForeArm", "Hand"))
 # As a share of the leg. Rigs have helper joints that lie on their parents, and so point nowhere.
@@ -37,8 +37,10 @@ def retarget(capture: Capture, found: dict[str, int], skeleton: Skeleton) -> np.
     leg = leg_length(capture, found)
     scale = skeleton.bone_lengths[skeleton.leg].sum() / leg
     if (own := _own_joints(capture, skeleton)) is not None:
-        # KIT-ML's joints keep their size, so only their unit may change.
-        return own * (scale if skeleton.has_standard_lengths else 10 ** np.round(np.log10(scale)))
+        if not skeleton.has_standard_lengths:
+            return own * 10 ** np.round(np.log10(scale))
+        # Here, as `joints_to_features` would scale the path by the first frame's leg, and a generated one wobbles.
+        return chain_bones(own[:, 0] * scale, unit(bones(own)) * skeleton.bone_lengths[:, None])
 
     at = {name: capture.positions[:, joint] for name, joint in found.items()}
     directions = np.zeros((len(capture.positions), skeleton.num_joints, 3))

@@ -1,0 +1,1 @@
+"""From images to embedded patches, and from those to areas and tasks."""

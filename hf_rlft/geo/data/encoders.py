@@ -1,0 +1,152 @@
+"""Frozen Hub models: one that embeds patches, and a dual encoder for goals that are photos or text."""
+
+from typing import Any
+
+import torch
+import transformers
+from accelerate import PartialState
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional
+from transformers import AutoConfig, AutoModel, AutoTokenizer, ImageProcessingMixin
+
+from hf_rlft.errors import InputError
+from hf_rlft.geo.data.config import EmbeddingConfig
+
+_PIXELS_IN_A_BATCH = 2**20
+
+
+def four_sides(maps: Tensor, depth: int, bins: int) -> Tensor:
+    """Return the borders of maps `(B, channels, H, W)`, as `(B, 4, depth, channels, bins)`.
+
+    Sides come in the order of the actions, and lines from the outside in. Each runs rightwards or downwards, so that
+    opposite sides line up.
+    """
+    turned = maps.mT
+    sides = [maps[:, :, :depth], turned[:, :, -depth:].flip(2), maps[:, :, -depth:].flip(2), turned[:, :, :depth]]
+    return (
+        functional.adaptive_avg_pool2d(torch.cat(sides, dim=2).float(), (4 * depth, bins))
+        .transpose(1, 2)
+        .unflatten(1, (4, depth))
+    )
+
+
+def _load(name: str, key: str) -> tuple[Any, bool]:
+    """Return a model, and whether its pooling layer was trained."""
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        # AutoModel would leave out the projection that aligns a lone CLIP tower with its text model.
+        towers = [kind for kind in config.architectures or [] if kind.endswith("WithProjection")]
+        kind = getattr(transformers, towers[0], AutoModel) if towers else AutoModel
+        model, report = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    except (ImportError, OSError, ValueError) as error:
+        raise InputError(f"{key}: '{name}' cannot be loaded: {str(error).strip().splitlines()[0]}") from None
+    if model.main_input_name != "pixel_values" and not hasattr(model, "vision_model"):
+        raise InputError(f"{key}: '{name}' takes no images. Name a vision model, such as microsoft/resnet-18.")
+    # What a checkpoint lacks is random, and would differ at the next loading.
+    if missing := [weight for weight in report["missing_keys"] if "pooler" not in weight]:
+        raise InputError(f"{key}: '{name}' has no weights for '{min(missing)}'. Name a whole model.")
+    return model.eval().to(PartialState().device), not report["missing_keys"]
+
+
+class PatchEncoder:
+    """Patches are resized whole, since the crop of an image processor would cut their edges off."""
+
+    def __init__(self, config: EmbeddingConfig, key: str = "encoder") -> None:
+        self.config, self.name, self.key = config, str(config.encoder), key
+        self.model, self._has_pooler = _load(self.name, key)
+        self._tower = getattr(self.model, "vision_model", self.model)
+        named = getattr(self._tower.config, "image_size", None)
+        self.input_size = config.encoder_input_size or (named if isinstance(named, int) else config.patch_size)
+        self.mean, self.std = self._statistics()
+
+    def _statistics(self) -> tuple[list[float], list[float]]:
+        if self.config.image_mean and self.config.image_std:
+            return self.config.image_mean, self.config.image_std
+        try:
+            processor = ImageProcessingMixin.get_image_processor_dict(self.name)[0]
+            return self.config.image_mean or processor["image_mean"], self.config.image_std or processor["image_std"]
+        except (KeyError, OSError):
+            fix = "Set `image_mean` and `image_std`" if self.key == "encoder" else "Save its image processor with it"
+            raise InputError(f"{self.key}: '{self.name}' does not say how to normalise images. {fix}.") from None
+
+    @torch.no_grad()
+    def __call__(self, patches: Tensor) -> Tensor:
+        """Take 8-bit pixels `(B, 3, side, side)`, and return `(B, features)`."""
+        batches = patches.split(max(1, _PIXELS_IN_A_BATCH // self.input_size**2))
+        return torch.cat([self._embed(batch.to(self.model.device)).flatten(1).cpu() for batch in batches])
+
+    def _embed(self, patches: Tensor) -> Tensor:
+        pixels = functional.interpolate(patches / 255, self.input_size, mode="bicubic", antialias=True)
+        pixels = (pixels - pixels.new_tensor(self.mean)[:, None, None]) / pixels.new_tensor(self.std)[:, None, None]
+        try:
+            if self.config.encoder_features == "pooled":
+                return self._pooled(pixels)
+            states = self._tower(pixel_values=pixels, output_hidden_states=True).hidden_states
+        except ValueError as error:
+            raise InputError(
+                f"{self.key}: '{self.name}' refuses the patches ({error}) Check `encoder_input_size`."
+            ) from None
+        layer, bins = self.config.encoder_layer, self.config.encoder_bins
+        if not -len(states) <= layer < len(states):
+            raise InputError(f"encoder_layer: '{self.name}' has hidden states 0 to {len(states) - 1}, but not {layer}.")
+        maps = _as_maps(states[layer])
+        if self.config.encoder_features == "grid":
+            return functional.adaptive_avg_pool2d(maps, bins)
+        return four_sides(maps, 1, bins)
+
+    def _pooled(self, pixels: Tensor) -> Tensor:
+        # A dual encoder's space is one of directions.
+        if hasattr(self.model, "get_image_features"):
+            return functional.normalize(self.model.get_image_features(pixel_values=pixels).pooler_output)
+        output = self.model(pixel_values=pixels)
+        if "image_embeds" in output:
+            return functional.normalize(output.image_embeds)
+        if self._has_pooler and "pooler_output" in output:
+            return output.pooler_output
+        return _as_maps(output.last_hidden_state).mean(dim=(2, 3))
+
+
+def _as_maps(states: Tensor) -> Tensor:
+    """Lay a vision transformer's tokens out as `(B, channels, H, W)`, without the class and register tokens."""
+    if states.ndim == 4:
+        return states
+    side = int(states.size(1) ** 0.5)
+    return states[:, -(side**2) :].mT.unflatten(2, (side, side))
+
+
+class GoalEncoder:
+    """Embeds photos and text into the space of the patches, which has `size` dimensions."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._images = PatchEncoder(EmbeddingConfig(encoder=name, encoder_features="pooled"), key="goal_encoder")
+        self.name, self.size, self.model = name, size, self._images.model
+        if not hasattr(self.model, "get_text_features"):
+            raise InputError(f"goal_encoder: '{name}' does not embed text. Name a dual encoder, such as a CLIP model.")
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(name)
+        except (OSError, ValueError) as error:
+            raise InputError(f"goal_encoder: '{name}' has no tokenizer: {str(error).splitlines()[0]}") from None
+
+    def photo(self, image: Image.Image) -> Tensor:
+        square = ImageOps.fit(image, (self._images.input_size,) * 2)
+        pixels = torch.frombuffer(bytearray(square.tobytes()), dtype=torch.uint8).view(1, *square.size, 3)
+        return self._checked(self._images(pixels.permute(0, 3, 1, 2))[0])
+
+    @torch.no_grad()
+    def text(self, text: str) -> Tensor:
+        longest = self.model.config.text_config.max_position_embeddings
+        # SigLIP reads its answer off the last position, so was trained with this padding. CLIP ignores it.
+        tokens = self._tokenizer(text, padding="max_length", max_length=longest, return_tensors="pt")
+        if (length := tokens["input_ids"].size(1)) > longest:
+            raise InputError(f"The text '{text[:40]}…' has {length} tokens, but '{self.name}' reads {longest}. Cut it.")
+        output = self.model.get_text_features(**tokens.to(self.model.device))
+        return self._checked(functional.normalize(output.pooler_output)[0].cpu())
+
+    def _checked(self, features: Tensor) -> Tensor:
+        if len(features) != self.size:
+            raise InputError(
+                f"goal_encoder: '{self.name}' gives {len(features)} features, but a patch has {self.size}. "
+                "Name the dual encoder that `encoder` is aligned with."
+            )
+        return features

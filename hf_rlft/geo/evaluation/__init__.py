@@ -1,0 +1,1 @@
+"""Fixed tasks, baselines, and the rows of the results."""

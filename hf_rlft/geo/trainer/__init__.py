@@ -1,0 +1,1 @@
+"""Pretraining on random walks, and PPO."""

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from hf_rlft.tokens.grammar import Grammar
     from hf_rlft.trainers.grpo import GRPOTrainer
     from hf_rlft.trainers.grpo_config import GRPOConfig
+    from hf_rlft.trainers.ppo import PPOTrainer
+    from hf_rlft.trainers.ppo_config import PPOConfig
     from hf_rlft.trainers.sft import WeightedSFTTrainer
     from hf_rlft.trainers.sft_config import WeightedSFTConfig
 
@@ -19,6 +21,8 @@ __all__ = [
     "GRPOConfig",
     "GRPOTrainer",
     "Grammar",
+    "PPOConfig",
+    "PPOTrainer",
     "Reward",
     "WeightedSFTConfig",
     "WeightedSFTTrainer",
@@ -32,6 +36,8 @@ _HOMES = {
     "GRPOConfig": "trainers.grpo_config",
     "GRPOTrainer": "trainers.grpo",
     "Grammar": "tokens.grammar",
+    "PPOConfig": "trainers.ppo_config",
+    "PPOTrainer": "trainers.ppo",
     "Reward": "rewards.reward",
     "WeightedSFTConfig": "trainers.sft_config",
     "WeightedSFTTrainer": "trainers.sft",

@@ -18,12 +18,17 @@ logger = logging.getLogger("hf_rlft")
 _DATA_HELP = "raw files, prepared data or a Hub dataset id"
 _MODEL_HELP = "a run folder, a model folder or a Hub id"
 _SKIP_HELP = "go on without the examples that cannot be read, and list them"
+_GENERATE_FLAGS = (
+    "Motion also takes --temperature T, and --chain_of_motion with --rounds N and --candidates N. "
+    "Summarization takes --length N (in words), --length_bin N, --abstractiveness N, --entities 'A, B' and "
+    "--style NAME, as far as the model was trained with them."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
     args, extra = parser.parse_known_args(argv)
-    if extra and args.command is not _run:
+    if extra and args.command not in (_run, _prepare, _evaluate, _generate):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     args.extra = extra
     _set_up_logging()
@@ -74,7 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--overwrite", action="store_true", help="redo the stages whose settings have changed")
     run.set_defaults(command=_run)
 
-    prepare = commands.add_parser("prepare", help="check raw files once, and save them as a DatasetDict")
+    prepare = commands.add_parser(
+        "prepare",
+        help="check raw files once, and save them as a DatasetDict",
+        epilog="Any key of a recipe's `prepare` is a flag too, such as --mirror for motion, or --summary_column "
+        "for summarization, whose lengths are in words.",
+    )
     prepare.add_argument("system", help="such as motion")
     prepare.add_argument("source", help="the system's raw files")
     prepare.add_argument("--output_dir", "--output-dir", type=Path, required=True)
@@ -82,19 +92,38 @@ def _parser() -> argparse.ArgumentParser:
     prepare.add_argument("--overwrite", action="store_true", help="replace prepared data that is there")
     prepare.set_defaults(command=_prepare)
 
-    evaluate = commands.add_parser("evaluate", help="measure a model, and print JSON")
+    evaluate = commands.add_parser(
+        "evaluate",
+        help="measure a model, and print JSON",
+        epilog="Any key of a recipe's `evaluation` is a flag too, such as --chain_of_motion.",
+    )
     evaluate.add_argument("model", help=_MODEL_HELP)
     evaluate.add_argument("--data", help=f"{_DATA_HELP}; by default, the run's")
     evaluate.add_argument("--split", help="train, validation or test; by default, the run's")
     evaluate.add_argument("--skip_invalid", "--skip-invalid", action="store_true", help=_SKIP_HELP)
     evaluate.set_defaults(command=_evaluate)
 
-    generate = commands.add_parser("generate", help="use a model on one input")
+    generate = commands.add_parser("generate", help="use a model on one input", epilog=_GENERATE_FLAGS)
     generate.add_argument("model", help=_MODEL_HELP)
-    generate.add_argument("input", help="for motion, a sentence")
-    generate.add_argument("--output", type=Path, help="its extension picks the format: .gif, .npy or .bvh for motion")
+    generate.add_argument(
+        "input",
+        help="motion: a sentence, or a .bvh or .npy file to caption; "
+        "summarization: a text, a file of them, or - for stdin; geo: an image",
+    )
+    generate.add_argument(
+        "--output",
+        type=Path,
+        help="its extension picks the format: .gif, .npy or .bvh for motion; .txt or .jsonl for summaries",
+    )
     generate.add_argument("--seed", type=int, help="for the same output every time")
     generate.set_defaults(command=_generate)
+
+    annotate = commands.add_parser("annotate", help="write templated reasoning for captioned clips, as JSONL")
+    annotate.add_argument("model", help=f"whose VQ-VAE gives the codes: {_MODEL_HELP}")
+    annotate.add_argument("--output", type=Path, required=True)
+    annotate.add_argument("--data", help=f"{_DATA_HELP}; by default, the run's")
+    annotate.add_argument("--split", default="train")
+    annotate.set_defaults(command=_annotate)
 
     report = commands.add_parser("report", help="write a finished run's report.html again")
     report.add_argument("directory", help="a run folder")
@@ -140,22 +169,29 @@ def _prepare(args: argparse.Namespace) -> str:
     from hf_rlft.runs.data import prepare
     from hf_rlft.systems import get_system
 
-    data = prepare(get_system(args.system), args.source, args.output_dir, args.skip_invalid, args.overwrite)
+    system, settings = get_system(args.system), _settings(args.extra, "prepare")
+    data = prepare(system, args.source, args.output_dir, args.skip_invalid, args.overwrite, settings)
     return json.dumps({"rows": data.splits.num_rows, "left_out": data.left_out}, indent=2)
 
 
 def _evaluate(args: argparse.Namespace) -> str:
     from hf_rlft.systems import evaluate
 
-    return json.dumps(evaluate(args.model, args.data, args.split, args.skip_invalid), indent=2)
+    settings = _settings(args.extra, "evaluation")
+    return json.dumps(evaluate(args.model, args.data, args.split, args.skip_invalid, settings), indent=2)
 
 
 def _generate(args: argparse.Namespace) -> str:
-    from hf_rlft.runs.saved import find_model
-    from hf_rlft.systems import get_system
+    from hf_rlft.systems import generate
 
-    saved = find_model(args.model)
-    return get_system(saved.system).generate(saved.folder, args.input, args.output, args.seed)
+    return generate(args.model, args.input, args.output, args.seed, _settings(args.extra, "generate"))
+
+
+def _annotate(args: argparse.Namespace) -> str:
+    from hf_rlft.systems import annotate
+
+    logger.info("Wrote %d lines of templated reasoning.", annotate(args.model, args.data, args.split, args.output))
+    return str(args.output)
 
 
 def _report(args: argparse.Namespace) -> str:
@@ -188,6 +224,14 @@ def _recipe_flags(words: list[str]) -> dict[str, str]:
     return flags
 
 
+def _settings(words: list[str], section: str) -> dict[str, object]:
+    """Read `--KEY VALUE` flags as the keys of one section of a recipe."""
+    from hf_rlft.runs.recipe import flag_value
+
+    flags = _recipe_flags(words).items()
+    return {name.removeprefix(f"{section}.").replace("-", "_"): flag_value(text) for name, text in flags}
+
+
 def _show_results(results: dict) -> None:
     from rich.console import Console
     from rich.table import Table
@@ -199,7 +243,13 @@ def _show_results(results: dict) -> None:
     for metric, *cells in lines:
         table.add_row(metric, *(cell.split(" ")[0] for cell in cells))
     if _is_main_process():
-        Console(stderr=True).print(table)
+        console = Console(stderr=True, markup=False)
+        console.print(table)
+        for title, (header, *lines) in results.get("tables", {}).items():
+            table = Table(*header, box=None)
+            for line in lines:
+                table.add_row(*line)
+            console.print(f"\n{title}", table)
     logger.info("On the %s split; results.json has the intervals. %s", results["split"], results.get("note", ""))
 
 

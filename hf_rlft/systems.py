@@ -1,5 +1,6 @@
 """The systems by name, and what can be done with a saved model of any of them."""
 
+import json
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -12,10 +13,10 @@ from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.pipeline import describe_results
 from hf_rlft.runs.report import write_report
 from hf_rlft.runs.saved import find_model
-from hf_rlft.runs.storage import FORMAT_VERSION
+from hf_rlft.runs.storage import FORMAT_VERSION, write_output
 from hf_rlft.runs.system import System
 
-SYSTEMS = ("motion",)
+SYSTEMS = ("motion", "summarization", "geo")
 
 
 def get_system(name: object) -> System:
@@ -34,17 +35,45 @@ def load(model: str | Path) -> Callable[..., Any]:
     return get_system(saved.system).load(saved.folder)
 
 
-def evaluate(model: str, data: str | None, split: str | None, skip_invalid: bool) -> dict[str, Any]:
-    """Measure a model, or all the models of a run, as `results.json` does."""
+def evaluate(
+    model: str, data: str | None, split: str | None, skip_invalid: bool, settings: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Measure a model, or all the models of a run, as `results.json` does. `settings` change its `evaluation`."""
     saved = find_model(model)
     system, recipe = get_system(saved.system), saved.recipe()
     split = check_split(split or recipe.split)
-    config = build_config(system.evaluation_config, recipe.evaluation, "evaluation", {})
-    splits = open_data(system, data or recipe.data, skip_invalid or recipe.skip_invalid).splits
+    for name, value in recipe.evaluation.items():
+        # A model may come from anyone, so only its user may ask for a `module:function` to be imported.
+        if saved.run is None and name not in (settings or {}) and isinstance(value, dict) and ":" in "".join(value):
+            raise InputError(f"{model} asks for Python functions in `{name}`: {value}. Give `--{name}` yourself.")
+    config = build_config(system.evaluation_config, recipe.evaluation | (settings or {}), "evaluation", {})
+    splits = open_data(system, data or recipe.data, skip_invalid or recipe.skip_invalid, recipe.prepare).splits
     require_splits(splits, {split}, data or recipe.data)
     models = (saved.run.models(recipe, system) if saved.run else {}) | {saved.stage: saved.folder}
     results = system.evaluate(models, splits, split, config, recipe.seed)
     return {"format_version": FORMAT_VERSION, **describe_results(recipe, split, results)}
+
+
+def generate(model: str, text: str, output: Path | None, seed: int | None, settings: dict[str, Any]) -> str:
+    saved = find_model(model)
+    system = get_system(saved.system)
+    config = build_config(system.generate_config, settings, "generate", {})
+    return system.generate(saved.folder, text, output, seed, config)
+
+
+def annotate(model: str, data: str | None, split: str, output: Path) -> int:
+    """Write a JSONL file of reasoning for a split's examples, and return its number of lines."""
+    saved = find_model(model)
+    system, recipe, split = get_system(saved.system), saved.recipe(), check_split(split)
+    if system.annotate is None:
+        raise InputError(f"{model} is a {system.name} model, but only motion models train on reasoning.")
+    if output.exists():
+        raise InputError(f"{output} is there already. Delete it, or choose another `--output`.")
+    splits = open_data(system, data or recipe.data, recipe.skip_invalid, recipe.prepare).splits
+    require_splits(splits, {split}, data or recipe.data)
+    records = system.annotate(saved.folder, splits[split])
+    write_output(output, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode())
+    return len(records)
 
 
 def report(directory: str, data: str | None) -> RunFolder:
@@ -53,7 +82,7 @@ def report(directory: str, data: str | None) -> RunFolder:
     if saved.run is None:
         raise InputError(f"{directory} is a model folder. Name the run folder, which holds the results and the curves.")
     system, recipe = get_system(saved.system), saved.recipe()
-    splits = open_data(system, data or recipe.data, recipe.skip_invalid).splits
+    splits = open_data(system, data or recipe.data, recipe.skip_invalid, recipe.prepare).splits
     require_splits(splits, {recipe.split}, data or recipe.data)
     write_report(saved.run, recipe, system.samples(saved.run.models(recipe, system), splits[recipe.split]))
     return saved.run

@@ -37,6 +37,27 @@ CONFIGS = {
     "bloom": ("bloom", {**_COMMON, "hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
     "lfm2": ("lfm2", {**_SHAPE, "layer_types": ["conv", "full_attention"]}),
 }
+_STARTS = {**_COMMON, "decoder_start_token_id": PAD}
+_T5 = {**_STARTS, "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
+_BART = {
+    f"{side}_{key}": n
+    for side in ("encoder", "decoder")
+    for key, n in [("layers", 2), ("attention_heads", 4), ("ffn_dim", 64)]
+}
+_BART |= {
+    **_STARTS,
+    "d_model": 32,
+    "dropout": 0.0,
+    "init_std": 0.2,
+    "decoder_start_token_id": EOS,
+    "scale_embedding": True,
+}
+SEQ2SEQ = {
+    "t5": ("t5", _T5),
+    "flan": ("t5", {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "bart": ("bart", _BART),
+    "pegasus": ("pegasus", _BART),
+}
 FAST = ["llama", "qwen3", "gemma2", "gemma3", "gpt2", "mistral", "granite", "cohere", "phi"]
 
 
@@ -53,9 +74,14 @@ def tokenizer():
 
 
 def model(name="llama", **changes):
-    kind, settings = CONFIGS[name]
+    kind, settings = (CONFIGS | SEQ2SEQ)[name]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **{**settings, **changes})
+    if name in SEQ2SEQ:
+        made = transformers.AutoModelForSeq2SeqLM.from_config(config)
+        if hasattr(made, "final_logits_bias"):
+            made.final_logits_bias.normal_()
+        return made
     return transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation="eager" if name == "gemma2" else None
     )
@@ -64,7 +90,8 @@ def model(name="llama", **changes):
 def with_lora(base, **changes):
     """Add an adapter that has already moved from zero, as a trained one has."""
     torch.manual_seed(1)
-    adapted = get_peft_model(base, LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", **changes))
+    task = "SEQ_2_SEQ_LM" if base.config.is_encoder_decoder else "CAUSAL_LM"
+    adapted = get_peft_model(base, LoraConfig(r=4, target_modules="all-linear", task_type=task, **changes))
     return disturb(adapted)
 
 
@@ -74,3 +101,20 @@ def disturb(adapted):
             if parameter.requires_grad:
                 parameter.add_(0.05 * torch.randn_like(parameter))
     return adapted
+
+
+def save_encoder(folder, kind=transformers.BertModel, **changes):
+    """Save a BERT whose tokens are letters, and return its path."""
+    letters = [*"abcdefghijklmnopqrstuvwxyz"]
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    transformers.BertTokenizer({token: number for number, token in enumerate(vocabulary)}).save_pretrained(folder)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    kind(
+        transformers.BertConfig(vocab_size=len(vocabulary), initializer_range=0.5, **shape, **changes)
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def save_nli(folder, labels=("neutral", "ENTAILMENT", "contradiction")):
+    return save_encoder(folder, transformers.BertForSequenceClassification, id2label=dict(enumerate(labels)))

@@ -1,21 +1,33 @@
 """Using a trained motion model."""
 
+import io
+import logging
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset
 
 from hf_rlft.errors import InputError
-from hf_rlft.motion.data.clips import iter_features
-from hf_rlft.motion.data.features import features_to_joints
-from hf_rlft.motion.modeling import language
-from hf_rlft.motion.modeling.lm import MotionLM
+from hf_rlft.motion.chain import ChainOfMotion
+from hf_rlft.motion.configs import GenerateConfig
+from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
+from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
+from hf_rlft.motion.data.sources import read_clip
+from hf_rlft.motion.evaluation.rows import models_for
+from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, read_codes, split_reasoning
+from hf_rlft.motion.modeling.lm import MotionLM, Subject, task_of
 from hf_rlft.motion.output.bvh import to_bvh
 from hf_rlft.motion.output.gif import render_gif
+from hf_rlft.runs.configs import build_config
+from hf_rlft.runs.storage import write_output
+from hf_rlft.runs.system import Samples
+
+logger = logging.getLogger(__name__)
 
 _FORMATS = (".gif", ".npy", ".bvh")
 _BATCH_SIZE = 256
@@ -24,96 +36,176 @@ _REPORT_SAMPLES = 4
 
 @dataclass(frozen=True)
 class Motion:
-    """A generated motion, at 20 frames a second.
+    """A generated motion, at its skeleton's frame rate.
 
     Attributes:
-        features: HumanML3D's, shape `(T, 263)`, not normalised.
+        features: Not normalised. Shape `(T, 263)` for HumanML3D's skeleton.
+        reasoning: What the model wrote before the motion, if it was trained to.
     """
 
     caption: str
     codes: list[int]
     features: np.ndarray
+    reasoning: str = ""
 
     @property
     def joints(self) -> np.ndarray:
-        """Shape `(T, 22, 3)`, in metres with Y up."""
+        """Shape `(T, 22, 3)`, in metres with Y up, for HumanML3D's skeleton."""
         return features_to_joints(self.features)
 
     def save(self, path: str | Path) -> None:
         """Write an animation (`.gif`), the joints (`.npy`) or a skeleton with rotations (`.bvh`)."""
         path = Path(path)
-        extension = _extension(path)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                if extension == ".npy":
-                    np.save(file, self.joints)
-                else:
-                    file.write(
-                        to_bvh(self.joints).encode() if extension == ".bvh" else render_gif(self.joints, self.caption)
-                    )
-        except OSError as error:
-            raise InputError(f"{path} cannot be written ({error.strerror}). Choose another path.") from None
+        if (extension := _extension(path)) == ".npy":
+            np.save(array := io.BytesIO(), self.joints)
+            content = array.getvalue()
+        else:
+            content = to_bvh(self.joints).encode() if extension == ".bvh" else render_gif(self.joints, self.caption)
+        write_output(path, content)
+
+
+Clip = Path | np.ndarray | Motion
 
 
 class TextToMotion:
-    """What `hf_rlft.load` returns for a motion model."""
+    """What `hf_rlft.load` returns for a motion model. If the model has learned to, it also captions."""
 
     def __init__(self, folder: Path) -> None:
-        device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-        self.model = MotionLM.from_pretrained(folder).to(device)
+        self.folder = folder
+        self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        self._models: dict[str, MotionLM] = {}
+        self._model_for(task_of(folder))
 
-    def __call__(
-        self, text: str | Sequence[str], *, seed: int | None = None, temperature: float = 1.0
-    ) -> Motion | list[Motion]:
-        """Return a motion for a sentence, or a list of them for a list.
+    @property
+    def model(self) -> MotionLM:
+        return self._model_for(T2M)
+
+    def __call__(self, text: Any, *, seed: int | None = None, temperature: float | None = None, **settings: Any) -> Any:
+        """Return a `Motion` for a sentence, a caption for a clip, or a list of them for a list.
 
         Args:
-            seed: For the same motions every time.
-            temperature: 0 takes the likeliest code each time.
+            text: A sentence; or a `.bvh` or `.npy` file, an array of joints or features, or a `Motion`.
+            seed: For the same outputs every time.
+            temperature: 0 takes the likeliest token each time. By default, 1 for a motion and 0 for a caption.
+            settings: Flags of `hf-rlft generate`, such as `chain_of_motion=True` or `up_axis="z"`.
         """
-        return (
-            self.generate([text], seed, temperature)[0]
-            if isinstance(text, str)
-            else self.generate(text, seed, temperature)
-        )
+        is_one = isinstance(text, str | Path | np.ndarray | Motion)
+        inputs, config = [text] if is_one else list(text), build_config(GenerateConfig, settings, "generate", {})
+        outputs: list[Any]
+        if inputs and all(map(_is_clip, inputs)):
+            outputs = self.caption(inputs, seed, temperature, config)
+        else:
+            outputs = self.generate(inputs, seed, 1.0 if temperature is None else temperature, config)
+        return outputs[0] if is_one else outputs
 
-    def generate(self, captions: Sequence[str], seed: int | None = None, temperature: float = 1.0) -> list[Motion]:
+    def generate(
+        self,
+        captions: Sequence[str],
+        seed: int | None = None,
+        temperature: float = 1.0,
+        config: GenerateConfig | None = None,
+    ) -> list[Motion]:
+        if any(map(_is_clip, captions)):
+            raise InputError("The list holds both sentences and clips. Pass each kind in a call of its own.")
         if not all(isinstance(caption, str) and caption.strip() for caption in captions):
             raise InputError("The text is empty. Describe a motion, such as 'a person walks forward'.")
-        if not temperature >= 0:
-            raise InputError(f"`temperature` must be 0 or more, but is {temperature}.")
-        captions, seed = [caption.strip() for caption in captions], secrets.randbits(31) if seed is None else seed
-        codes = [
-            language.read_codes(completion)
-            for start in range(0, len(captions), _BATCH_SIZE)
-            for completion in self.model.sample(
-                captions[start : start + _BATCH_SIZE], (seed + start) % 2**32, temperature
-            )
+        captions = [caption.strip() for caption in captions]
+        completions = _sample(self.model, captions, seed, temperature, config or GenerateConfig())
+        codes, reasoning = list(map(read_codes, completions)), [split_reasoning(text)[0] for text in completions]
+        return [
+            Motion(*parts) for parts in zip(captions, codes, self.model.vqvae.decode(codes), reasoning, strict=True)
         ]
-        return [Motion(*parts) for parts in zip(captions, codes, self.model.vqvae.decode(codes), strict=True)]
+
+    def caption(
+        self,
+        clips: Sequence[Clip | str],
+        seed: int | None = None,
+        temperature: float | None = None,
+        config: GenerateConfig | None = None,
+    ) -> list[str]:
+        model, config = self._model_for(M2T), config or GenerateConfig()
+        codes = model.vqvae.encode([_features(clip, model.vqvae.config.num_features, config) for clip in clips])
+        temperature = float(config.chain_of_motion) if temperature is None else temperature
+        return [split_reasoning(text)[1] for text in _sample(model, codes, seed, temperature, config)]
+
+    def _model_for(self, task: str) -> MotionLM:
+        if task not in self._models:
+            self._models[task] = MotionLM.from_pretrained(self.folder, task=task).to(self.device)
+        return self._models[task]
 
 
-def generate(folder: Path, text: str, output: Path | None, seed: int | None) -> str:
-    """Write the motion for a sentence to a file, by default a GIF in the working directory, and return its path."""
+def generate(
+    folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig | None = None
+) -> str:
+    """Return a clip's caption. Or write a sentence's motion, by default to a GIF here, and return its path."""
+    config = config or GenerateConfig()
+    if _is_clip(text):
+        if output is not None and output.suffix.lower() != ".txt":
+            raise InputError(f"{output}: a caption cannot be written as '{output.suffix}'. End the name in .txt.")
+        [caption] = TextToMotion(folder).caption([text], seed, config.temperature, config)
+        if output is not None:
+            write_output(output, f"{caption}\n".encode())
+        return caption
     if output is None:
         output = next(path for n in range(1, 10**6) if not (path := Path(f"motion-{n}.gif")).exists())
     _extension(output)
-    TextToMotion(folder).generate([text], seed)[0].save(output)
+    temperature = 1.0 if config.temperature is None else config.temperature
+    [motion] = TextToMotion(folder).generate([text], seed, temperature, config)
+    if motion.reasoning:
+        logger.info("Reasoning: %s", motion.reasoning)
+    motion.save(output)
     return str(output)
 
 
-def samples(models: dict[str, Path], clips: Dataset) -> list[tuple[str, dict[str, bytes]]]:
-    """Animate a few clips, picked at random, beside each model's motion for their captions."""
-    clips = clips.shuffle(0).take(min(_REPORT_SAMPLES, len(clips)))
-    captions = [own[0] for own in clips["captions"]]
-    columns = {"real": [features_to_joints(features) for features in iter_features(clips)]}
-    for name, folder in models.items():
-        columns[name] = [motion.joints for motion in TextToMotion(folder).generate(captions, seed=0)]
+def samples(models: dict[str, Path], clips: Dataset) -> Samples:
+    """Animate a few clips, picked at random, beside each model's motion for their captions or caption for them."""
+    clips, task = clips.shuffle(0).take(min(_REPORT_SAMPLES, len(clips))), task_of([*models.values()][-1])
+    captions, features = [own[0] for own in clips["captions"]], list(iter_features(clips))
+    columns: dict[str, list[Any]] = {"real": [render_gif(features_to_joints(clip), size=240) for clip in features]}
+    for name, folder in models_for(task, models).items():
+        if task == M2T:
+            columns[name] = TextToMotion(folder).caption(features)
+        else:
+            motions = TextToMotion(folder).generate(captions, seed=0)
+            columns[name] = [render_gif(motion.joints, size=240) for motion in motions]
+    return [(caption, {name: column[row] for name, column in columns.items()}) for row, caption in enumerate(captions)]
+
+
+def _sample(
+    model: MotionLM, subjects: Sequence[Subject], seed: int | None, temperature: float, config: GenerateConfig
+) -> list[str]:
+    if not temperature >= 0:
+        raise InputError(f"`temperature` must be 0 or more, but is {temperature}.")
+    sample = ChainOfMotion(model, config).sample if config.chain_of_motion else model.sample
+    seed = secrets.randbits(31) if seed is None else seed
     return [
-        (caption, {name: render_gif(column[row], size=240) for name, column in columns.items()})
-        for row, caption in enumerate(captions)
+        completion
+        for start in range(0, len(subjects), _BATCH_SIZE)
+        for completion in sample(subjects[start : start + _BATCH_SIZE], (seed + start) % 2**32, temperature)
     ]
+
+
+def _is_clip(given: object) -> bool:
+    return isinstance(given, Path | np.ndarray | Motion) or str(given).lower().endswith((".bvh", ".npy"))
+
+
+def _features(clip: Clip | str, num_features: int, config: GenerateConfig) -> np.ndarray:
+    """Return a clip's features, cut with a notice to what a model reads."""
+    name = str(clip) if isinstance(clip, str | Path) else "The clip"
+    if isinstance(clip, str | Path):
+        features = read_clip(Path(clip), num_features, config)
+    else:
+        features = clip.features if isinstance(clip, Motion) else clip
+        features = features_of_every_frame(features) if features.ndim == 3 else features
+    least, most = MIN_CODES * FRAMES_PER_CODE, MAX_CODES * FRAMES_PER_CODE
+    if features.shape[1:] != (num_features,) or len(features) < least or not np.isfinite(features).all():
+        raise InputError(
+            f"{name} gives features of shape {features.shape}, but this model needs {least} frames or more of "
+            f"{num_features}, with no NaN."
+        )
+    if len(features) >= most + FRAMES_PER_CODE:
+        logger.warning("%s has %d frames. The caption is of its first %d.", name, len(features), most)
+    return features[:most].astype(np.float32)
 
 
 def _extension(path: Path) -> str:

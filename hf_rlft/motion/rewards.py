@@ -1,18 +1,29 @@
-"""Rewards for text to motion. Each is a TRL reward function of the completion's text."""
+"""Rewards and costs for both tasks. Each is a TRL reward function of the completion's text."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from hf_rlft.motion.data.features import features_to_joints
-from hf_rlft.motion.evaluation.feet import contact_speed
+from hf_rlft.motion.evaluation.feet import contact_speed, foot_skating
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rewards.reward import Reward, Scores
+from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity
+from hf_rlft.runs.scorers import Makers, Options
 
 BUILT_IN = ("format", "consistency", "physical", "foot")
+_OF_MODELS = ("model", "max_length")
+# By task: each name, with the options that it takes beside the common ones.
+REWARDS: dict[str, dict[str, tuple[str, ...]]] = {
+    language.T2M: dict.fromkeys(BUILT_IN, ()),
+    language.M2T: {"consistency": (), "semantic": _OF_MODELS, "coherence": _OF_MODELS},
+}
+COSTS: dict[str, dict[str, tuple[str, ...]]] = {language.T2M: {"foot_skating": ()}, language.M2T: {}}
 
 
 class Format(Reward):
@@ -87,6 +98,80 @@ class Foot(_MotionReward):
 
     def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
         return [-contact_speed(features_to_joints(clip)) for clip in clips]
+
+
+class FootSkating(_MotionReward):
+    """A cost: the share of steps in which a toe slides, as the metric counts it."""
+
+    def __init__(self, vqvae: MotionVQVAE) -> None:
+        super().__init__("foot_skating", vqvae)
+
+    def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
+        return [foot_skating(features_to_joints(clip)) for clip in clips]
+
+
+class CaptionConsistency(Reward):
+    """The cosine between the answer and the motion in the `codes` column. It needs no reference caption."""
+
+    def __init__(self, vqvae: MotionVQVAE, encoder: TextMotionEncoder) -> None:
+        super().__init__(name="consistency", columns=["completions", "codes"], batch_size=256, device=vqvae.device)
+        self.vqvae, self.encoder = vqvae, encoder
+
+    def score(self, completions: list[str], codes: list[list[int]]) -> Scores:  # type: ignore[override]
+        texts = self.encoder.embed_captions([language.split_reasoning(completion)[1] for completion in completions])
+        return (texts * self.encoder.embed_motions(self.vqvae.decode(codes))).sum(axis=1).tolist()
+
+
+class Semantic(Reward):
+    """The mean cosine between the answer and each of the `captions` column, under a sentence encoder. 0 if empty."""
+
+    def __init__(self, **model: Any) -> None:
+        super().__init__(name="semantic", columns=["completions", "captions"], batch_size=64)
+        self.similarity = SentenceSimilarity(**model)
+
+    def score(self, completions: list[str], captions: list[list[str]]) -> Scores:  # type: ignore[override]
+        answers = [language.split_reasoning(completion)[1] for completion in completions]
+        pairs = [(answer, caption) for answer, own in zip(answers, captions, strict=True) for caption in own]
+        cosines = dict(zip(pairs, self.similarity(*zip(*pairs, strict=True)), strict=True))
+        return [
+            float(np.mean([cosines[answer, caption] for caption in own])) if answer else 0.0
+            for answer, own in zip(answers, captions, strict=True)
+        ]
+
+
+class Coherence(Reward):
+    """The probability that the reasoning entails the answer, under an NLI model. 0 if either is empty."""
+
+    def __init__(self, **model: Any) -> None:
+        super().__init__(name="coherence", columns=["completions"], batch_size=64)
+        self.entailment = Entailment(**model)
+
+    def score(self, completions: list[str]) -> Scores:  # type: ignore[override]
+        pairs = [language.split_reasoning(completion) for completion in completions]
+        whole = [pair for pair in pairs if all(pair)]
+        known = dict(zip(whole, self.entailment([pair[0] for pair in whole], [pair[1] for pair in whole]), strict=True))
+        return [known.get(pair, 0.0) for pair in pairs]
+
+
+def makers(task: str, vqvae: MotionVQVAE, load_encoder: Callable[[], TextMotionEncoder]) -> Makers:
+    """Return what makes each of a task's rewards and costs. A model is loaded only if it is asked for."""
+
+    def decoder(options: Options) -> MotionVQVAE:
+        return vqvae if options.device == str(vqvae.device) else copy.deepcopy(vqvae).to(options.device)
+
+    if task == language.M2T:
+        return {
+            "consistency": lambda options: CaptionConsistency(decoder(options), load_encoder().to(options.device)),
+            "semantic": lambda options: Semantic(**options.of_model()),
+            "coherence": lambda options: Coherence(**options.of_model()),
+        }
+    return {
+        "format": lambda options: Format(vqvae.config.codebook_size),
+        "consistency": lambda options: Consistency(decoder(options), load_encoder().to(options.device)),
+        "physical": lambda options: Physical(decoder(options)),
+        "foot": lambda options: Foot(decoder(options)),
+        "foot_skating": lambda options: FootSkating(decoder(options)),
+    }
 
 
 def physical_score(normalized: np.ndarray) -> float:

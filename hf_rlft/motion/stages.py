@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -12,34 +13,53 @@ from peft import LoraConfig
 from transformers import AutoTokenizer, TrainingArguments
 from trl.trainer.utils import disable_dropout_in_model
 
+from hf_rlft.errors import InputError
 from hf_rlft.motion import rewards
-from hf_rlft.motion.configs import EncoderStageConfig, GRPOStageConfig, SFTStageConfig, VQVAEStageConfig
+from hf_rlft.motion.chain import load_reward_encoder
+from hf_rlft.motion.configs import (
+    EncoderStageConfig,
+    EvaluatorStageConfig,
+    GRPOStageConfig,
+    PPOStageConfig,
+    SFTStageConfig,
+    VQVAEStageConfig,
+)
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import feature_statistics
 from hf_rlft.motion.data.training import Windows, caption_pairs
+from hf_rlft.motion.evaluation.captions import CaptionJudge
 from hf_rlft.motion.evaluation.judge import Judge, measure_vqvae
 from hf_rlft.motion.modeling.base import UNTRAINED, load_base, untrained_base
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder, TextMotionEncoderConfig, vocabulary
-from hf_rlft.motion.modeling.lm import MotionLM, load_part, point_to_own_base
+from hf_rlft.motion.modeling.language import M2T, T2M
+from hf_rlft.motion.modeling.lm import MotionLM, find_adapter, load_part, point_to_own_base
+from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae, load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
-from hf_rlft.motion.trainer import MeasuringTrainer, MotionGRPOTrainer, MotionSFTTrainer
-from hf_rlft.runs.configs import import_function
+from hf_rlft.motion.order import starting_stage
+from hf_rlft.motion.reasoning.examples import supervised_data, training_texts
+from hf_rlft.motion.trainer import MotionGRPOTrainer, MotionPPOTrainer, MotionSFTTrainer
 from hf_rlft.runs.run import Run
+from hf_rlft.runs.saved import find_model
+from hf_rlft.trainers.measuring import MeasuringTrainer
 from hf_rlft.trainers.sharding import trained_weights
 
 logger = logging.getLogger(__name__)
 
 _VALIDATION_BATCH_SIZE = 256
+_VALIDATION_TEMPERATURES = {T2M: 1.0, M2T: 0.0}
 # TRL's own evaluation gives the held-out rewards and KL, for which a few prompts are enough.
 _HELD_OUT_PROMPTS = 64
 
 
 def vqvae(run: Run, config: VQVAEStageConfig) -> None:
     """Learn a codebook in which four frames are one code."""
+    if config.pretrained:
+        run.save(import_vqvae(*config.published_paths).save_pretrained)
+        return
     clips, held_out = (list(iter_features(run.data[split])) for split in ("train", "validation"))
     if short := sum(len(clip) < config.window_size for clip in clips):
         logger.warning("vqvae: %d of %d clips are shorter than `window_size`, so do not train it.", short, len(clips))
-    model = MotionVQVAE(_model_config(MotionVQVAEConfig, config))
+    model = MotionVQVAE(_model_config(MotionVQVAEConfig, config, num_features=clips[0].shape[1]))
     model.mean, model.std = map(torch.from_numpy, feature_statistics(clips, config.feat_bias))
 
     trainer = MeasuringTrainer(
@@ -53,6 +73,14 @@ def vqvae(run: Run, config: VQVAEStageConfig) -> None:
     run.save(model.save_pretrained)
 
 
+def evaluator(run: Run, config: EvaluatorStageConfig) -> None:
+    """Learn the judge, or import the published one."""
+    if config.pretrained:
+        run.save(import_evaluator(*config.published_paths).save_pretrained)
+    else:
+        encoder(run, config)
+
+
 def encoder(run: Run, config: EncoderStageConfig) -> None:
     """Learn to match captions and motions. A recipe does this twice: for the judge, and for the reward."""
     pairs, held_out = (
@@ -60,7 +88,9 @@ def encoder(run: Run, config: EncoderStageConfig) -> None:
         for split in ("train", "validation")
     )
     words = vocabulary(caption for caption, _ in pairs)
-    model = TextMotionEncoder(_model_config(TextMotionEncoderConfig, config, words=words))
+    model = TextMotionEncoder(
+        _model_config(TextMotionEncoderConfig, config, words=words, num_features=pairs[0][1].shape[1])
+    )
     model.mean, model.std = map(torch.from_numpy, feature_statistics(iter_features(run.data["train"])))
 
     def measure() -> dict[str, Any]:
@@ -80,74 +110,90 @@ def encoder(run: Run, config: EncoderStageConfig) -> None:
 
 
 def sft(run: Run, config: SFTStageConfig) -> None:
-    """Add the codes to an LM, and teach it to answer each caption with its clip's codes."""
-    if config.model_name_or_path == UNTRAINED:
-        base, tokenizer = untrained_base(caption for own in run.data["train"]["captions"] for caption in own)
-    else:
-        name = config.model_name_or_path
-        name = str(Path(name).resolve()) if Path(name).exists() else name
-        base, tokenizer = load_base(name, config.dtype), AutoTokenizer.from_pretrained(name)
+    """Teach an LM to answer each caption with its clip's codes, or each clip's codes with a caption."""
+    start = _starting_model(run, config)
+    policy, examples, held_out = supervised_data(_supervised_policy(run, config, start), run.data, config)
     if config.disable_dropout:
-        disable_dropout_in_model(base)
+        disable_dropout_in_model(policy.lm.get_base_model())
+
+    judge = _validation_judge(run, config, start)
+    trainer = MotionSFTTrainer(
+        model=policy.lm,
+        args=config,
+        processing_class=policy.tokenizer,
+        train_dataset=examples,
+        eval_dataset=held_out,
+        grammar=policy.grammar,
+        measure=lambda: judge.measure_model(policy, _VALIDATION_TEMPERATURES[config.task]),
+    )
+    run.train(trainer)
+    run.save(_model_folder(run, policy, trained_weights(trainer), judge))
+
+
+def grpo(run: Run, config: GRPOStageConfig | PPOStageConfig) -> None:
+    """Improve the SFT model on its own samples, while keeping close to it. `ppo` differs only in its trainer."""
+    start = run.output_of(str(starting_stage(run.stage, run.stages)))
+    policy = MotionLM.from_pretrained(start, is_trainable=True, task=config.task).to(config.device)
+    config.max_completion_length = max(config.max_completion_length, policy.grammar.max_length)
+    if config.reference_adapter:
+        config.reference_adapter = str(find_adapter(config.reference_adapter, config.task))
+    # Not the evaluator: a policy must not be able to tune itself to its judge.
+    makers = rewards.makers(config.task, policy.vqvae, lambda: _reward_encoder(run, start))
+    reward_funcs, costs = config.build_scorers(makers, config.device)
+
+    judge, held_out = _validation_judge(run, config, start), _prompts(policy, run.data["validation"]).shuffle(0)
+    trainer = (MotionPPOTrainer if isinstance(config, PPOStageConfig) else MotionGRPOTrainer)(
+        model=policy.lm,
+        args=config,
+        processing_class=policy.tokenizer,
+        reward_funcs=reward_funcs,
+        costs=costs,
+        train_dataset=_prompts(policy, run.data["train"]),
+        eval_dataset=held_out.take(min(_HELD_OUT_PROMPTS, len(held_out))),
+        grammar=policy.grammar,
+        measure=lambda: judge.measure_model(policy, _VALIDATION_TEMPERATURES[config.task]),
+    )
+    run.train(trainer)
+    run.save(_model_folder(run, policy, trained_weights(trainer), judge))
+
+
+def _starting_model(run: Run, config: SFTStageConfig) -> Path | None:
+    if config.start_from:
+        return find_model(config.start_from).folder
+    return run.output_of(stage) if (stage := starting_stage(run.stage, run.stages)) else None
+
+
+def _supervised_policy(run: Run, config: SFTStageConfig, start: Path | None) -> MotionLM:
+    """Go on from a motion model's text-to-motion adapter, or add the codes to a plain LM."""
     adapter = LoraConfig(
         r=config.lora_r,
         lora_alpha=config.lora_alpha,
         lora_dropout=config.lora_dropout,
         target_modules=config.lora_target_modules,
     )
+    if start is not None:
+        policy = MotionLM.from_pretrained(start, is_trainable=True)
+        policy.vqvae.to(config.device)
+        return policy.with_new_adapter(adapter) if config.new_adapter else policy
+    if config.model_name_or_path == UNTRAINED:
+        base, tokenizer = untrained_base(training_texts(run.data["train"], config))
+    else:
+        name = config.model_name_or_path
+        name = str(Path(name).resolve()) if Path(name).exists() else name
+        base, tokenizer = load_base(name, config.dtype), AutoTokenizer.from_pretrained(name)
     codec = load_part(MotionVQVAE, run.output_of("vqvae")).to(config.device)
-    policy = MotionLM.from_base(base, tokenizer, codec, adapter, config.prompt_template)
-
-    def examples(clips: Dataset) -> Dataset:
-        pairs = caption_pairs(clips["captions"], codec.encode(list(iter_features(clips))))
-        return Dataset.from_list([policy.example(caption, codes) for caption, codes in pairs])
-
-    judge = _validation_judge(run, config)
-    trainer = MotionSFTTrainer(
-        model=policy.lm,
-        args=config,
-        processing_class=tokenizer,
-        train_dataset=examples(run.data["train"]),
-        eval_dataset=examples(run.data["validation"]),
-        grammar=policy.grammar,
-        measure=lambda: judge.measure_model(policy, temperature=1.0),
-    )
-    run.train(trainer)
-    run.save(_model_folder(run, policy, trained_weights(trainer), judge))
+    return MotionLM.from_base(base, tokenizer, codec, adapter, config.prompt_template)
 
 
-def grpo(run: Run, config: GRPOStageConfig) -> None:
-    """Improve the SFT model on its own samples, while keeping close to it."""
-    policy = MotionLM.from_pretrained(run.output_of("sft"), is_trainable=True).to(config.device)
-    # Not the evaluator: a policy must not be able to tune itself to its judge.
-    reward_encoder = load_part(TextMotionEncoder, run.output_of("reward_encoder")).to(config.device)
-    built_in = [
-        rewards.Format(policy.vqvae.config.codebook_size),
-        rewards.Consistency(policy.vqvae, reward_encoder),
-        rewards.Physical(policy.vqvae),
-        rewards.Foot(policy.vqvae),
-    ]
-    by_name = {reward.__name__: reward for reward in built_in}
-
-    def prompts(clips: Dataset) -> Dataset:
-        pairs = caption_pairs(clips["captions"], clips["id"])
-        return Dataset.from_list([{"prompt": policy.prompt(text), "caption": text, "id": clip} for text, clip in pairs])
-
-    judge = _validation_judge(run, config)
-    trainer = MotionGRPOTrainer(
-        model=policy.lm,
-        args=config,
-        processing_class=policy.tokenizer,
-        reward_funcs=[by_name.get(name) or import_function(name) for name in config.reward_funcs],
-        train_dataset=prompts(run.data["train"]),
-        eval_dataset=(held_out := prompts(run.data["validation"]).shuffle(0)).take(
-            min(_HELD_OUT_PROMPTS, len(held_out))
-        ),
-        grammar=policy.grammar,
-        measure=lambda: judge.measure_model(policy, temperature=1.0),
-    )
-    run.train(trainer)
-    run.save(_model_folder(run, policy, trained_weights(trainer), judge))
+def _prompts(policy: MotionLM, clips: Dataset) -> Dataset:
+    """Return a row for each caption or, under `m2t`, for each clip, with the columns that rewards can read."""
+    if policy.layout.task == M2T:
+        rows = zip(clips["id"], clips["captions"], policy.vqvae.encode(list(iter_features(clips))), strict=True)
+        return Dataset.from_list(
+            [{"prompt": policy.prompt(codes), "codes": codes, "captions": own, "id": clip} for clip, own, codes in rows]
+        )
+    pairs = caption_pairs(clips["captions"], clips["id"])
+    return Dataset.from_list([{"prompt": policy.prompt(text), "caption": text, "id": clip} for text, clip in pairs])
 
 
 def _model_config(kind: Any, config: TrainingArguments, **extra: Any) -> Any:
@@ -156,15 +202,27 @@ def _model_config(kind: Any, config: TrainingArguments, **extra: Any) -> Any:
     return kind(**{name: getattr(config, name) for name in names if hasattr(config, name)}, **extra)
 
 
-def _validation_judge(run: Run, config: SFTStageConfig | GRPOStageConfig) -> Judge:
-    evaluator = load_part(TextMotionEncoder, run.output_of("evaluator")).to(config.device)
+def _reward_encoder(run: Run, start: Path | None) -> TextMotionEncoder:
+    own = run.output_of("reward_encoder")
+    return load_part(TextMotionEncoder, own) if own.exists() else load_reward_encoder(start)
+
+
+def _validation_judge(run: Run, config: Any, start: Path | None) -> Judge | CaptionJudge:
+    evaluator = load_encoder(run.output_of("evaluator") if start is None else start / "evaluator").to(config.device)
+    if config.task == M2T:
+        return CaptionJudge(evaluator, run.data["validation"], 0, _VALIDATION_BATCH_SIZE)
     return Judge(evaluator, run.data["validation"], config.validation_repeats, 0, _VALIDATION_BATCH_SIZE)
 
 
-def _model_folder(run: Run, policy: MotionLM, weights: dict[str, torch.Tensor], judge: Judge) -> Callable[[Path], None]:
+def _model_folder(
+    run: Run, policy: MotionLM, weights: dict[str, torch.Tensor], judge: Judge | CaptionJudge
+) -> Callable[[Path], None]:
     def write(folder: Path) -> None:
         policy.save_pretrained(folder, run.stage, weights)
         judge.evaluator.save_pretrained(folder / "evaluator")
+        # For Chain-of-Motion, if there is one.
+        with suppress(InputError):
+            _reward_encoder(run, policy.source).save_pretrained(folder / "reward_encoder")
         point_to_own_base(folder, run.output_of(run.stage))
 
     return write

@@ -26,6 +26,8 @@ class Cost:
         max_multiplier: The cap, which keeps a limit that cannot be met from growing the multiplier for ever.
         relative: Whether violations are measured against the cost's own scale, so that the gains suit any unit.
             `relative=False, damping=0` is plain dual ascent.
+        hinge: Whether rows under the limit count as just at it, so cannot make up for those over it. The multiplier
+            then never falls.
     """
 
     fn: Callable[..., Any]
@@ -37,6 +39,7 @@ class Cost:
     damping: float = 4.0
     max_multiplier: float = 10.0
     relative: bool = True
+    hinge: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.fn):

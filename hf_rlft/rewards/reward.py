@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,14 @@ import torch
 from hf_rlft.errors import InputError, suggest
 
 Scores = list[float | None]
+
+
+class CacheInfo(NamedTuple):
+    """Rows that needed no scoring, rows that did, and the scores that are held now."""
+
+    hits: int
+    misses: int
+    size: int
 
 
 class Reward:
@@ -49,6 +57,16 @@ class Reward:
         self.cache_size = cache_size
         self.device = device
         self._cache: OrderedDict[Hashable, float | None] = OrderedDict()
+        self._hits = self._misses = 0
+
+    def cache_info(self) -> CacheInfo:
+        """Count what the cache has done since it was last reset. A row that repeats within a call is a hit."""
+        return CacheInfo(self._hits, self._misses, len(self._cache))
+
+    def reset_cache(self, keep_scores: bool = False) -> None:
+        self._hits = self._misses = 0
+        if not keep_scores:
+            self._cache.clear()
 
     def score(self, **columns: list[Any]) -> Sequence[float | None]:
         """Score one batch of rows that the cache does not hold."""
@@ -74,6 +92,8 @@ class Reward:
                 raise InputError(f"Reward '{self.__name__}' gave {len(values)} scores for {len(batch)} rows.")
             scores.update(zip(batch, (None if value is None else float(value) for value in values), strict=True))
 
+        self._hits += len(keys) - len(missing)
+        self._misses += len(missing)
         for key, value in scores.items():
             self._cache[key] = value
             self._cache.move_to_end(key)

@@ -1,6 +1,6 @@
 """What both paths are given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,11 +50,20 @@ class ScoringSettings:
         temperature: Divides the logits.
         count_padding: Whether positions count the padding before a prompt, as they do when TRL scores.
         entropy_gradient: Whether the loss depends on the entropies. If not, they may carry no gradient.
+        other_head: Is given what the LM head reads for the tokens that count, shape `(N, D)`, inside the model's pass.
     """
 
     temperature: float = 1.0
     count_padding: bool = False
     entropy_gradient: bool = False
+    other_head: Callable[[Tensor], Tensor] | None = None
+
+    def with_other_head(self, states: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Run the other head, and return the states unchanged but tied to it, so that DDP knows that it was used."""
+        if self.other_head is None:
+            return states
+        counted = states if mask is None else states[:, -mask.size(1) :][mask]
+        return states + (0 * self.other_head(counted).sum()).to(states.dtype)
 
 
 def pad_prompts(prompts: Sequence[Sequence[int]], pad_token_id: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -62,6 +71,12 @@ def pad_prompts(prompts: Sequence[Sequence[int]], pad_token_id: int, device: tor
     if not all(prompts):
         raise InputError("A prompt has no tokens, so nothing predicts the first of its completion. Remove or fill it.")
     return _pad(prompts, pad_token_id, "left", device)
+
+
+def pad_on_the_right(ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Move each row's tokens to its start, since an encoder may count positions from there. Spare columns go."""
+    order = (~mask.bool()).argsort(dim=1, stable=True)[:, : int(mask.sum(dim=1).max())]
+    return ids.gather(1, order), mask.bool().gather(1, order)
 
 
 def _pad(rows: Sequence[Sequence[int]], value: int, side: str, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -50,6 +50,8 @@ class Head:
         self.token_ids = None if grammar is None else grammar.token_ids.to(lm.device)
         self.weight = select_rows(layer, self.token_ids)
         bias = getattr(layer, "bias", None) if not hasattr(layer, "token_adapter") else layer.original_module.bias
+        if (final_bias := getattr(lm, "final_logits_bias", None)) is not None:
+            bias = final_bias[0] if bias is None else bias + final_bias[0]
         self.bias = bias if bias is None or self.token_ids is None else bias[self.token_ids]
         self.scale = _logit_scale(lm.config)
         self.softcap = getattr(lm.config, "final_logit_softcapping", None)

@@ -18,7 +18,7 @@ class Rollouts:
     """Samples from and scores with one model: on the fast path where that is right, else on the plain one.
 
     Args:
-        model: A causal LM, with or without PEFT's wrapper.
+        model: A causal LM or an encoder-decoder, with or without PEFT's wrapper.
         grammar: Restricts both sampling and scoring.
         fold_adapters: Whether sampling folds adapters into a second copy of the weights.
         head_in_fp32: Whether the head computes in fp32 whatever the model's precision.

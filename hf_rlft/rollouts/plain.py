@@ -2,25 +2,45 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
 
-from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings, pad_prompts
+from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings, pad_on_the_right, pad_prompts
 from hf_rlft.rollouts.head import TokenScores, score_logits
 from hf_rlft.rollouts.patching import patched, without_dropout
+from hf_rlft.rollouts.seq2seq import decoder_inputs, start_token
+from hf_rlft.rollouts.steering import StepOffsets, offsets_at_the_end, steered
 from hf_rlft.tokens.grammar import Grammar
 
 
 def score(model: nn.Module, rows: Rows, grammar: Grammar | None, settings: ScoringSettings) -> TokenScores:
     """Score each completion token. Results have shape `(B, C)`."""
-    mask = torch.cat([rows.prompt_mask, rows.completion_mask], dim=1).long()
-    width = rows.completion_ids.size(1)
-    inputs = {"input_ids": torch.cat([rows.prompt_ids, rows.completion_ids], dim=1), "attention_mask": mask}
-    if not settings.count_padding:
-        inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)
-    logits = model(**inputs, use_cache=False, logits_to_keep=width + 1).logits[:, -width - 1 : -1]
+    lm, width = _inner(model), rows.completion_ids.size(1)
+    inputs: dict[str, Any]
+    if lm.config.is_encoder_decoder:
+        ids, mask = pad_on_the_right(rows.prompt_ids, rows.prompt_mask)
+        inputs = {
+            "input_ids": ids,
+            "attention_mask": mask.long(),
+            "decoder_input_ids": decoder_inputs(lm, rows.completion_ids),
+        }
+        counts = rows.completion_mask.bool()
+    else:
+        mask = torch.cat([rows.prompt_mask, rows.completion_mask], dim=1).long()
+        ids = torch.cat([rows.prompt_ids, rows.completion_ids], dim=1)
+        inputs = {"input_ids": ids, "attention_mask": mask, "logits_to_keep": width + 1}
+        if not settings.count_padding:
+            inputs["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        # The last position predicts nothing.
+        counts = nn.functional.pad(rows.completion_mask.bool(), (0, 1))
+    with (
+        steered(lm, offsets_at_the_end(lm, rows, drop_last=lm.config.is_encoder_decoder)),
+        lm.get_output_embeddings().register_forward_pre_hook(lambda _, args: settings.with_other_head(args[0], counts)),
+    ):
+        logits = model(**inputs, use_cache=False).logits[:, -counts.size(1) :][:, :width]
 
     targets = rows.completion_ids
     if grammar is not None:
@@ -36,12 +56,17 @@ def sample(
     grammar: Grammar | None,
     settings: SamplingSettings,
     seed: int,
+    num_beams: int = 1,
 ) -> list[list[int]]:
     """Sample one completion for each prompt, up to and with its end-of-sequence token."""
     ids, mask = pad_prompts(prompts, settings.pad_token_id, model.device)
-    processors = LogitsProcessorList([] if grammar is None else [_FollowGrammar(grammar, ids.size(1))])
-    lm = model.get_base_model() if hasattr(model, "get_base_model") else model
+    lm = _inner(model)
+    offsets, width, start = StepOffsets(lm, ids, mask), ids.size(1), None
+    if lm.config.is_encoder_decoder:
+        (ids, mask), width, start = pad_on_the_right(ids, mask), 1, start_token(lm)
+    processors = LogitsProcessorList([] if grammar is None else [_FollowGrammar(grammar, width)])
     with (
+        steered(lm, offsets),
         torch.no_grad(),
         without_dropout(model),
         # Or the checkpoint's own settings would fill in those that we leave unset.
@@ -49,13 +74,18 @@ def sample(
         torch.random.fork_rng([] if ids.device.type == "cpu" else [ids.device], device_type=ids.device.type),
     ):
         torch.manual_seed(seed)
-        config = GenerationConfig(**asdict(settings), use_cache=True)
+        config = GenerationConfig(**asdict(settings), use_cache=True, num_beams=num_beams, decoder_start_token_id=start)
         output = model.generate(
             input_ids=ids, attention_mask=mask.long(), generation_config=config, logits_processor=processors
         )
-    completions = output[:, ids.size(1) :].tolist()
+    completions = output[:, width:].tolist()
     ends = [[index for index, token in enumerate(row) if token in settings.eos_token_id] for row in completions]
     return [row[: end[0] + 1] if end else row for row, end in zip(completions, ends, strict=True)]
+
+
+def _inner(model: nn.Module) -> Any:
+    """Return the transformers model inside the wrappers of PEFT, DDP and DeepSpeed."""
+    return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
 
 
 class _FollowGrammar(LogitsProcessor):

@@ -20,20 +20,24 @@ from hf_rlft.rollouts.decoding import Decoder
 from hf_rlft.rollouts.head import Head
 from hf_rlft.rollouts.layers import decoding_layers, lean_layers
 from hf_rlft.rollouts.patching import patched, without_dropout
+from hf_rlft.rollouts.seq2seq import Seq2SeqDecoder, start_token
+from hf_rlft.rollouts.steering import StepOffsets, steered
 from hf_rlft.tokens.grammar import Grammar
 
 
 @contextmanager
 def decoding(
     lm: PreTrainedModel, prompt_ids: Tensor, prompt_mask: Tensor, head: Head, fold_adapters: bool
-) -> Iterator[tuple[Decoder, Tensor]]:
-    """Read the prompts, and yield a decoder for their completions with its first hidden states."""
-    with torch.inference_mode(), without_dropout(lm), patched([own_attention(lm), *lean_layers(lm)]):
-        decoder = Decoder(lm, prompt_ids, prompt_mask)
+) -> Iterator[tuple[Decoder | Seq2SeqDecoder, StepOffsets, Tensor]]:
+    """Read the prompts. Yield a decoder for their completions, the offsets that it adds, and its first states."""
+    is_seq2seq, offsets = lm.config.is_encoder_decoder, StepOffsets(lm, prompt_ids, prompt_mask)
+    patches = [*lean_layers(lm), *([] if is_seq2seq else [own_attention(lm)])]
+    with torch.inference_mode(), without_dropout(lm), patched(patches), steered(lm, offsets):
+        decoder = (Seq2SeqDecoder if is_seq2seq else Decoder)(lm, prompt_ids, prompt_mask)
         hidden = decoder.start()
         head.prepare_for_decoding()
         with patched(decoding_layers(lm, fold_adapters)):
-            yield decoder, hidden
+            yield decoder, offsets, hidden
 
 
 @torch.no_grad()
@@ -55,12 +59,14 @@ def sample(
     prompt_ids, prompt_mask = pad_prompts(prompts, settings.pad_token_id, lm.device)
     head = Head(lm, grammar, head_in_fp32)
     token_ids = torch.arange(len(head.weight), device=lm.device) if head.token_ids is None else head.token_ids
-    chooser = _Chooser(settings, token_ids, prompts, seed)
+    # To `generate`, the tokens so far are the decoder's.
+    seen = [[start_token(lm)]] * len(prompts) if lm.config.is_encoder_decoder else prompts
+    chooser = _Chooser(settings, token_ids, seen, seed)
     completions = prompt_ids.new_full((len(prompts), settings.max_new_tokens), -1)
     rows = torch.arange(len(prompts), device=lm.device)
     states = torch.zeros_like(rows)
 
-    with decoding(lm, prompt_ids, prompt_mask, head, fold_adapters) as (decoder, hidden):
+    with decoding(lm, prompt_ids, prompt_mask, head, fold_adapters) as (decoder, offsets, hidden):
         for step in range(settings.max_new_tokens):
             columns = chooser.choose(head.logits(hidden, states), rows, step)
             tokens = completions[rows, step] = token_ids[columns]
@@ -79,6 +85,7 @@ def sample(
                     break
                 rows, tokens, states = rows[kept], tokens[kept], states[kept]
                 decoder.keep(kept)
+                offsets.keep(kept)
             hidden = decoder.step(tokens)
     return [[token for token in row if token >= 0] for row in completions.tolist()]
 

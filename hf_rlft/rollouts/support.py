@@ -37,7 +37,9 @@ def structural_obstacle(model: nn.Module) -> str | None:
     adapter has moved from zero.
     """
     lm = causal_lm(model)
-    if not isinstance(lm, PreTrainedModel) or lm.base_model is lm or lm.config.get_text_config() is not lm.config:
+    if not isinstance(lm, PreTrainedModel) or not (
+        lm.config.is_encoder_decoder or (lm.base_model is not lm and lm.config.get_text_config() is lm.config)
+    ):
         return "the model is not a text-only causal LM"
     if other_types := set(getattr(lm.config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
         return f"the model has {', '.join(sorted(other_types))} layers"
@@ -102,7 +104,7 @@ def compare_paths(
         head = Head(lm, grammar, head_in_fp32)
         columns, states = (rows.completion_ids, None) if grammar is None else grammar.trace(rows.completion_ids, mask)
         steps = []
-        with sampling.decoding(lm, rows.prompt_ids, rows.prompt_mask, head, fold_adapters) as (decoder, hidden):
+        with sampling.decoding(lm, rows.prompt_ids, rows.prompt_mask, head, fold_adapters) as (decoder, _, hidden):
             for step in range(columns.size(1)):
                 logits = head.logits(hidden, None if states is None else states[:, step])
                 steps.append(score_logits(logits, columns[:, step])[0].log_probs)

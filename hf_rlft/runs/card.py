@@ -1,6 +1,7 @@
 """The model card."""
 
 import json
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ def write_card(folder: Path, recipe: Recipe, system: System, results: dict[str, 
     if recipe.data is not None and Path(recipe.data).is_absolute():
         # Models get shared, and a path on the machine that trained one is of no use to anyone else.
         recipe = replace(recipe, data=None)
+    recipe = replace(recipe, stages=_without_paths(recipe.stages))
     write_json(folder / "recipe.json", recipe.as_dict())
 
     adapter = folder / "adapter_config.json"
@@ -41,3 +43,10 @@ def write_card(folder: Path, recipe: Recipe, system: System, results: dict[str, 
         f"## Recipe\n\n```yaml\n{yaml.safe_dump(recipe.as_dict(), sort_keys=False, allow_unicode=True)}```",
     ]
     write_text(folder / "README.md", "\n\n".join(sections) + "\n")
+
+
+def _without_paths(setting: Any) -> Any:
+    if isinstance(setting, dict):
+        return {name: _without_paths(value) for name, value in setting.items()}
+    is_path = isinstance(setting, str) and os.path.isabs(setting) and os.path.exists(setting)  # noqa: PTH110, PTH117
+    return Path(setting).name if is_path else setting

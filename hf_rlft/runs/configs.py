@@ -45,7 +45,7 @@ _LEAST = {
     "top_p": 1e-6,
     "min_p": 0,
     "repetition_penalty": 1e-6,
-    "num_generations": 2,
+    "num_generations": 1,
     "num_generations_eval": 1,
     "steps_per_generation": 1,
 }
@@ -65,12 +65,13 @@ def build_configs(recipe: Recipe, system: System, output_dir: Path) -> dict[str,
         if name not in system.stages:
             raise InputError(f"stages: {system.name} has no stage '{name}'. {suggest(name, system.stages)}")
         stage = system.stages[name]
-        if missing := [needed for needed in stage.needs if needed not in configs]:
+        if missing := [needed for needed in stage.needs_in(recipe.stages) if needed not in configs]:
             raise InputError(f"stages: '{name}' needs '{missing[0]}' before it. Add that stage, or move it up.")
         for key in settings.keys() & _SET_BY_THE_RUN.keys():
             raise InputError(f"{name}.{key}: the run sets this. Use {_SET_BY_THE_RUN[key]}.")
         with launcher_settings(shards=False):
             configs[name] = build_stage_config(recipe, system, name, output_dir)
+    build_config(system.data_config, recipe.prepare, "prepare", {})
     configs["evaluation"] = build_config(system.evaluation_config, recipe.evaluation, "evaluation", {})
     return configs
 

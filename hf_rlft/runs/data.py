@@ -4,11 +4,13 @@ import hashlib
 import logging
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from datasets import DatasetDict, load_dataset, load_from_disk
 
 from hf_rlft.errors import InputError
+from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.storage import MANIFEST, read_json, whole_folder, write_json
 from hf_rlft.runs.system import Data, System
 
@@ -17,8 +19,11 @@ logger = logging.getLogger(__name__)
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 
 
-def open_data(system: System, source: str | None, skip_invalid: bool = False) -> Data:
-    """Open prepared data, raw files, built-in data or a Hub dataset."""
+def open_data(
+    system: System, source: str | None, skip_invalid: bool = False, settings: dict[str, Any] | None = None
+) -> Data:
+    """Open prepared data, raw files, built-in data or a Hub dataset. `settings` are those of `prepare`."""
+    config = build_config(system.data_config, settings or {}, "prepare", {})
     if not source:
         raise InputError("No data was named. Add `--data PATH`.")
     path = Path(source).expanduser()
@@ -27,14 +32,14 @@ def open_data(system: System, source: str | None, skip_invalid: bool = False) ->
     if (path / "dataset_dict.json").exists():
         data = _open_prepared(system, path)
     elif path.exists():
-        data = system.read_raw(path, skip_invalid)
-        for line in data.left_out:
-            logger.warning("Left out: %s", line)
+        data = _reported(system.read_raw(path, skip_invalid, config))
     elif HUB_ID.fullmatch(source) and not path.parent.exists():
         try:
-            data = Data(load_dataset(source), [])
+            data = Data(load_dataset(source, getattr(config, "hub_config", None)), [])
         except Exception as error:
             raise InputError(f"'{source}' is not a folder, nor a Hub dataset that can be loaded ({error}).") from None
+        if system.convert and any(set(system.columns) - set(own.column_names) for own in data.splits.values()):
+            data = _reported(system.convert(data.splits, skip_invalid, config))
     else:
         raise InputError(f"{source}: there is no such folder.")
 
@@ -44,20 +49,33 @@ def open_data(system: System, source: str | None, skip_invalid: bool = False) ->
     return data
 
 
+def _reported(data: Data) -> Data:
+    for line in data.left_out:
+        logger.warning("Left out: %s", line)
+    return data
+
+
 def require_splits(splits: DatasetDict, names: set[str], source: object) -> None:
     for name in sorted(names):
         if name not in splits or len(splits[name]) == 0:
             raise InputError(f"{source}: the '{name}' split is missing or empty. Add examples to it.")
 
 
-def prepare(system: System, source: str, output_dir: Path, skip_invalid: bool, overwrite: bool) -> Data:
+def prepare(
+    system: System,
+    source: str,
+    output_dir: Path,
+    skip_invalid: bool,
+    overwrite: bool,
+    settings: dict[str, Any] | None = None,
+) -> Data:
     """Read a source once, and save it so that `datasets.load_from_disk` opens it."""
     if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
         if not (output_dir / "dataset_dict.json").exists():
             raise InputError(f"{output_dir} is not an empty folder. Choose another `--output_dir`.")
         if not overwrite:
             raise InputError(f"{output_dir} already holds prepared data. Add `--overwrite` to replace it.")
-    data = open_data(system, source, skip_invalid)
+    data = open_data(system, source, skip_invalid, settings)
     with whole_folder(output_dir.resolve()) as folder:
         data.splits.save_to_disk(str(folder))
         write_json(folder / MANIFEST, {"system": system.name, "left_out": data.left_out})

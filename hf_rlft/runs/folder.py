@@ -16,7 +16,7 @@ from hf_rlft.textfiles import read_text
 _PACKAGES = ("hf-rlft", "torch", "transformers", "trl", "peft", "accelerate", "datasets")
 # Changing these changes no weight. The data is compared by its fingerprint, so it may move.
 _NOT_COMPARED: tuple[str, ...] = ("format_version", "versions", "data", "skip_invalid", "note", "report_to")
-_NOT_COMPARED += ("push_to_hub", "hub_model_id", "hub_private_repo")
+_NOT_COMPARED += ("prepare", "push_to_hub", "hub_model_id", "hub_private_repo")
 
 
 class RunFolder:
@@ -67,7 +67,7 @@ class RunFolder:
         if sections <= {*old["stages"], *new["stages"], "split", "evaluation"}:
             outdated &= sections
             for name in old["stages"]:
-                if outdated & set(system.stages[name].needs):
+                if outdated & set(system.stages[name].needs_in(old["stages"])):
                     outdated.add(name)
 
         has_work = self.results.exists() or any(any((self.path / name).glob("[!.]*/")) for name in outdated)

@@ -23,6 +23,7 @@ from hf_rlft.runs.hub import check_access, push_model
 from hf_rlft.runs.processes import launcher_settings, shared_refusal
 from hf_rlft.runs.recipe import Recipe
 from hf_rlft.runs.report import write_report
+from hf_rlft.runs.results import ResultsWithTables
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.storage import read_json, whole_folder, write_json
 from hf_rlft.runs.system import System
@@ -36,7 +37,7 @@ def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool
     configs = build_configs(recipe, system, folder.path)
     if recipe.push_to_hub:
         check_access(recipe.hub_model_id or folder.path.name)
-    data = open_data(system, recipe.data, recipe.skip_invalid).splits
+    data = open_data(system, recipe.data, recipe.skip_invalid, recipe.prepare).splits
     require_splits(data, {"train", "validation", recipe.split}, recipe.data)
     system.check(data, configs)
     if recipe.data is not None and recipe.data not in system.built_in_data and Path(recipe.data).exists():
@@ -74,7 +75,7 @@ def _run_stage(name: str, recipe: Recipe, system: System, folder: RunFolder, dat
     with launcher_settings(system.stages[name].shards):
         config = build_stage_config(recipe, system, name, folder.path)
         set_seed(config.seed)
-        system.stages[name].run(Run(folder, data, name), config)
+        system.stages[name].run(Run(folder, data, name, list(recipe.stages)), config)
     logger.info("%s: finished in %.0f s.", name, time.monotonic() - started)
 
 
@@ -103,6 +104,7 @@ def describe_results(recipe: Recipe, split: str, results: dict[str, Any]) -> dic
         "split": split,
         **({"note": recipe.note} if recipe.note else {}),
         "results": results,
+        **({"tables": results.tables} if isinstance(results, ResultsWithTables) else {}),
     }
 
 

@@ -14,6 +14,7 @@ from hf_rlft.textfiles import read_text
 _PACKAGED = Path(__file__).parent.parent / "recipes"
 # A run adds these to its copy of the recipe, and that copy is a recipe too.
 RECORDED_KEYS = ("format_version", "versions", "world_size", "data_fingerprint")
+_SECTIONS = ("prepare", "evaluation")
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Recipe:
         note: Shown beside the results, for what a reader of them must know.
         push_to_hub: Whether to upload the final model, to `hub_model_id` or else to the run folder's name.
         report_to: Trackers, for every stage that does not name its own.
+        prepare: How the system reads raw data.
     """
 
     system: str
@@ -40,6 +42,7 @@ class Recipe:
     hub_private_repo: bool = True
     report_to: str | list[str] | None = None
     evaluation: dict[str, Any] = field(default_factory=dict)
+    prepare: dict[str, Any] = field(default_factory=dict)
 
     def as_dict(self) -> dict[str, Any]:
         content = asdict(self)
@@ -103,8 +106,8 @@ def read_recipe(name: str, flags: Mapping[str, str] | None = None) -> Recipe:
         raise InputError(f"{name}: a recipe needs `system`, and `stages` with the settings of each stage by its name.")
     content["stages"] = {str(stage): settings or {} for stage, settings in content["stages"].items()}
     content["note"] = content.get("note") or ""
-    content["evaluation"] = content.get("evaluation") or {}
-    for section, settings in {**content["stages"], "evaluation": content["evaluation"]}.items():
+    content.update({section: content.get(section) or {} for section in _SECTIONS})
+    for section, settings in _sections(content).items():
         if not isinstance(settings, dict):
             raise InputError(f"{name}: '{section}' must hold `key: value` lines, but is {settings!r}.")
 
@@ -113,11 +116,15 @@ def read_recipe(name: str, flags: Mapping[str, str] | None = None) -> Recipe:
     return Recipe(**content)
 
 
+def _sections(content: dict[str, Any]) -> dict[str, Any]:
+    return {**content["stages"], **{section: content[section] for section in _SECTIONS}}
+
+
 def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) -> None:
-    sections = {**content["stages"], "evaluation": content["evaluation"]}
+    sections = _sections(content)
     first, *rest = flag.removeprefix("stages.").split(".")
     if not rest:
-        if first not in keys or first in ("stages", "evaluation"):
+        if first not in keys or first in ("stages", *_SECTIONS):
             choices = [f"--{key}" for key in keys] + [f"--{stage}.{first}" for stage in sections]
             raise InputError(f"--{flag} is not a flag. {suggest(f'--{flag}', choices)}")
         if first == "push_to_hub" and "/" in text:
@@ -130,10 +137,10 @@ def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) 
     for key in rest[:-1]:
         if not isinstance(settings := settings.setdefault(key, {}), dict):
             raise InputError(f"--{flag}: '{key}' is not a mapping, so set it whole.")
-    settings[rest[-1]] = _flag_value(text)
+    settings[rest[-1]] = flag_value(text)
 
 
-def _flag_value(text: str) -> Any:
+def flag_value(text: str) -> Any:
     """Read a flag as YAML, unless it is text that only looks like a mapping, such as `Move: {caption}`."""
     try:
         value = parse_yaml(text, "")

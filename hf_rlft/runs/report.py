@@ -13,21 +13,26 @@ from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.recipe import Recipe
 from hf_rlft.runs.results import tabulate
 from hf_rlft.runs.storage import read_json, write_text
+from hf_rlft.runs.system import Samples
 
-_PLOTTED = re.compile(r"loss|kl|entropy|mean_token_accuracy|(rewards|costs)/.*/(mean|multiplier)|eval_[a-z0-9_]+")
+_PLOTTED = re.compile(
+    r"loss|kl|entropy|explained_variance|success_ratio|mean_token_accuracy|(rewards|costs)/.*/(mean|multiplier)|eval_[a-z0-9_]+"
+)
 _NOT_PLOTTED = re.compile(r"eval_(runtime|num_tokens|entropy|.*_per_second|.*_time|reward_std|frac_.*)")
 
 
-def write_report(folder: RunFolder, recipe: Recipe, samples: list[tuple[str, dict[str, bytes]]]) -> None:
+def write_report(folder: RunFolder, recipe: Recipe, samples: Samples) -> None:
     records, results = folder.metrics.read(), read_json(folder.results)
     curves = {stage: _curves([record for record in records if record["stage"] == stage]) for stage in recipe.stages}
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    environment.filters["kind"] = lambda picture: "gif" if picture.startswith(b"GIF") else "png"
     page = environment.get_template("report.html.jinja").render(
         name=folder.path.name,
         recipe=recipe,
         split=results["split"],
         table=tabulate(results["results"]),
+        tables=results.get("tables", {}),
         curves=curves,
         samples=samples,
     )

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 
 Results = dict[str, dict[str, dict[str, Any]]]
+RATE = (0.0, 1.0)
 _RESAMPLES = 1000
+
+
+class ResultsWithTables(Results):
+    """Results, and further tables by their titles. Each is a header and then its lines."""
+
+    def __init__(self, results: Results, tables: dict[str, list[list[str]]]) -> None:
+        super().__init__(results)
+        self.tables = tables
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """What a stage is handed: the data, earlier outputs, and a way to train that saves, logs and resumes."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from accelerate import PartialState
@@ -18,9 +18,10 @@ logger = logging.getLogger(__name__)
 
 
 class Run:
-    """One stage's view of its run."""
+    """One stage's view of its run. `stages` names all of the recipe's."""
 
-    def __init__(self, folder: RunFolder, data: DatasetDict, stage: str) -> None:
+    def __init__(self, folder: RunFolder, data: DatasetDict, stage: str, stages: Sequence[str] = ()) -> None:
+        self.stages = stages
         self.data = data
         self.stage = stage
         self._folder = folder

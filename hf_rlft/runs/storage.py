@@ -59,6 +59,15 @@ def write_text(path: Path, text: str) -> None:
     publish(partial, path)
 
 
+def write_output(path: Path, content: bytes) -> None:
+    """Write a file that the user named."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another path.") from None
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, allow_nan=False) + "\n")
 

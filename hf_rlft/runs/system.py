@@ -10,6 +10,7 @@ from datasets import DatasetDict
 from hf_rlft.runs.results import Results
 
 SPLITS = ("train", "validation", "test")
+Samples = list[tuple[str, dict[str, bytes | str]]]
 
 
 @dataclass(frozen=True)
@@ -19,16 +20,19 @@ class Stage:
     Attributes:
         config: The dataclass whose fields are the stage's keys.
         run: Takes the `Run` and the config, trains, and saves through `Run.save`.
-        needs: The stages whose outputs it reads.
+        needs: The stages whose outputs it reads, or a function of all the stages' settings that names them.
         makes_model: Whether its output is a model folder. The last such output becomes the run's model.
         shards: Whether DeepSpeed or FSDP applies to it. Other stages keep a whole model on every process.
     """
 
     config: type
     run: Callable[[Any, Any], None]
-    needs: tuple[str, ...] = ()
+    needs: tuple[str, ...] | Callable[[dict[str, dict[str, Any]]], tuple[str, ...]] = ()
     makes_model: bool = False
     shards: bool = False
+
+    def needs_in(self, stages: dict[str, dict[str, Any]]) -> tuple[str, ...]:
+        return self.needs(stages) if callable(self.needs) else self.needs
 
 
 @dataclass(frozen=True)
@@ -45,29 +49,39 @@ class System:
 
     Attributes:
         evaluation_config: The dataclass whose fields are the keys under a recipe's `evaluation`.
+        data_config: The same for `prepare`, which says how raw files are read.
+        generate_config: The same for the flags of `hf-rlft generate`.
         built_in_data: Makers of data that `data` can name in place of a path.
-        read_raw: Takes a path and whether to skip invalid inputs.
+        read_raw: Takes a path, whether to skip invalid inputs, and a data config.
         columns: Those that prepared data must have.
         check: Takes the splits and the stages' configs, and refuses what could not work, before any training.
         evaluate: Takes model folders by their row's name, in the order of training, the splits, the name of one, an
             evaluation config and a seed.
         finish_model: Takes a copy of a model folder and the path that it is about to have.
         load: Takes a model folder, and returns a callable for the system's job.
-        generate: Takes a model folder, an input, an output path or `None`, and a seed. Returns what to print.
-        samples: Takes model folders by name and the examples, and returns `(label, {name: GIF})` for the report.
+        generate: Takes a model folder, an input, an output path or `None`, a seed and a generate config. Returns what
+            to print.
+        samples: Takes model folders by name and the examples, and returns `(label, {name: text or picture})` for the
+            report.
         usage: Python that uses a model, with `{model}` for its name.
+        convert: Takes a Hub dataset that lacks `columns`, and then what `read_raw` takes.
+        annotate: Takes a model folder and examples, and returns the records of `hf-rlft annotate`.
     """
 
     name: str
     stages: dict[str, Stage]
     evaluation_config: type
+    data_config: type
+    generate_config: type
     built_in_data: dict[str, Callable[[], DatasetDict]]
-    read_raw: Callable[[Path, bool], Data]
+    read_raw: Callable[[Path, bool, Any], Data]
     columns: tuple[str, ...]
     check: Callable[[DatasetDict, dict[str, Any]], None]
     evaluate: Callable[[dict[str, Path], DatasetDict, str, Any, int], Results]
     finish_model: Callable[[Path, Path], None]
     load: Callable[[Path], Callable[..., Any]]
-    generate: Callable[[Path, str, Path | None, int | None], str]
-    samples: Callable[[dict[str, Path], Any], list[tuple[str, dict[str, bytes]]]]
+    generate: Callable[[Path, str, Path | None, int | None, Any], str]
+    samples: Callable[[dict[str, Path], Any], Samples]
     usage: str
+    convert: Callable[[DatasetDict, bool, Any], Data] | None = None
+    annotate: Callable[[Path, Any], list[dict[str, Any]]] | None = None

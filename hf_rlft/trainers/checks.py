@@ -30,6 +30,15 @@ def require_enforceable(grammar: Grammar, model: nn.Module, obstacles: dict[str,
             raise InputError(f"The grammar cannot be enforced with {obstacle}. Change that, or drop `grammar`.")
 
 
+def require_own_rollouts(obstacles: dict[str, object]) -> None:
+    """Refuse any obstacle that holds, for a model that TRL itself cannot sample from or score."""
+    for obstacle, holds in obstacles.items():
+        if holds:
+            raise InputError(
+                f"An encoder-decoder, or a model with a countdown, cannot train with {obstacle}. Change that."
+            )
+
+
 def trainer_obstacle(trainer: Trainer) -> str | None:
     """Say what in a trainer's settings rules out the fast path."""
     parallelism = trainer.accelerator.parallelism_config

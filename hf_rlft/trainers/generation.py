@@ -17,6 +17,7 @@ _IGNORED = {
     "cache_config",
     "cache_implementation",
     "compile_config",
+    "decoder_start_token_id",
     "disable_compile",
     "max_length",
     "output_attentions",

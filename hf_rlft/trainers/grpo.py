@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,22 +13,28 @@ from typing import Any
 import numpy as np
 from accelerate.utils import gather_object
 from torch import Tensor, nn
+from transformers import GenerationConfig
 from transformers.trainer_utils import has_length
 
 from hf_rlft.errors import InputError
-from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores
+from hf_rlft.objectives.advantages import component_advantages, constrained_advantages, group_z_scores
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.head import TokenScores
 from hf_rlft.rollouts.layers import projections
 from hf_rlft.rollouts.patching import patched
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.steering import is_steered
+from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import copy_token_rows, has_token_rows, mend_token_rows
-from hf_rlft.trainers.checks import require_enforceable, require_trainable, trainer_obstacle
+from hf_rlft.trainers.caches import CacheLog
+from hf_rlft.trainers.checks import require_enforceable, require_own_rollouts, require_trainable, trainer_obstacle
 from hf_rlft.trainers.generation import clashes_with_grammar, read_sampling_settings
+from hf_rlft.trainers.grpo_config import GRPOConfig
 from hf_rlft.trainers.guards import Guards, describe
 from hf_rlft.trainers.multipliers import Multipliers
+from hf_rlft.trainers.reference import load_reference
 from hf_rlft.trainers.regrouping import regroup
 from hf_rlft.trainers.sharding import whole_weights
 from hf_rlft.trainers.trl_seams import Batch, GRPOSeams
@@ -40,7 +47,7 @@ _TOKENS_TO_REPAY_A_FOLD = 16
 class GRPOTrainer(GRPOSeams):
     """A drop-in for `trl.GRPOTrainer` that reads each prompt once for its whole group.
 
-    It takes all of TRL's arguments, and these.
+    The model may also be an encoder-decoder. It takes all of TRL's arguments, and these.
 
     Args:
         costs: Scores whose means must stay under their limits.
@@ -69,11 +76,25 @@ class GRPOTrainer(GRPOSeams):
         mend_token_rows(self.model)
         # TRL 1.20 copies the adapter to "ref" by a pattern of names that misses the token rows.
         copy_token_rows(self.model, source="default", target="ref")
+        # TRL's own config stands for our defaults.
+        self.options = options = self.args if isinstance(self.args, GRPOConfig) else GRPOConfig
+        if options.reference_adapter:
+            load_reference(self.model, options.reference_adapter)
+        if len(options.reward_normalization or self.reward_funcs) != len(self.reward_funcs):
+            raise InputError(f"`reward_normalization` needs an entry for each of {self.reward_func_names}.")
+        scorers = dict(zip(self.reward_func_names, self.reward_funcs, strict=True))
+        self.caches = CacheLog(
+            {cost.name: cost.fn for cost in self.multipliers.costs} | scorers, options.reset_reward_cache
+        )
+        self.add_callback(self.caches)
 
         self.grammar = grammar
         self.compute_generation_metrics = compute_metrics
         self.rollouts = Rollouts(self.model, grammar, head_in_fp32=self.args.cast_lm_head_to_fp32)
         self._guards = Guards()
+        lm = causal_lm(self.model)
+        # TRL samples and scores a causal LM from its token ids alone.
+        self._is_beyond_trl = grammar is not None or lm.config.is_encoder_decoder or is_steered(lm)
         self._has_token_rows = has_token_rows(self.model)
         self._held_out: list[dict[str, Any]] | None = None
         self._draws: Counter[tuple[int, bool]] = Counter()
@@ -86,16 +107,18 @@ class GRPOTrainer(GRPOSeams):
             "continuous batching": self.use_transformers_continuous_batching,
             "a `rollout_func`": self.rollout_func is not None,
         }
+        obstacles = {
+            "tools": self.tools,
+            "a processor for images": multimodal,
+            "a router loss (`router_aux_loss_coef`)": self.aux_loss_enabled,
+        }
         if self.grammar is not None:
-            obstacles = {
-                "tools": self.tools,
-                "a processor for images": multimodal,
-                "a router loss (`router_aux_loss_coef`)": self.aux_loss_enabled,
-            }
             require_enforceable(self.grammar, self.model, sampled_elsewhere | obstacles)
+        elif self._is_beyond_trl:
+            require_own_rollouts(sampled_elsewhere | obstacles)
 
         fall_back = self.rollouts.fall_back
-        fall_back(None if getattr(self.args, "fast_path", True) else "`fast_path` is false")
+        fall_back(None if self.options.fast_path else "`fast_path` is false")
         fall_back(trainer_obstacle(self))
         fall_back("images and tools go through TRL" if multimodal or self.tools else None)
         fall_back("the router loss counts every row's prompt" if self.aux_loss_enabled else None, ["scoring"])
@@ -108,19 +131,24 @@ class GRPOTrainer(GRPOSeams):
         if self.use_vllm:
             return None
         overrides = self.generation_kwargs | self.generation_config.to_diff_dict()
-        settings, foreign = read_sampling_settings(self.model.generation_config, overrides, self.eos_token_ids)
+        # A summarizer's checkpoint asks for beams and blocked repeats, which would not be the policy's own samples.
+        stored = GenerationConfig() if self._is_beyond_trl and self.grammar is None else self.model.generation_config
+        settings, foreign = read_sampling_settings(stored, overrides, self.eos_token_ids)
         if self.grammar is not None:
             require_enforceable(self.grammar, self.model, clashes_with_grammar(self.grammar, settings, foreign))
+        elif self._is_beyond_trl:
+            require_own_rollouts({f"the generation settings {foreign}": foreign})
         self.rollouts.fall_back(f"only `generate` follows {', '.join(foreign)}" if foreign else None, ["sampling"])
         return settings
 
-    def sample_completions(self, prompt_ids: list[list[int]]) -> list[list[int]] | None:
+    def sample_completions(self, prompt_ids: list[list[int]], greedy: bool = False) -> list[list[int]] | None:
         if (settings := self._sampling_settings()) is None:
             return None
+        settings = replace(settings, do_sample=False) if greedy else settings
         self.rollouts.fold_adapters = self._should_fold(max(map(len, prompt_ids)))
         with self.accelerator.autocast():
             is_fast = self.rollouts.is_fast("sampling", prompt_ids)
-            if not is_fast and self.grammar is None:
+            if not (is_fast or greedy or self._is_beyond_trl):
                 return None
             with nullcontext() if is_fast else whole_weights(self):
                 return self.rollouts.sample(prompt_ids, settings, self._next_seed())
@@ -147,13 +175,13 @@ class GRPOTrainer(GRPOSeams):
         settings = ScoringSettings(
             temperature=self.temperature,
             # TRL samples a padded prompt from position 0, but scores it from the end of its padding. We follow it to
-            # get its gradients. With a grammar there are none to match, so we score the positions that were sampled.
-            count_padding=self.grammar is None,
+            # get its gradients. Beyond TRL there are none to match, so we score the positions that were sampled.
+            count_padding=not self._is_beyond_trl,
             entropy_gradient=self.has_entropy_bonus,
         )
         with self.accelerator.autocast():
             # TRL's head knows no grammar, and reads trained token rows even while their adapter is off.
-            if not self.rollouts.is_fast("scoring", rows) and self.grammar is None and not self._has_token_rows:
+            if not self.rollouts.is_fast("scoring", rows) and not self._is_beyond_trl and not self._has_token_rows:
                 return None
             return self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, settings)
 
@@ -182,19 +210,29 @@ class GRPOTrainer(GRPOSeams):
         for name, count in sum(gather_object([self._guards.nans]), Counter()).items():
             self.record(f"nans/{name}", count, add=True)
         self._guards.nans.clear()
+        self.caches.count(self.model.training)
         if self._held_out is not None:
             rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
             self._held_out += gather_object(rows)
 
-    def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
-        multipliers, costs = self.multipliers, extra_scores
-        if not multipliers.costs:
-            return advantages
+    def compute_advantages(self, batch: Batch, rewards: Tensor, extra_scores: Tensor) -> Tensor:
+        advantages = batch["advantages"]
         group_size = self.num_generations if self.model.training else self.num_generations_eval
-        own_rows = group_z_scores(costs, group_size).split(len(advantages))[self.accelerator.process_index]
-        advantages = constrained_advantages(advantages, own_rows, multipliers.values.to(advantages))
+        if kinds := self.options.reward_normalization:
+            advantages = self.own_rows(component_advantages(rewards, self.reward_weights, kinds, group_size))
+        if self.multipliers.costs:
+            of_costs = self.own_rows(group_z_scores(extra_scores, group_size))
+            advantages = constrained_advantages(advantages, of_costs, self.multipliers.values.to(advantages))
+        return advantages
+
+    def own_rows(self, gathered: Tensor) -> Tensor:
+        """Return this process's share of every process's rows."""
+        return gathered.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
+
+    def on_advantages(self, extra_scores: Tensor) -> None:
+        multipliers, costs = self.multipliers, extra_scores
         # Only now: a multiplier that knew this batch would be high just when a rare cost shows, and over-punish it.
-        if self.model.training:
+        if self.model.training and multipliers.costs:
             multipliers.update(costs)
         for cost, values, multiplier in zip(multipliers.costs, costs.T, multipliers.values.tolist(), strict=True):
             known = values[~values.isnan()]
@@ -202,7 +240,11 @@ class GRPOTrainer(GRPOSeams):
             self.record(f"costs/{cost.name}/std", float(known.std()) if len(known) > 1 else math.nan)
             self.record(f"costs/{cost.name}/limit", cost.limit)
             self.record(f"costs/{cost.name}/multiplier", multiplier)
-        return advantages
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs.update(self.caches.take())
+        super().log(logs, *args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._draws.clear()
@@ -241,7 +283,10 @@ class GRPOTrainer(GRPOSeams):
     def save_extra_state(self, checkpoint: Path) -> None:
         if self.multipliers.costs and self.args.should_save:
             self.multipliers.save(checkpoint)
+        if self.caches.rewards and self.args.should_save:
+            self.caches.save(checkpoint)
 
     def load_extra_state(self, checkpoint: Path) -> None:
         if self.multipliers.costs:
             self.multipliers.load(checkpoint)
+        self.caches.load(checkpoint)

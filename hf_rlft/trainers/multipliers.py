@@ -37,6 +37,8 @@ class Multipliers:
     def update(self, costs: Tensor) -> None:
         """Move once, given every process's costs of shape `(B, K)`."""
         costs, limits, caps = costs.cpu().double(), self._setting("limit"), self._setting("max_multiplier")
+        hinged, before = self._setting("hinge").bool(), self.values
+        costs = torch.where(hinged, costs.maximum(limits), costs)
         mean = costs.nanmean(dim=0)
         moments = torch.stack([mean, (costs - mean).square().nanmean(dim=0)])
         self._recent = torch.cat([self._recent[1:], moments[None]])
@@ -46,6 +48,7 @@ class Multipliers:
         )
         increments, proportional = self._setting("learning_rate") * smoothed, self._setting("damping") * latest
         self.values, self._integrals = update_multipliers(self.values, self._integrals, increments, proportional, caps)
+        self.values = torch.where(hinged, self.values.maximum(before), self.values)
         for name, message in self.unmet_limits().items():
             index = self.names.index(name)
             if self._integrals[index] >= caps[index] and name not in self._reported:

@@ -20,6 +20,7 @@ from hf_rlft.trainers.sft_config import WeightedSFTConfig
 from hf_rlft.trainers.trl_seams import Batch, SFTSeams
 
 _SCORE_COLUMNS = ("sample_weight", "reward", "advantage")
+_TOKEN_WEIGHTS = "token_weights"
 
 
 class WeightedSFTTrainer(SFTSeams):
@@ -27,19 +28,20 @@ class WeightedSFTTrainer(SFTSeams):
 
     A row's weight comes from its `sample_weight`, else its `reward`, else its `advantage`, by the rules in
     `WeightedSFTConfig`. With none of those columns the loss is TRL's. `mean_token_accuracy` is logged, unweighted.
+    In a tokenized dataset, a column `token_weights` gives each of `input_ids` a further weight.
 
     Args:
         grammar: The shape of every completion. The loss and the accuracy are then over the allowed tokens only, as they
             will be in sampling, and the head skips the rest of the vocabulary.
     """
 
-    kept_columns = _SCORE_COLUMNS
+    kept_columns = (*_SCORE_COLUMNS, _TOKEN_WEIGHTS)
     data_collator: Callable[[list[Batch]], Batch]
 
     def __init__(self, *args: Any, grammar: Grammar | None = None, **kwargs: Any) -> None:
         dataset = args[3] if len(args) > 3 else kwargs.get("train_dataset")
         # Looked at first, since packing drops the columns.
-        has_scores = dataset is not None and any(name in next(iter(dataset), {}) for name in _SCORE_COLUMNS)
+        columns = {} if dataset is None else next(iter(dataset), {})
         super().__init__(*args, **kwargs)
         require_trainable(self.model)
         mend_token_rows(self.model)
@@ -50,13 +52,13 @@ class WeightedSFTTrainer(SFTSeams):
             "`label_smoothing_factor`": self.label_smoother is not None,
             "a `compute_loss_func`": callable(self.compute_loss_func),
         }
-        if has_scores and self._rules.use_sample_weights:
+        has_scores = self._rules.use_sample_weights and any(name in columns for name in _SCORE_COLUMNS)
+        if has_scores or _TOKEN_WEIGHTS in columns:
             for obstacle, holds in {**obstacles, "`loss_type='dft'`": self.args.loss_type == "dft"}.items():
                 if holds:
-                    raise InputError(
-                        f"Sample weights do not work with {obstacle}. Change that, or set `use_sample_weights=False`."
-                    )
-            self.data_collator = _CollatorWithScores(self.data_collator)
+                    fix = "set `use_sample_weights=False`" if has_scores else f"remove `{_TOKEN_WEIGHTS}`"
+                    raise InputError(f"Sample weights do not work with {obstacle}. Change that, or {fix}.")
+            self.data_collator = _CollatorWithWeights(self.data_collator, has_scores)
 
         self.grammar = grammar
         self.rollouts = Rollouts(self.model, grammar)
@@ -73,6 +75,9 @@ class WeightedSFTTrainer(SFTSeams):
             weights = sample_weights(scores, rules.reward_clip, rules.normalize_reward, rules.min_sample_weight)
             if rules.normalize_reward:
                 weights = weights.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
+            weights = weights[:, None]
+        if (of_tokens := inputs.pop(_TOKEN_WEIGHTS, None)) is not None:
+            weights = of_tokens[:, 1:] * (1.0 if weights is None else weights)
         return self.loss_with(model, inputs, weights, return_outputs=return_outputs, **kwargs)
 
     def score_labels(self, model: nn.Module, inputs: Batch) -> TokenScores | None:
@@ -97,12 +102,22 @@ class WeightedSFTTrainer(SFTSeams):
 
 
 @dataclass
-class _CollatorWithScores:
+class _CollatorWithWeights:
     collator: Callable[[list[Batch]], Batch]
+    has_scores: bool
 
     def __call__(self, examples: list[Batch]) -> Batch:
-        rest = [{key: value for key, value in example.items() if key not in _SCORE_COLUMNS} for example in examples]
-        return {**self.collator(rest), "sample_scores": torch.tensor([_score(example) for example in examples])}
+        ours = WeightedSFTTrainer.kept_columns
+        batch = self.collator([{key: row[key] for key in row if key not in ours} for row in examples])
+        if self.has_scores:
+            batch["sample_scores"] = torch.tensor([_score(example) for example in examples])
+        if _TOKEN_WEIGHTS in examples[0]:
+            batch[_TOKEN_WEIGHTS] = torch.zeros(batch["input_ids"].shape)
+            for weights, mask, row in zip(batch[_TOKEN_WEIGHTS], batch["attention_mask"].bool(), examples, strict=True):
+                if len(row[_TOKEN_WEIGHTS]) != mask.sum():
+                    raise InputError(f"`{_TOKEN_WEIGHTS}` needs a weight for each token, and no row may be truncated.")
+                weights[mask] = torch.tensor(row[_TOKEN_WEIGHTS], dtype=weights.dtype)
+        return batch
 
 
 def _score(example: Batch) -> float:

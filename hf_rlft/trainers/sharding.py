@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 from trl.distributed import DistributedBackend
@@ -30,9 +30,13 @@ def whole_weights(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def trained_weights(trainer: Trainer) -> dict[str, Tensor]:
-    """Return a whole copy of each parameter that trains. Every process must call this."""
-    trained = {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
-    with DistributedBackend(trainer.accelerator).gather_params(list(trained.values())):
-        whole = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in trained.items()}
+def trained_weights(trainer: Trainer, part: nn.Module | None = None) -> dict[str, Tensor]:
+    """Return a whole copy of each parameter that trains, in the model or a part of it. Every process must call this."""
+    weights = (part or trainer.model).named_parameters()
+    return whole_copies(trainer, {name: weight for name, weight in weights if weight.requires_grad})
+
+
+def whole_copies(trainer: Trainer, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    with DistributedBackend(trainer.accelerator).gather_params(list(weights.values())):
+        whole = {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in weights.items()}
         return {name: weight.detach().to("cpu", copy=True) for name, weight in whole.items()}

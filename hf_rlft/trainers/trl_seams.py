@@ -4,7 +4,8 @@ When TRL moves one of these, `tests/trainers/test_trl_seams.py` fails with its n
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,26 @@ from hf_rlft.trainers.buffer import load_buffer, save_buffer
 Batch = dict[str, Any]
 # The keys of a batch of rollouts that hold a value for each completion token.
 PER_TOKEN_KEYS = ("completion_ids", "completion_mask", "old_per_token_logps", "ref_per_token_logps")
+# A hook may add keys that begin with this. Each holds a tensor with one entry for each row.
+OWN_PREFIX = "own_"
+
+
+def rows_of(batch: Batch) -> Rows:
+    return Rows(*(batch[key] for key in Rows._fields))
+
+
+class _NeverTooFew(int):
+    def __lt__(self, other: int) -> bool:
+        return False
+
+
+@contextmanager
+def allowing_one_generation(config: Any) -> Iterator[None]:
+    """Around a config's `__post_init__`, for a trainer whose baseline needs no group. TRL asks for 2 or more."""
+    if (count := config.num_generations) == 1:
+        config.num_generations = _NeverTooFew(1)
+    yield
+    config.num_generations = count
 
 
 class _UnloggedMetrics:
@@ -71,8 +92,14 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         """See this process's rollouts, and every process's scores, each of shape `(B, K)`."""
         raise NotImplementedError
 
-    def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
-        """Return the advantages to train on, given TRL's for this process and every process's extra scores."""
+    def compute_advantages(self, batch: Batch, rewards: Tensor, extra_scores: Tensor) -> Tensor:
+        """Return an advantage for each row or each token of this process's batch, given every process's scores.
+
+        The batch holds TRL's advantages. Tensors that are added to it reach the loss.
+        """
+        raise NotImplementedError
+
+    def on_advantages(self, extra_scores: Tensor) -> None:
         raise NotImplementedError
 
     def arrange_micro_batches(self, micro_batches: list[Batch]) -> list[Batch]:
@@ -99,6 +126,18 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         """Put a value in the next log, which shows their mean or, with `add`, their sum."""
         values = self._metrics["train" if self.model.training else "eval"][name]
         values.append(value + (values.pop() if add and values else 0))
+
+    def tokens_in_a_step(self, in_the_rollouts: Tensor) -> Tensor:
+        """Return what to divide a micro-batch's sum over tokens by, for a mean over the optimiser step's tokens."""
+        share = self.current_gradient_accumulation_steps / self.args.steps_per_generation if self.model.training else 1
+        return in_the_rollouts.clamp(min=1) * share / self.accelerator.num_processes
+
+    def rewards_of(self, completion_ids: list[list[int]]) -> Tensor:
+        """Return every process's rewards `(B, K)` for other completions of the latest rollouts' plain-text prompts."""
+        completions = self.processing_class.batch_decode(completion_ids, skip_special_tokens=True)
+        with patched([(self, "reward_funcs", list(map(self.guard, self.reward_func_names, self.reward_funcs)))]):
+            prompts = [row["prompt"] for row in self.rollout_inputs]
+            return super()._calculate_rewards(self.rollout_inputs, prompts, completions, completion_ids)
 
     # TRL's seams
 
@@ -148,14 +187,19 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         columns = {key: [row[key] for row in inputs] for key in inputs[0] if key not in ("prompt", "completion")}
         columns.update(prompts=prompts, completions=completions, completion_ids=completion_ids_list)
         self.on_scored(columns, rewards, self._extra_scores)
+        self._rewards = rewards
         return rewards
 
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
+        self.rollout_inputs: list[dict[str, Any]] = inputs
         batch = super()._generate_and_score_completions(inputs)
-        advantages = self.compute_advantages(batch["advantages"], self._extra_scores)
+        advantages = self.compute_advantages(batch, self._rewards, self._extra_scores)
+        self.on_advantages(self._extra_scores)
         if advantages is not batch["advantages"]:
             # So that the table of completions shows what was trained on.
-            logged, everyone = self._logs["advantages"], self.accelerator.gather(advantages).tolist()
+            lengths = batch["completion_mask"].sum(dim=1).clamp(min=1)
+            of_rows = advantages if advantages.ndim == 1 else advantages.sum(dim=1) / lengths
+            logged, everyone = self._logs["advantages"], self.accelerator.gather(of_rows).tolist()
             for back in range(1, min(len(logged), len(everyone)) + 1):
                 logged[-back] = everyone[-back]
         return {**batch, "advantages": advantages, "row": torch.arange(len(advantages), device=advantages.device)}
@@ -212,7 +256,7 @@ class SFTSeams(_UnloggedMetrics, trl.SFTTrainer):
         raise NotImplementedError
 
     def loss_with(self, model: nn.Module, inputs: Batch, weights: Tensor | None, **kwargs: Any) -> Any:
-        """Return TRL's loss, with each row's terms multiplied by its weight."""
+        """Return TRL's loss, with its terms multiplied by weights of shape `(B, 1)` or `(B, T − 1)`."""
         forward = partial(self._forward, model, weights)
         return super().compute_loss(_Calling(model, forward), inputs, **kwargs)
 
@@ -229,7 +273,7 @@ class SFTSeams(_UnloggedMetrics, trl.SFTTrainer):
                 label_mask=inputs["labels"][:, 1:] != -100,
             )
         if weights is not None:
-            outputs.log_probs = outputs.log_probs * weights[:, None]
+            outputs.log_probs = outputs.log_probs * weights
         return outputs
 
     def _set_signature_columns_if_needed(self) -> None:

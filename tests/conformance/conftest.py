@@ -1,6 +1,7 @@
 """What every system must do. A system joins with one line in `SYSTEMS`."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
 import pytest
@@ -8,31 +9,53 @@ import yaml
 
 from hf_rlft.cli import main
 from tests.motion import clips
+from tests.summarization import chats
 
 # A maker of a tiny recipe, the flags that fix its stages' data, and an input for `generate` with an output's name.
 SYSTEMS = {
     "motion": (clips.conformance_recipe, clips.FIXED_DATA, ("a person jumps", "out.npy")),
+    "motion_captioning": (clips.captioning_recipe, {"sft": {}}, lambda home: (str(home / clips.A_CLIP), "out.txt")),
+    "summarization": (chats.conformance_recipe, {"sft": {}}, ("Ada: Shall we meet at the park?", "out.jsonl")),
 }
 
 
 @dataclass
 class Case:
-    name: str
     recipe: dict
     path: Path
     fixed_data: dict
     example: tuple
-    unbroken: Path
+
+    @property
+    def system(self):
+        return self.recipe["system"]
+
+    @cached_property
+    def unbroken(self):
+        main(self.command(folder := self.path.parent / "unbroken"))
+        return folder
 
     def command(self, folder, *flags):
         return ["run", str(self.path), "--output_dir", str(folder), *map(str, flags)]
 
 
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory):
+    @cache
+    def make(name):
+        make_recipe, fixed_data, example = SYSTEMS[name]
+        recipe = make_recipe(home := tmp_path_factory.mktemp(name))
+        (home / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
+        return Case(recipe, home / "recipe.yaml", fixed_data, example(home) if callable(example) else example)
+
+    return make
+
+
 @pytest.fixture(scope="session", params=SYSTEMS)
-def case(request, tmp_path_factory):
-    make_recipe, fixed_data, example = SYSTEMS[request.param]
-    home = tmp_path_factory.mktemp(request.param)
-    case = Case(request.param, make_recipe(home), home / "recipe.yaml", fixed_data, example, home / "unbroken")
-    case.path.write_text(yaml.safe_dump(case.recipe, sort_keys=False))
-    main(case.command(case.unbroken))
-    return case
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def case(cases, name):
+    return cases(name)

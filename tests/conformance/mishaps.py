@@ -13,7 +13,7 @@ from hf_rlft.runs.metrics import MetricsFile
 
 # Forked from a process that has done the imports, so that each of the many lives of a run starts at once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "hf_rlft.systems", "hf_rlft.motion.system"])
+_CONTEXT.set_forkserver_preload([__name__, "tests.conformance.preload"])
 
 
 def live(command, mishap, scratch):

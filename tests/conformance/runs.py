@@ -1,8 +1,11 @@
 """Reading run folders."""
 
 import json
+import re
 
 from safetensors.torch import load_file
+
+_VARIES = re.compile(r"(time|per_second|^cache/.*(hits|misses|hit_rate|size))$")
 
 
 def final_weights(folder, stage="*"):
@@ -13,7 +16,13 @@ def final_weights(folder, stage="*"):
 
 def untimed_metrics(folder):
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{key: value for key, value in line.items() if not key.endswith(("time", "per_second"))} for line in lines]
+    return [{key: value for key, value in _with_lookups(line).items() if not _VARIES.search(key)} for line in lines]
+
+
+def _with_lookups(line):
+    """A reward's cache is empty after a resume, so only the sum of its hits and misses can be the same."""
+    names = [key.removesuffix("misses") for key in line if key.startswith("cache/") and key.endswith("misses")]
+    return line | {f"{name}lookups": line[f"{name}hits"] + line[f"{name}misses"] for name in names}
 
 
 def results(folder):

@@ -51,7 +51,7 @@ def as_user(hub, home, steps, **variables):
 
 def test_a_model_and_its_data_make_the_round_trip_and_then_work_offline(case, hub, tmp_path):
     run, (text, output) = shutil.copytree(case.unbroken, tmp_path / "run"), case.example
-    main(["prepare", case.name, case.recipe["data"], "--output_dir", str(tmp_path / "prepared")])
+    main(["prepare", case.system, case.recipe["data"], "--output_dir", str(tmp_path / "prepared")])
     main(["generate", str(run), text, "--output", str(tmp_path / "local" / output), "--seed", "0"])
     evaluate = ["evaluate", "user/model", "--data", "user/data"]
     hub.failures_left = 1
@@ -89,7 +89,8 @@ def test_a_model_and_its_data_make_the_round_trip_and_then_work_offline(case, hu
     assert offline[2][1] == evaluated[1]
 
 
-def test_the_token_is_checked_before_training_and_a_recipe_pushes_when_it_ends(case, hub, tmp_path):
+def test_the_token_is_checked_before_training_and_a_recipe_pushes_when_it_ends(cases, hub, tmp_path):
+    case = cases("motion")
     new, finished = tmp_path / "new", shutil.copytree(case.unbroken, tmp_path / "finished")
     steps = [case.command(new, "--push_to_hub"), "os.environ['HF_TOKEN'] = 'wrong'", case.command(new, "--push_to_hub")]
     steps += [f"os.environ['HF_TOKEN'] = {TOKEN!r}", case.command(finished, "--push_to_hub")]

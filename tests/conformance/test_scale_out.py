@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -19,22 +20,39 @@ def fixed_data_flags(case, batch_size):
     return [word for stage, own in stages.items() for key, value in own.items() for word in (f"--{stage}.{key}", value)]
 
 
-def run_on_two(case, config, folder, on_gpu=False):
-    printed = launch(
-        config,
-        "tests.conformance.witness",
-        folder,
-        *case.command(folder / "run", *fixed_data_flags(case, 2)),
-        on_gpu=on_gpu,
-    )
-    first, second = (json.loads((folder / f"notes-{rank}.json").read_text()) for rank in range(2))
+def run_on_two(cases, config, home, on_gpu=False):
+    """Run the cases in one launch, since starting its processes takes longer than a run. Returns each one's notes."""
+    commands = [case.command(home / name / "run", *fixed_data_flags(case, 2)) for name, case in cases.items()]
+    launch(config, "tests.conformance.witness", json.dumps(commands), on_gpu=on_gpu)
+    return {name: [json.loads((home / name / f"notes-{n}.json").read_text()) for n in range(2)] for name in cases}
 
+
+def assert_in_step(case, run, first, second):
     assert [stage["world_size"] for stage in first["stages"].values()] == [2] * len(case.recipe["stages"])
-    assert yaml.safe_load((folder / "run/recipe.yaml").read_text())["world_size"] == 2
+    assert yaml.safe_load((run / "recipe.yaml").read_text())["world_size"] == 2
     assert first["stages"] == second["stages"], "weights and statistics must be equal on every process"
     assert first["wrote"] > 0 == second["wrote"]
-    assert printed.stdout.count('"results"') == 1
-    return first["stages"]
+    assert [notes["printed"].count('"results"') for notes in (first, second)] == [1, 0]
+
+
+@pytest.fixture(scope="module")
+def on_two(request, cases, tmp_path_factory):
+    """For a config: a folder of runs with their notes, and the same after their last stages were resumed."""
+    items = [item for item in request.session.items if "on_two" in item.fixturenames]
+    chosen = {name: cases(name) for name in dict.fromkeys(item.callspec.params["name"] for item in items)}
+
+    @cache
+    def run(config):
+        home, unbroken = tmp_path_factory.mktemp(config), tmp_path_factory.mktemp("unbroken")
+        notes = run_on_two(chosen, config, home)
+        shutil.copytree(home, unbroken, dirs_exist_ok=True)
+        # Back to the first checkpoint, as a kill would have left it.
+        for name, case in chosen.items():
+            for part in ("final", "checkpoint-5"):
+                shutil.rmtree(home / name / "run" / list(case.recipe["stages"])[-1] / part)
+        return (unbroken, notes), (home, run_on_two(chosen, config, home))
+
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -43,55 +61,38 @@ def on_one(case, tmp_path_factory):
     return folder
 
 
-def assert_same_as_on_one(case, folder, on_one, capsys):
+@pytest.mark.parametrize("engine", ["", "zero2", "zero3"], ids=["ddp", "zero2", "zero3"])
+def test_two_processes_give_the_update_of_one_with_twice_the_batch_and_resume(
+    engine, name, case, on_one, on_two, capsys
+):
+    if engine:
+        pytest.importorskip("deepspeed")
+    (home, notes), (resumed_home, resumed_notes) = on_two(f"deepspeed_{engine}" if engine else "multi_cpu")
+    run, resumed = home / name / "run", resumed_home / name / "run"
+
+    assert_in_step(case, run, *notes[name])
+    for stage, noted in notes[name][0]["stages"].items():
+        shards = get_system(case.system).stages[stage].shards
+        assert noted["engine"] == (engine if shards else "")
+        assert bool(noted["fallbacks"]) == (shards and engine == "zero3")
     for stage in case.fixed_data:
-        assert_close(final_weights(folder, stage), final_weights(on_one, stage), atol=2e-5, rtol=1e-4)
-    steps = [[(line["stage"], line["step"]) for line in untimed_metrics(run)] for run in (folder, on_one)]
+        assert_close(final_weights(run, stage), final_weights(on_one, stage), atol=2e-5, rtol=1e-4)
+    steps = [[(line["stage"], line["step"]) for line in untimed_metrics(own)] for own in (run, on_one)]
     assert steps[0] == steps[1]
     # One process reloads what two saved, and counts the same examples to the same figures.
     capsys.readouterr()
-    main(["evaluate", str(folder)])
-    assert json.loads(capsys.readouterr().out) == results(folder)
+    main(["evaluate", str(resumed)])
+    assert json.loads(capsys.readouterr().out) == results(run)
 
-
-def assert_resumes(case, config, folder):
-    """Take the last stage back to its first checkpoint, as a kill would have left it."""
-    run, last = folder / "run", list(case.recipe["stages"])[-1]
-    weights, metrics = final_weights(run), untimed_metrics(run)
-    for name in ("final", "checkpoint-5"):
-        shutil.rmtree(run / last / name)
-
-    printed = launch(config, "hf_rlft", *case.command(run, *fixed_data_flags(case, 2)))
-
-    assert "resuming from checkpoint-3" in printed.stderr
-    assert_close(final_weights(run), weights, atol=0, rtol=0)
-    assert untimed_metrics(run) == metrics
-
-
-def test_two_processes_give_the_update_of_one_with_twice_the_batch(case, on_one, tmp_path, capsys):
-    stages = run_on_two(case, "multi_cpu", tmp_path)
-
-    assert not any(stage["fallbacks"] for stage in stages.values())
-    assert_same_as_on_one(case, tmp_path / "run", on_one, capsys)
-    assert_resumes(case, "multi_cpu", tmp_path)
-
-
-@pytest.mark.parametrize("engine", ["zero2", "zero3"])
-def test_deepspeed(engine, case, on_one, tmp_path, capsys):
-    pytest.importorskip("deepspeed")
-
-    stages = run_on_two(case, f"deepspeed_{engine}", tmp_path)
-
-    for name, stage in stages.items():
-        shards = get_system(case.name).stages[name].shards
-        assert stage["engine"] == (engine if shards else "")
-        assert bool(stage["fallbacks"]) == (shards and engine == "zero3")
-    assert_same_as_on_one(case, tmp_path / "run", on_one, capsys)
-    assert_resumes(case, f"deepspeed_{engine}", tmp_path)
+    assert [noted["started_at"] for noted in resumed_notes[name][0]["stages"].values()] == [3]
+    assert_close(final_weights(resumed), final_weights(run), atol=0, rtol=0)
+    assert untimed_metrics(resumed) == untimed_metrics(run)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("config", ["multi_gpu", "fsdp2", "deepspeed_zero2", "deepspeed_zero3"])
-def test_on_two_gpus(config, case, tmp_path):
-    run_on_two(case, config, tmp_path, on_gpu=True)
+def test_on_two_gpus(config, name, case, tmp_path):
+    notes = run_on_two({name: case}, config, tmp_path, on_gpu=True)
+
+    assert_in_step(case, tmp_path / name / "run", *notes[name])

@@ -1,24 +1,35 @@
-"""The command, with each process noting what it holds after each stage. Usage: witness NOTES_FOLDER ARGUMENTS..."""
+"""Commands in turn, with each process noting beside each run what it printed and held. Usage: witness JSON_COMMANDS"""
 
 import hashlib
+import io
 import json
 import os
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+
+from transformers import TrainerCallback
 
 from hf_rlft import cli
 from hf_rlft.runs.run import Run
 from hf_rlft.trainers.sharding import trained_weights
 
 
+class _Start(TrainerCallback):
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.step = state.global_step
+
+
 def main():
-    notes, train, replace = {"stages": {}, "wrote": 0}, Run.train, Path.replace
+    notes, train, replace = {}, Run.train, Path.replace
 
     def noting(run, trainer):
+        trainer.add_callback(start := _Start())
         train(run, trainer)
         state = [*trained_weights(trainer).values(), *trainer.model.buffers()]
         deepspeed = trainer.accelerator.state.deepspeed_plugin
         notes["stages"][run.stage] = {
+            "started_at": start.step,
             "world_size": trainer.accelerator.num_processes,
             "engine": f"zero{deepspeed.zero_stage}"
             if trainer.is_deepspeed_enabled
@@ -32,8 +43,12 @@ def main():
         return replace(path, target)
 
     Run.train, Path.replace = noting, counting
-    cli.main(sys.argv[2:])
-    (Path(sys.argv[1]) / f"notes-{os.environ['RANK']}.json").write_text(json.dumps(notes))
+    for command in json.loads(sys.argv[1]):
+        notes.update(stages={}, wrote=0)
+        with redirect_stdout(io.StringIO()) as printed:
+            cli.main(command)
+        home = Path(command[command.index("--output_dir") + 1]).parent
+        (home / f"notes-{os.environ['RANK']}.json").write_text(json.dumps({**notes, "printed": printed.getvalue()}))
 
 
 if __name__ == "__main__":

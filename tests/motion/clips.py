@@ -4,7 +4,9 @@ import copy
 from functools import cache
 
 import numpy as np
+import yaml
 
+from hf_rlft.cli import main
 from hf_rlft.motion.data.procedural import procedural_clips
 
 _STEPS = {"max_steps": 4, "per_device_train_batch_size": 4, "logging_steps": 1, "save_steps": 2, "disable_tqdm": True}
@@ -57,6 +59,48 @@ def conformance_recipe(home):
     recipe["stages"]["sft"].update(lora_dropout=0.1)
     recipe["stages"]["grpo"].update(steps_per_generation=2, num_iterations=2, per_device_train_batch_size=2)
     return recipe
+
+
+A_CLIP = "clips/new_joint_vecs/test-0.npy"
+CAPTIONING = {
+    "sft": {
+        **_VALIDATED,
+        "task": "m2t",
+        "reasoning": "templated",
+        "reasoning_weight": 0.5,
+        "max_reasoning_length": 100,
+        "max_caption_length": 24,
+        "text_vocabulary": "seen",
+        "learning_rate": 1e-2,
+    },
+    "grpo": {
+        **_VALIDATED,
+        "task": "m2t",
+        "reward_funcs": ["consistency"],
+        "reward_normalization": ["group"],
+        "reset_reward_cache": "scores",
+        "num_generations": 2,
+        "num_generations_eval": 1,
+        "beta": 0.02,
+        "learning_rate": 1e-3,
+    },
+}
+
+
+def captioning_recipe(home):
+    """Reasoning and captions on top of a finished text-to-motion model, by GRPO and by PPO."""
+    data, steps = str(write_folder(home / "clips")), {"max_steps": 1, "eval_strategy": "no"}
+    start = {name: {**settings, **steps} for name, settings in TINY_RECIPE["stages"].items() if name != "grpo"}
+    start["sft"].update(reasoning="templated", max_reasoning_length=24)
+    (home / "start.yaml").write_text(yaml.safe_dump({**TINY_RECIPE, "data": data, "stages": start}, sort_keys=False))
+    main(["run", str(home / "start.yaml"), "--output_dir", str(home / "start")])
+
+    stages = copy.deepcopy(CAPTIONING)
+    stages["sft"].update(start_from=str(home / "start"), max_reasoning_length=24)
+    stages["ppo"] = {**stages["grpo"], "num_generations": 1, "num_ppo_epochs": 2, "reward_normalization": None}
+    for settings in stages.values():
+        settings.update(max_steps=5, logging_steps=2, save_steps=3, eval_steps=3)
+    return {"system": "motion", "data": data, "stages": stages, "evaluation": {"bertscore_model": ""}}
 
 
 # Flags that take the randomness out of each stage that does not sample its own data.

@@ -35,6 +35,7 @@ def odd_share(completion_ids, **columns):
 
 def make_trainer(folder, settings=None, kind=hf_rlft.GRPOTrainer, **arguments):
     config = hf_rlft.GRPOConfig if issubclass(kind, hf_rlft.GRPOTrainer) else trl.GRPOConfig
+    config = hf_rlft.PPOConfig if issubclass(kind, hf_rlft.PPOTrainer) else config
     defaults = {
         "model": tiny.model,
         "reward_funcs": lambda: odd_share,

@@ -98,3 +98,14 @@ def test_weights_survive_tokenization_with_added_tokens(tmp_path):
 def test_what_would_be_silently_wrong_is_refused(columns, arguments, message, tmp_path):
     with pytest.raises(InputError, match=message):
         train(tmp_path, columns, **arguments)
+
+
+def test_token_weights_multiply_a_rows_weight(tmp_path):
+    def loss(weights, **columns):
+        of_tokens = [[9.0] * len(p) + [weights[0]] + [weights[1]] * (len(c) - 1) for p, c in ROWS]
+        return first_log(train(tmp_path, {"token_weights": of_tokens, **columns}))[0]
+
+    firsts, rests = loss([1.0, 0.0]), loss([0.0, 1.0])
+
+    assert firsts + rests == by_hand([1] * 4)[0] and 0 < firsts < rests
+    assert loss([0.5, 2.0], sample_weight=[3] * 4) == pytest.approx(3 * (0.5 * firsts + 2 * rests), rel=1e-4)

@@ -69,4 +69,8 @@ def test_no_other_trainer_file_uses_a_private_name_of_trl(stock):
     private = {name for name in dir(stock) if re.match("_[a-z]", name)}
 
     for path in set((Path(hf_rlft.__file__).parent / "trainers").glob("*.py")) - {Path(trl_seams.__file__)}:
-        assert not private & set(re.findall(r"(?:self\.|trainer\.|def )(_\w+)", path.read_text())), path.name
+        of_transformers = {"_load_from_checkpoint", "_load_best_model"} if path.name == "extra_parts.py" else set()
+        assert of_transformers <= private - vars(trl.GRPOTrainer).keys()
+        assert not (private - of_transformers) & set(
+            re.findall(r"(?:self\.|trainer\.|def )(_\w+)", path.read_text())
+        ), path.name

@@ -1,19 +1,14 @@
 """The table of captioned clips that every source of motion data becomes."""
 
-import atexit
-import shutil
-import tempfile
-import uuid
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from datasets import Array2D, Dataset, Features, List, Value
-from datasets.arrow_writer import ArrowWriter
 
 from hf_rlft.motion.data.skeleton import HUMANML3D, NUM_FEATURES
+from hf_rlft.runs.rows import stream_to_dataset
 
 # HumanML3D's protocol keeps clips with this many frames.
 FRAME_COUNTS = HUMANML3D.frame_counts
@@ -31,19 +26,12 @@ COLUMNS = Features(
 
 
 def to_dataset(rows: Iterable[dict[str, Any]]) -> Dataset:
-    """Stream rows to a temporary file and map it. `from_generator` would cache, and miss a change to the files."""
+    """Make a table as wide as its first clip's features."""
     rows = iter(rows)
     first = list(islice(rows, 1))
     width = np.shape(first[0]["features"])[1] if first else NUM_FEATURES
     columns = Features({**COLUMNS, "features": Array2D((None, width), "float32")})
-    folder = Path(tempfile.mkdtemp(prefix="hf-rlft-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    path = str(folder / "clips.arrow")
-    with ArrowWriter(features=columns, path=path, writer_batch_size=256, fingerprint=uuid.uuid4().hex) as writer:
-        for row in chain(first, rows):
-            writer.write(row)
-        writer.finalize()
-    return Dataset.from_file(path)
+    return stream_to_dataset(chain(first, rows), columns)
 
 
 def iter_features(clips: Dataset) -> Iterator[np.ndarray]:

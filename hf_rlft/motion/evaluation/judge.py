@@ -1,10 +1,9 @@
 """Measuring motions against one split of clips."""
 
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 import numpy as np
-from accelerate import PartialState
-from accelerate.utils import gather_object
 from datasets import Dataset
 from scipy.spatial.distance import cdist
 
@@ -13,14 +12,13 @@ from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.evaluation.embeddings import frechet_distance, mean_pair_distance, retrieval_hits
 from hf_rlft.motion.evaluation.feet import contact_share, foot_skating
+from hf_rlft.motion.evaluation.sampling import Sampler, sample_in_batches
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder
 from hf_rlft.motion.modeling.lm import MotionLM
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
-from hf_rlft.rollouts.support import is_sharded
-from hf_rlft.runs.results import Measure
+from hf_rlft.runs.results import RATE, Measure
 
-_RATE = (0.0, 1.0)
 _SHUFFLES = 10
 
 
@@ -37,17 +35,20 @@ class Judge:
         self.clips = list(iter_features(clips))
         self.real = evaluator.embed_motions(self.clips)
         # The rounds go through each clip's captions in turn, from a random one.
-        captions, firsts = list(clips["captions"]), np.random.default_rng(seed).integers(2**16, size=len(clips))
-        self.rounds = [
-            [own[(first + turn) % len(own)] for own, first in zip(captions, firsts, strict=True)]
-            for turn in range(repeats)
-        ]
+        firsts = np.random.default_rng(seed).integers(2**16, size=len(clips))
+        self.rounds, self._as_read = (
+            [
+                [own[(first + turn) % len(own)] for own, first in zip(texts, firsts, strict=True)]
+                for turn in range(repeats)
+            ]
+            for texts in (list(clips["captions"]), _as_read_by(evaluator, clips))
+        )
 
     def measure(self, rounds: Iterable[Sequence[np.ndarray]]) -> dict[str, Measure]:
         """Measure one motion for each clip in each round."""
         generator = np.random.default_rng(self.seed)
         embeddings, per_clip = [], []
-        for captions, clips in zip(self.rounds, rounds, strict=True):
+        for captions, clips in zip(self._as_read, rounds, strict=True):
             texts, motions = self.evaluator.embed_captions(captions), self.evaluator.embed_motions(clips)
             hits, joints = retrieval_hits(texts, motions, generator, _SHUFFLES), list(map(features_to_joints, clips))
             embeddings.append(motions)
@@ -64,7 +65,7 @@ class Judge:
         for name in per_clip[0]:
             values = np.mean([scores[name] for scores in per_clip], axis=0)
             measures[name] = (
-                Measure.mean(values) if name in ("matching_score", "length") else Measure.mean(values, _RATE)
+                Measure.mean(values) if name in ("matching_score", "length") else Measure.mean(values, RATE)
             )
         return measures
 
@@ -75,30 +76,23 @@ class Judge:
             len(self.real),
         )
 
-    def measure_model(self, model: MotionLM, temperature: float) -> dict[str, Measure]:
-        completions = [self._sample(model, captions, turn, temperature) for turn, captions in enumerate(self.rounds)]
+    def measure_model(self, model: MotionLM, temperature: float, sample: Sampler | None = None) -> dict[str, Measure]:
+        """Measure a model's own samples, or those that `sample` picks from it."""
+        completions = [
+            sample_in_batches(model, captions, (self.seed, turn), temperature, self.batch_size, sample)
+            for turn, captions in enumerate(self.rounds)
+        ]
         valid = [[language.is_valid(text, model.vqvae.config.codebook_size) for text in own] for own in completions]
         measures = self.measure(model.vqvae.decode([language.read_codes(text) for text in own]) for own in completions)
-        return {**measures, "valid_rate": Measure.mean(np.mean(valid, axis=0), _RATE)}
+        return {**measures, "valid_rate": Measure.mean(np.mean(valid, axis=0), RATE)}
 
     def multimodality(self, model: MotionLM, temperature: float, num_captions: int, num_samples: int) -> Measure:
         """How far apart the motions for one caption are."""
         captions = np.random.default_rng(self.seed).permutation(self.rounds[0])[:num_captions].tolist()
         repeated = [caption for caption in captions for _ in range(num_samples)]
-        completions = self._sample(model, repeated, len(self.rounds), temperature)
+        completions = sample_in_batches(model, repeated, (self.seed, len(self.rounds)), temperature, self.batch_size)
         motions = self.evaluator.embed_motions(model.vqvae.decode([language.read_codes(text) for text in completions]))
         return Measure.mean(np.array([mean_pair_distance(group) for group in np.split(motions, len(captions))]))
-
-    def _sample(self, model: MotionLM, captions: list[str], turn: int, temperature: float) -> list[str]:
-        """Share out the batches. A batch's seed does not depend on who samples it."""
-        processes, done = PartialState(), []
-        starts = range(0, len(captions), self.batch_size)
-        # With sharded weights every pass of the model is a collective, so all processes must make the same ones.
-        in_step = is_sharded(model.lm)
-        for start in starts if in_step else starts[processes.process_index :: processes.num_processes]:
-            seed = int(np.random.SeedSequence([self.seed, turn, start]).generate_state(1)[0])
-            done.append((start, model.sample(captions[start : start + self.batch_size], seed, temperature)))
-        return [completion for _, batch in sorted(done if in_step else gather_object(done)) for completion in batch]
 
 
 def measure_vqvae(vqvae: MotionVQVAE, clips: Sequence[np.ndarray]) -> tuple[list[np.ndarray], dict[str, Measure]]:
@@ -113,8 +107,16 @@ def measure_vqvae(vqvae: MotionVQVAE, clips: Sequence[np.ndarray]) -> tuple[list
     used = np.zeros((len(clips), vqvae.config.codebook_size), dtype=bool)
     for row, own in enumerate(codes):
         used[row, own] = True
-    use = Measure(lambda rows: float(used[rows].any(axis=0).mean()), len(clips), _RATE)
+    use = Measure(lambda rows: float(used[rows].any(axis=0).mean()), len(clips), RATE)
     return rebuilt, {"reconstruction_error": Measure.mean(np.array(errors)), "codebook_use": use}
+
+
+def _as_read_by(evaluator: TextMotionEncoder, clips: Dataset) -> list[list[str]]:
+    """Return each clip's captions, as `lemma/POS` words if the evaluator reads those and the data has them."""
+    if not evaluator.reads_tags or "tagged_captions" not in clips.column_names:
+        return list(clips["captions"])
+    pairs = zip(clips["tagged_captions"], clips["captions"], strict=True)
+    return [[tags or text for tags, text in zip_longest(tagged, plain)] for tagged, plain in pairs]
 
 
 def _diversity(rounds: Sequence[np.ndarray]) -> Measure:

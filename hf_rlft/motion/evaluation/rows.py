@@ -1,48 +1,111 @@
 """The rows of a motion run's results."""
 
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from accelerate import PartialState
-from datasets import DatasetDict
+from accelerate.utils import gather_object
+from datasets import Dataset, DatasetDict
 
+from hf_rlft.errors import InputError
+from hf_rlft.motion.chain import ChainOfMotion
 from hf_rlft.motion.configs import EvaluationConfig
 from hf_rlft.motion.data.clips import iter_features
+from hf_rlft.motion.data.skeleton import skeleton_for, skeleton_of
+from hf_rlft.motion.evaluation.captions import CaptionJudge
 from hf_rlft.motion.evaluation.judge import Judge, measure_vqvae
-from hf_rlft.motion.modeling.encoder import TextMotionEncoder
-from hf_rlft.motion.modeling.lm import MotionLM, load_part
+from hf_rlft.motion.evaluation.sampling import Sampler
+from hf_rlft.motion.modeling.language import M2T
+from hf_rlft.motion.modeling.lm import MotionLM, Subject, load_part, task_of
+from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
-from hf_rlft.runs.results import Results, summarize
+from hf_rlft.rewards.text_models import BERTScore
+from hf_rlft.runs.results import Measure, Results, summarize
 
 
 def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
-    """Measure the models beside the real clips, clips picked at random, and the VQ-VAE's round trip."""
+    """Measure the models of one task beside its baselines, and then the last one under Chain-of-Motion if asked."""
     device, last = PartialState().device, list(models.values())[-1]
-    evaluator = load_part(TextMotionEncoder, last / "evaluator").to(device)
-    judge = Judge(evaluator, data[split], config.repeats, seed, config.batch_size)
+    task, evaluator = config.task or task_of(last), load_encoder(last / "evaluator").to(device)
+    vqvae, train = load_part(MotionVQVAE, last / "vqvae").to(device), data["train" if "train" in data else split]
+    found, known = skeleton_of(next(iter_features(data[split]))), skeleton_for(vqvae.config.num_features)
+    if found is not known:
+        raise InputError(f"The clips have {found.name}'s skeleton, but the model has {known.name}'s. Name other data.")
 
-    real = judge.measure([judge.clips] * config.repeats)
-    train = data["train"] if "train" in data else data[split]
-    generator = np.random.default_rng(seed)
-    picks = (
-        generator.choice(len(train), len(judge.clips), replace=len(train) < len(judge.clips)) for _ in judge.rounds
-    )
+    judge: Judge | CaptionJudge
+    if task == M2T:
+        settings = (config.bertscore_model, config.bertscore_layer, config.bertscore_baseline)
+        bertscore = BERTScore(*settings, device=device) if config.bertscore_model else None
+        judge = CaptionJudge(evaluator, data[split], seed, config.batch_size, bertscore)
+        [(commonest, _)] = Counter(caption for own in train["captions"] for caption in own).most_common(1)
+        results = {"prior": summarize(judge.measure([commonest] * len(judge.clips)))}
+        temperature = config.caption_temperature
+    else:
+        judge = Judge(evaluator, data[split], config.repeats, seed, config.batch_size)
+        results, temperature = _motion_baselines(judge, vqvae, train), config.temperature
+
+    start = None
+    for name, folder in models_for(task, models).items():
+        model = MotionLM.from_pretrained(folder, task=task).to(device)
+        measures = judge.measure_model(model, temperature, timed := _Timed(model.sample))
+        if isinstance(judge, Judge):
+            sizes = (config.multimodality_captions, config.multimodality_samples)
+            measures["multimodality"] = judge.multimodality(model, temperature, *sizes)
+        is_supervised = name.endswith("sft")
+        results[name] = summarize(measures, start=None if is_supervised else start)
+        start = measures if is_supervised else start
+
+    if config.chain_of_motion:
+        results[name] |= summarize({"seconds": timed.measure()})
+        plain = replace(config, rounds=1, candidates=config.rounds * config.candidates)
+        # With no reasoning to refine, the two are one method.
+        searches = {"best_of_n": plain} if model.layout.max_reasoning_length else {}
+        for row, search in {**searches, "chain_of_motion": config}.items():
+            timed = _Timed(ChainOfMotion(model, search).sample)
+            results[row] = summarize(judge.measure_model(model, temperature or 1.0, timed), start=measures)
+            results[row] |= summarize({"seconds": timed.measure()})
+    return results
+
+
+def models_for(task: str, models: dict[str, Path]) -> dict[str, Path]:
+    """Return the models whose stage trained a task, or else the last, which may have it from an earlier run."""
+    return {name: folder for name, folder in models.items() if task_of(folder) == task} or dict([*models.items()][-1:])
+
+
+def _motion_baselines(judge: Judge, vqvae: MotionVQVAE, train: Dataset) -> Results:
+    """Measure the real clips, clips picked at random, and the VQ-VAE's round trip."""
+    count, repeats = len(judge.clips), len(judge.rounds)
+    real = judge.measure([judge.clips] * repeats)
+    generator = np.random.default_rng(judge.seed)
+    picks = (generator.choice(len(train), count, replace=len(train) < count) for _ in range(repeats))
     random = judge.measure(list(iter_features(train.select(rows))) for rows in picks)
     # A split is at no distance from itself. Other real clips show how low FID can go with this many.
     real["fid"] = random["fid"]
-    rebuilt, of_vqvae = measure_vqvae(load_part(MotionVQVAE, last / "vqvae").to(device), judge.clips)
-    results = {
+    rebuilt, of_vqvae = measure_vqvae(vqvae, judge.clips)
+    return {
         "real": summarize(real),
         "random": summarize(random),
-        "vqvae": summarize(judge.measure([rebuilt] * config.repeats) | of_vqvae),
+        "vqvae": summarize(judge.measure([rebuilt] * repeats) | of_vqvae),
     }
 
-    previous = None
-    for name, folder in models.items():
-        model = MotionLM.from_pretrained(folder).to(device)
-        measures = judge.measure_model(model, config.temperature)
-        measures["multimodality"] = judge.multimodality(
-            model, config.temperature, config.multimodality_captions, config.multimodality_samples
-        )
-        results[name], previous = summarize(measures, start=previous), measures
-    return results
+
+class _Timed:
+    """A sampler that notes how long each of its batches takes for one output."""
+
+    def __init__(self, sample: Sampler) -> None:
+        self._sample = sample
+        self._batches: list[tuple[float, int]] = []
+
+    def __call__(self, subjects: Sequence[Subject], seed: int, temperature: float) -> list[str]:
+        started = time.perf_counter()
+        completions = self._sample(subjects, seed, temperature)
+        self._batches.append((time.perf_counter() - started, len(subjects)))
+        return completions
+
+    def measure(self) -> Measure:
+        seconds, sizes = np.array(gather_object(self._batches)).T
+        return Measure(lambda rows: float(seconds[rows].sum() / sizes[rows].sum()), len(seconds))

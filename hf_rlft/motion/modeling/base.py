@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -16,14 +15,12 @@ from transformers import (
     LlamaForCausalLM,
     PreTrainedModel,
     PreTrainedTokenizerBase,
-    PreTrainedTokenizerFast,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_rlft.errors import InputError, suggest
-
-# In place of a model's name: a tiny LM with random weights, which needs no download.
-UNTRAINED = "untrained"
+from hf_rlft.tokens.untrained import UNTRAINED as UNTRAINED
+from hf_rlft.tokens.untrained import learn_tokenizer
 
 
 def check_base(name: str) -> tuple[Any, PreTrainedTokenizerBase]:
@@ -63,16 +60,7 @@ def load_base(name: str | Path, dtype: str = "float32") -> PreTrainedModel:
 
 def untrained_base(texts: Iterable[str]) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Make a two-layer LM with random weights, and a tokenizer that has learned the words of these texts."""
-    backend = Tokenizer(models.BPE())
-    backend.normalizer = normalizers.Lowercase()
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
-    backend.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=1024, special_tokens=["<eos>"], initial_alphabet=alphabet, show_progress=False
-    )
-    backend.train_from_iterator(texts, trainer)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>")
+    tokenizer = learn_tokenizer(texts, lowercase=True)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=128,

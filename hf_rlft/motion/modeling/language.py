@@ -1,18 +1,24 @@
-"""How motions are written as text."""
+"""How motions, captions and reasoning are written as text."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.tokens.grammar import Grammar
 
 START, END = "<Motion>", "</Motion>"
-TAGS = (START, END, "<think>", "</think>", "<answer>", "</answer>")
+THINK, END_THINK, ANSWER, END_ANSWER = "<think>", "</think>", "<answer>", "</answer>"
+TAGS = (START, END, THINK, END_THINK, ANSWER, END_ANSWER)
+T2M, M2T = "t2m", "m2t"
+# What each task's prompt template holds.
+PLACEHOLDERS = {T2M: "{caption}", M2T: "{motion}"}
 MIN_CODES, MAX_CODES = 4, 52
 # With the closing tag and the end of the sequence.
 MAX_COMPLETION_LENGTH = MAX_CODES + 2
 
+_REFINE = "\nImprove this reasoning: "
 _CODE = re.compile(r"<Motion_([0-9]+)>")
 _MOTION = re.compile(rf"(?:{_CODE.pattern})+{END}")
 
@@ -26,17 +32,82 @@ def write_codes(codes: Sequence[int]) -> str:
     return "".join(f"<Motion_{code}>" for code in codes) + END
 
 
+def split_reasoning(completion: str) -> tuple[str, str]:
+    """Return the reasoning, which may be empty, and the answer without its opening tags or `</answer>`.
+
+    `<think>` is in the prompt, so the reasoning is all that comes before `</think>`.
+    """
+    reasoning, _, answer = completion.rpartition(END_THINK)
+    answer = answer.strip().removeprefix(ANSWER).strip().removeprefix(START).removesuffix(END_ANSWER)
+    return reasoning.strip(), answer.strip()
+
+
 def read_codes(completion: str) -> list[int]:
-    """Return every code that a text mentions, whether or not it is in the codebook."""
-    return [int(code) for code in _CODE.findall(completion)]
+    """Return every code in the answer, whether or not it is in the codebook."""
+    return [int(code) for code in _CODE.findall(split_reasoning(completion)[1])]
 
 
 def is_valid(completion: str, codebook_size: int) -> bool:
     """Whether a completion is a whole motion that can be decoded, and nothing else."""
     codes = read_codes(completion)
-    is_whole = _MOTION.fullmatch(completion.replace(" ", "")) is not None
+    is_whole = _MOTION.fullmatch(split_reasoning(completion)[1].replace(" ", "")) is not None
     return is_whole and MIN_CODES <= len(codes) <= MAX_CODES and max(codes) < codebook_size
 
 
 def motion_grammar(tokenizer: PreTrainedTokenizerBase, codebook_size: int) -> Grammar:
     return Grammar(tokenizer, [(code_tokens(codebook_size), MIN_CODES, MAX_CODES), END])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How one task's prompts end, and what follows them.
+
+    Attributes:
+        max_reasoning_length: In tokens. 0 is a model that answers at once.
+        max_caption_length: In tokens, for `m2t`.
+        text_token_ids: Those that reasoning and captions may use. `None` is all of the base model's.
+    """
+
+    task: str = T2M
+    max_reasoning_length: int = 0
+    max_caption_length: int = 64
+    text_token_ids: Sequence[int] | None = None
+
+    @property
+    def max_completion_length(self) -> int:
+        answer = MAX_COMPLETION_LENGTH if self.task == T2M else self.max_caption_length + 2
+        tags = 4 if self.task == T2M else 2
+        return answer + (self.max_reasoning_length + tags if self.max_reasoning_length else 0)
+
+    def prompt(self, template: str, subject: str | Sequence[int], draft: str = "") -> str:
+        """Return the prompt for a caption or for codes. With a `draft`, it asks for better reasoning than that."""
+        written = subject if isinstance(subject, str) else START + write_codes(subject)
+        request = template.replace(PLACEHOLDERS[self.task], written)
+        if self.max_reasoning_length:
+            return request + (_REFINE + draft if draft else "") + THINK
+        return request + (START if self.task == T2M else ANSWER)
+
+    def completion(self, reasoning: str, answer: str | Sequence[int]) -> tuple[str, str]:
+        """Return a completion in its two regions: up to and with the answer's opening tags, and the rest."""
+        written = answer + END_ANSWER if isinstance(answer, str) else write_codes(answer)
+        if not self.max_reasoning_length:
+            return "", written
+        if self.task == T2M:
+            return reasoning + END_THINK + ANSWER + START, written + END_ANSWER
+        return reasoning + END_THINK + ANSWER, written
+
+    def grammar(self, tokenizer: PreTrainedTokenizerBase, codebook_size: int) -> Grammar:
+        if self.task == T2M and not self.max_reasoning_length:
+            return motion_grammar(tokenizer, codebook_size)
+        words = self.text_token_ids or sorted(text_token_ids(tokenizer))
+        thought = [(words, 0, self.max_reasoning_length), END_THINK, ANSWER] if self.max_reasoning_length else []
+        motion = [START, (code_tokens(codebook_size), MIN_CODES, MAX_CODES), END]
+        answer = motion if self.task == T2M else [(words, 1, self.max_caption_length)]
+        return Grammar(tokenizer, [*thought, *answer, END_ANSWER])  # type: ignore[list-item]
+
+
+def text_token_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """Return the tokens of plain text: no code, tag or special token."""
+    added = tokenizer.added_tokens_decoder.items()
+    ours = {i for i, token in added if token.special or token.content in TAGS or _CODE.fullmatch(token.content)}
+    return set(tokenizer.get_vocab().values()) - ours - set(tokenizer.all_special_ids)

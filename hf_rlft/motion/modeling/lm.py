@@ -1,24 +1,27 @@
-"""A language model that answers a caption with motion codes."""
+"""A language model that answers a caption with motion codes, or codes with a caption."""
 
 import copy
 import json
+import shutil
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.base import load_base
+from hf_rlft.motion.modeling.language import M2T, T2M, Layout
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rollouts.batches import SamplingSettings
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.runs.saved import find_model
 from hf_rlft.runs.storage import MANIFEST, check_version, read_json, write_json
 from hf_rlft.tokens.codebook import add_codebook_tokens
 from hf_rlft.tokens.grammar import Grammar
@@ -26,16 +29,19 @@ from hf_rlft.tokens.rows import mend_token_rows
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _BASE = "base"
+_CAPTIONING = "captioning"
+Subject = str | Sequence[int]
 Part = TypeVar("Part", bound=PreTrainedModel)
 
 
 @dataclass
 class MotionLM:
-    """The LM with its adapter, its tokenizer and the VQ-VAE behind its codes.
+    """The LM with one task's adapter, its tokenizer and the VQ-VAE behind its codes.
 
     Attributes:
-        prompt_template: Holds `{caption}`. Training and sampling both use it.
+        prompt_template: Holds `{caption}`, or under `m2t` `{motion}`. Training and sampling both use it.
         own_base: The base model as it was, if it exists nowhere else and so is saved in the model's folder.
+        source: The model folder that it was loaded from, if any.
     """
 
     lm: PeftModel
@@ -43,6 +49,8 @@ class MotionLM:
     vqvae: MotionVQVAE
     prompt_template: str
     own_base: PreTrainedModel | None = None
+    layout: Layout = field(default_factory=Layout)
+    source: Path | None = None
 
     @classmethod
     def from_base(
@@ -63,35 +71,62 @@ class MotionLM:
         return cls(lm, tokenizer, vqvae, prompt_template, own_base)
 
     @classmethod
-    def from_pretrained(cls, folder: Path, is_trainable: bool = False) -> "MotionLM":
+    def from_pretrained(cls, folder: Path, is_trainable: bool = False, task: str = T2M) -> "MotionLM":
+        """Load a model folder's adapter for one task."""
         manifest = read_json(folder / MANIFEST)
-        for name in (_ADAPTER_CONFIG, "adapter_model.safetensors", "tokenizer_config.json"):
-            if not (folder / name).exists():
-                raise InputError(f"{folder / name}: the file is missing. Copy the model's folder whole.")
+        if task == M2T and _CAPTIONING not in manifest:
+            raise InputError(
+                f"{folder} has not learned to caption. Train that with a recipe such as motion/small_captioning."
+            )
+        settings, home = manifest[_CAPTIONING] if task == M2T else manifest, adapter_folder(folder, task)
+        for path in (home / _ADAPTER_CONFIG, home / "adapter_model.safetensors", folder / "tokenizer_config.json"):
+            if not path.exists():
+                raise InputError(f"{path}: the file is missing. Copy the model's folder whole.")
         keeps_base = (folder / _BASE).exists()
-        adapter = json.loads((folder / _ADAPTER_CONFIG).read_text())
-        base = load_base(folder / _BASE if keeps_base else adapter["base_model_name_or_path"], manifest["dtype"])
+        base = load_base(base_of(folder), manifest["dtype"])
         own_base = copy.deepcopy(base) if keeps_base else None
         tokenizer = AutoTokenizer.from_pretrained(folder)
         if len(tokenizer) > base.get_input_embeddings().weight.size(0):
             base.resize_token_embeddings(len(tokenizer))
-        lm = PeftModel.from_pretrained(base, str(folder), is_trainable=is_trainable)
+        lm = PeftModel.from_pretrained(base, str(home), is_trainable=is_trainable)
         mend_token_rows(lm)
-        return cls(lm, tokenizer, load_part(MotionVQVAE, folder / "vqvae"), manifest["prompt_template"], own_base)
+        vqvae, layout = load_part(MotionVQVAE, folder / "vqvae"), Layout(**settings.get("layout", {}))
+        return cls(lm, tokenizer, vqvae, settings["prompt_template"], own_base, layout, folder)
+
+    def with_new_adapter(self, peft_config: LoraConfig) -> "MotionLM":
+        """Return a model with this one's rows for the added tokens, and a LoRA that starts from zero."""
+        weights = get_peft_model_state_dict(self.lm, save_embedding_layers=False)
+        rows = {name: weight.clone() for name, weight in weights.items() if "trainable_tokens" in name}
+        tokens = self.lm.peft_config["default"].trainable_token_indices
+        assert self.source is not None
+        base = load_base(base_of(self.source), read_json(self.source / MANIFEST)["dtype"])
+        base.resize_token_embeddings(self.lm.get_input_embeddings().weight.size(0))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            lm = get_peft_model(base, replace(peft_config, task_type="CAUSAL_LM", trainable_token_indices=tokens))
+        set_peft_model_state_dict(lm, get_peft_model_state_dict(lm, save_embedding_layers=False) | rows)
+        mend_token_rows(lm)
+        return replace(self, lm=lm)
 
     def save_pretrained(self, folder: Path, stage: str, weights: dict[str, torch.Tensor]) -> None:
-        """Write a model folder, with these weights for the adapter and the added tokens."""
-        self.lm.save_pretrained(str(folder), selected_adapters=["default"], state_dict=weights)
-        (folder / "README.md").unlink(missing_ok=True)
+        """Write a model folder, with these weights for this task's adapter and the added tokens."""
+        manifest: dict[str, Any] = {}
+        if self.source is not None:
+            # The other task's adapter and the encoders come along. The card and the recipe were of another model.
+            outdated = shutil.ignore_patterns("README.md", "recipe.json", ".*")
+            shutil.copytree(self.source, folder, ignore=outdated, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            manifest = read_json(self.source / MANIFEST)
+        home = adapter_folder(folder, self.layout.task)
+        self.lm.save_pretrained(str(home), selected_adapters=["default"], state_dict=weights)
+        (home / "README.md").unlink(missing_ok=True)
         self.tokenizer.save_pretrained(folder)
         self.vqvae.save_pretrained(folder / "vqvae")
         if self.own_base is not None:
             self.own_base.save_pretrained(folder / _BASE)
         dtype = str(self.lm.get_base_model().config.dtype or torch.float32).removeprefix("torch.")
-        write_json(
-            folder / MANIFEST,
-            {"system": "motion", "stage": stage, "prompt_template": self.prompt_template, "dtype": dtype},
-        )
+        settings = {"prompt_template": self.prompt_template, "layout": asdict(self.layout)}
+        manifest |= {"system": "motion", "stage": stage, "task": self.layout.task, "dtype": dtype}
+        write_json(folder / MANIFEST, manifest | ({_CAPTIONING: settings} if self.layout.task == M2T else settings))
 
     def to(self, device: torch.device) -> "MotionLM":
         self.lm.to(device)
@@ -100,42 +135,93 @@ class MotionLM:
 
     @cached_property
     def grammar(self) -> Grammar:
-        return language.motion_grammar(self.tokenizer, self.vqvae.config.codebook_size)
+        return self.layout.grammar(self.tokenizer, self.vqvae.config.codebook_size)
 
     @cached_property
     def rollouts(self) -> Rollouts:
         return Rollouts(self.lm, self.grammar, fold_adapters=self.lm.device.type == "cpu")
 
-    def prompt(self, caption: str) -> str:
-        return write_prompt(self.prompt_template, caption)
+    def prompt(self, caption: Subject, draft: str = "") -> str:
+        """Return the prompt for a caption or, under `m2t`, for a motion's codes."""
+        return self.layout.prompt(self.prompt_template, caption, draft)
 
-    def example(self, caption: str, codes: Sequence[int]) -> dict[str, list[int]]:
-        """Return a supervised example. Its prompt is tokenized alone, exactly as it is for sampling."""
-        prompt = self.tokenizer(self.prompt(caption))["input_ids"]
-        completion = self.tokenizer(language.write_codes(codes), add_special_tokens=False)["input_ids"]
-        completion.append(self.tokenizer.eos_token_id)
-        return {"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion}
+    def example(
+        self,
+        caption: str,
+        codes: Sequence[int],
+        reasoning: str = "",
+        draft: str = "",
+        weights: tuple[float, float] | None = None,
+    ) -> dict[str, list[Any]]:
+        """Return a supervised example. Its prompt is tokenized alone, exactly as it is for sampling.
 
-    def sample(self, captions: Sequence[str], seed: int, temperature: float = 1.0) -> list[str]:
-        """Return one completion for each caption. A temperature of 0 takes the likeliest token each time."""
-        prompts = self.tokenizer([self.prompt(caption) for caption in captions])["input_ids"]
+        Args:
+            weights: Of the loss on the reasoning, and on the answer.
+        """
+        subject, answer = (caption, codes) if self.layout.task == T2M else (codes, caption)
+        prompt = self.tokenizer(self.prompt(subject, draft))["input_ids"]
+        check_length(subject, len(prompt), self.lm.config, self.layout)
+        thought, rest = self.tokenizer(list(self.layout.completion(reasoning, answer)), add_special_tokens=False)[
+            "input_ids"
+        ]
+        rest.append(self.tokenizer.eos_token_id)
+        example = {"input_ids": prompt + thought + rest, "labels": [-100] * len(prompt) + thought + rest}
+        if weights is not None:
+            example["token_weights"] = [0.0] * len(prompt) + [weights[0]] * len(thought) + [weights[1]] * len(rest)
+        return example
+
+    def sample(
+        self, captions: Sequence[Subject], seed: int, temperature: float = 1.0, drafts: Sequence[str] | None = None
+    ) -> list[str]:
+        """Return one completion for each caption or, under `m2t`, each motion's codes. Repeats share one pass.
+
+        A temperature of 0 takes the likeliest token each time.
+        """
+        texts = [self.prompt(*pair) for pair in zip(captions, drafts or [""] * len(captions), strict=True)]
+        prompts = self.tokenizer(texts)["input_ids"]
         for caption, prompt in zip(captions, prompts, strict=True):
-            check_length(caption, len(prompt), self.lm.config)
+            check_length(caption, len(prompt), self.lm.config, self.layout)
         end = self.tokenizer.eos_token_id
         settings = SamplingSettings(self.grammar.max_length, [end], end, temperature > 0, temperature or 1.0)
         return self.tokenizer.batch_decode(self.rollouts.sample(prompts, settings, seed), skip_special_tokens=True)
 
 
+def task_of(folder: Path) -> str:
+    """Return the task that a model folder's last stage trained."""
+    return read_json(folder / MANIFEST).get("task", T2M)
+
+
+def adapter_folder(folder: Path, task: str) -> Path:
+    return folder / _CAPTIONING if task == M2T else folder
+
+
+def find_adapter(name: str, task: str) -> Path:
+    """Return the folder with a task's adapter, given a checkpoint, a run folder, a model folder or a Hub id."""
+    is_checkpoint = (Path(name) / _ADAPTER_CONFIG).exists() and not (Path(name) / MANIFEST).exists()
+    folder = Path(name) if is_checkpoint else adapter_folder(find_model(name).folder, task)
+    if not folder.exists():
+        raise InputError(f"{name} has not learned to caption, so has no adapter for {task}.")
+    return folder
+
+
+def base_of(folder: Path) -> str:
+    """Return the name or the path of a model folder's base model."""
+    if (folder / _BASE).exists():
+        return str(folder / _BASE)
+    return json.loads((folder / _ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+
+
 def write_prompt(template: str, caption: str) -> str:
-    return template.replace("{caption}", caption) + language.START
+    return Layout().prompt(template, caption)
 
 
-def check_length(caption: str, prompt_length: int, config: Any) -> None:
+def check_length(caption: Subject, prompt_length: int, config: Any, layout: Layout | None = None) -> None:
     room = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if room and prompt_length + language.MAX_COMPLETION_LENGTH > room:
+    reserved = (layout or Layout()).max_completion_length
+    if room and prompt_length + reserved > room:
+        what = f"The caption '{caption[:60]}…'" if isinstance(caption, str) else "The motion"
         raise InputError(
-            f"The caption '{caption[:60]}…' takes {prompt_length} tokens, but the model has room for "
-            f"{room - language.MAX_COMPLETION_LENGTH}. Shorten it."
+            f"{what} takes {prompt_length} tokens, but the model has room for {room - reserved}. Shorten it."
         )
 
 
@@ -151,7 +237,8 @@ def load_part(kind: type[Part], folder: Path) -> Part:
 
 def point_to_own_base(folder: Path, final_path: Path) -> None:
     """If a model folder holds its own base model, tell PEFT where that will be, so that plain PEFT can load it too."""
-    if (folder / _BASE).exists():
-        adapter = json.loads((folder / _ADAPTER_CONFIG).read_text())
-        adapter["base_model_name_or_path"] = str(final_path / _BASE)
-        (folder / _ADAPTER_CONFIG).write_text(json.dumps(adapter, indent=2))
+    for path in (adapter_folder(folder, task) / _ADAPTER_CONFIG for task in (T2M, M2T)):
+        if (folder / _BASE).exists() and path.exists():
+            adapter = json.loads(path.read_text())
+            adapter["base_model_name_or_path"] = str(final_path / _BASE)
+            path.write_text(json.dumps(adapter, indent=2))

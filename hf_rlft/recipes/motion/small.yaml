@@ -4,7 +4,7 @@ system: motion
 seed: 0
 note: >-
   The evaluator is trained in the run, so these figures do not compare with papers'. If the data is the
-  Bandai Namco set of docs/motion.md, its motions are real capture but its captions are templated.
+  Bandai Namco set of docs/motion-data.md, its motions are real capture but its captions are templated.
 stages:
   vqvae:
     hidden_size: 128

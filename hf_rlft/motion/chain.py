@@ -1,0 +1,90 @@
+"""Chain-of-Motion: sample candidates, score them with the rewards, and refine the best one's reasoning."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from hf_rlft.errors import InputError, suggest
+from hf_rlft.motion import rewards
+from hf_rlft.motion.modeling.encoder import TextMotionEncoder
+from hf_rlft.motion.modeling.language import M2T, T2M, split_reasoning
+from hf_rlft.motion.modeling.lm import MotionLM, Subject, load_part
+from hf_rlft.runs.keys import key
+from hf_rlft.runs.scorers import Options, build_scorer
+
+_DEFAULT_WEIGHTS = {T2M: {"consistency": 1.0, "foot": 0.1}, M2T: {"consistency": 1.0}}
+_ROWS_AT_ONCE = 256
+
+
+@dataclass
+class ChainConfig:
+    chain_of_motion: bool = key(False, "Whether to search among candidates, in place of taking one sample.")
+    rounds: int = key(2, "Each after the first is asked to improve the best reasoning so far.", least=1)
+    candidates: int = key(8, "Samples in a round.", least=1)
+    chain_rewards: dict[str, float] = key({}, "Rewards and their weights. By default, mostly `consistency`.")
+
+
+class ChainOfMotion:
+    """Picks for each input the candidate with the highest weighted sum of rewards. The rewards see only the input."""
+
+    def __init__(self, model: MotionLM, config: ChainConfig) -> None:
+        self.model, self.config, task = model, config, model.layout.task
+        self.weights = config.chain_rewards or _DEFAULT_WEIGHTS[task]
+        check_chain_rewards(self.weights, task)
+        makers = rewards.makers(task, model.vqvae, lambda: load_reward_encoder(model.source))
+        self.rewards = [build_scorer(name, Options(), makers, model.vqvae.device) for name in self.weights]
+
+    def sample(self, subjects: Sequence[Subject], seed: int, temperature: float = 1.0) -> list[str]:
+        """Return the best completion for each caption or, under `m2t`, each motion's codes."""
+        if not temperature > 0:
+            raise InputError("At a temperature of 0 all candidates are the same. Raise it.")
+        size, generator = max(1, _ROWS_AT_ONCE // self.config.candidates), np.random.default_rng(seed)
+        batches = (subjects[start : start + size] for start in range(0, len(subjects), size))
+        return [best for batch in batches for best in self._search(batch, generator, temperature)]
+
+    def _search(self, subjects: Sequence[Subject], generator: np.random.Generator, temperature: float) -> list[str]:
+        count = self.config.candidates
+        best, best_scores = [""] * len(subjects), np.full(len(subjects), -np.inf)
+        repeated = [subject for subject in subjects for _ in range(count)]
+        for _ in range(self.config.rounds):
+            drafts = [split_reasoning(completion)[0] for completion in best for _ in range(count)]
+            completions = self.model.sample(repeated, int(generator.integers(2**31)), temperature, drafts)
+            for row, scores in enumerate(self._score(repeated, completions).reshape(-1, count)):
+                if scores.max() > best_scores[row]:
+                    best[row], best_scores[row] = completions[row * count + scores.argmax()], scores.max()
+        return best
+
+    def _score(self, subjects: list[Subject], completions: list[str]) -> np.ndarray:
+        columns = {"prompts": list(map(self.model.prompt, subjects)), "completions": completions}
+        columns["caption" if self.model.layout.task == T2M else "codes"] = subjects  # type: ignore[assignment]
+        scores = np.array([reward(**columns) for reward in self.rewards], dtype=float)
+        return np.array(list(self.weights.values())) @ np.nan_to_num(scores)
+
+
+def check_chain_rewards(weights: dict[str, float], task: str) -> None:
+    known = [name for name in rewards.REWARDS[task] if name != "semantic"]
+    for name in weights:
+        if name == "semantic":
+            raise InputError(
+                "chain_rewards: 'semantic' compares with the right answer. Use `consistency` or `coherence`."
+            )
+        if ":" not in name and name not in known:
+            raise InputError(f"chain_rewards: there is no reward '{name}' for {task}. {suggest(name, known)}")
+
+
+def load_reward_encoder(model: Path | None) -> TextMotionEncoder:
+    """Load the encoder from a model folder or, where that does not hold it, from the run around it."""
+    homes = (
+        []
+        if model is None
+        else [model / "reward_encoder", *(run / "reward_encoder/final" for run in model.parents[:2])]
+    )
+    for home in homes:
+        if (home / "config.json").exists():
+            return load_part(TextMotionEncoder, home)
+    raise InputError(
+        f"The reward 'consistency' needs a `reward_encoder`, and {model} has none. "
+        "Name its run folder, or add that stage to the recipe."
+    )

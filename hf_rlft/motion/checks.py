@@ -1,0 +1,158 @@
+"""Refusing at the start what would otherwise fail after some of the stages have trained."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import DatasetDict
+from transformers import AutoTokenizer
+
+from hf_rlft.errors import InputError
+from hf_rlft.motion.chain import check_chain_rewards, load_reward_encoder
+from hf_rlft.motion.configs import TEMPLATED, RLKeys, SFTStageConfig
+from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
+from hf_rlft.motion.data.skeleton import skeleton_of
+from hf_rlft.motion.modeling.base import UNTRAINED, check_base, check_target_modules, untrained_base
+from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M
+from hf_rlft.motion.modeling.lm import base_of, check_length, find_adapter, load_part
+from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae
+from hf_rlft.motion.modeling.vqvae import MotionVQVAE
+from hf_rlft.motion.order import starting_stage
+from hf_rlft.motion.reasoning.examples import reasoning_texts, training_texts
+from hf_rlft.motion.reasoning.records import check_codes, read_records
+from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity, bertscore_layer, entailment_label, read_config
+from hf_rlft.runs.saved import find_model
+
+
+def check(data: DatasetDict, settings: dict[str, Any]) -> None:
+    width = skeleton_of(next(iter_features(data["train"]))).num_features
+    longest = {split: _check_clips(split, data, width) for split in data}
+    vqvae, evaluator, evaluation = settings.get("vqvae"), settings.get("evaluator"), settings["evaluation"]
+    if vqvae and vqvae.pretrained:
+        _check_width("vqvae.pretrained", import_vqvae(*vqvae.published_paths), width)
+    elif vqvae and vqvae.window_size > min(longest["train"], longest["validation"]):
+        raise InputError(f"vqvae.window_size: is {vqvae.window_size}, but a split has no clip that long. Lower it.")
+    if evaluator and evaluator.pretrained:
+        _check_width("evaluator.pretrained", import_evaluator(*evaluator.published_paths), width)
+
+    task, base = T2M, None
+    for name, config in settings.items():
+        if isinstance(config, SFTStageConfig):
+            task, base = config.task, _check_start(name, settings, data, width) or base
+            _check_supervised(name, config, data, base)
+        elif isinstance(config, RLKeys):
+            _check_rl(name, settings, data)
+
+    if (task := evaluation.task or task) == M2T and evaluation.bertscore_model:
+        bertscore_layer(evaluation.bertscore_model, evaluation.bertscore_layer)
+    if evaluation.chain_of_motion:
+        check_chain_rewards(evaluation.chain_rewards, task)
+        if "consistency" in (evaluation.chain_rewards or ["consistency"]):
+            _check_reward_encoder(settings)
+
+
+def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: int) -> tuple[Any, Any] | None:
+    """Check what an SFT stage starts from. Return the LM's config and tokenizer, unless they are an earlier stage's."""
+    config, earlier = settings[name], starting_stage(name, settings)
+    if config.start_from:
+        for unused in {"vqvae", "evaluator", earlier} & settings.keys():
+            raise InputError(
+                f"{name}.start_from: that model stands in for the stage '{unused}'. Remove one of the two."
+            )
+        saved = find_model(config.start_from)
+        if saved.system != "motion":
+            raise InputError(f"{name}.start_from: {config.start_from} is a {saved.system} model. Name a motion model.")
+        _check_width(f"{name}.start_from", vqvae := load_part(MotionVQVAE, saved.folder / "vqvae"), width)
+        if config.reasoning not in (None, TEMPLATED):
+            check_codes(read_records(Path(config.reasoning), config.task), vqvae)
+        return read_config(base_of(saved.folder)), AutoTokenizer.from_pretrained(saved.folder)
+    if config.task == M2T and (name != "sft" or not earlier):
+        raise InputError(
+            f"{name}.task: {M2T} starts from a text-to-motion model. Train it in the stage `sft`, after a stage "
+            "`t2m_sft` or with `start_from`."
+        )
+    if earlier:
+        return None
+    if config.model_name_or_path != UNTRAINED:
+        return check_base(config.model_name_or_path)
+    base, tokenizer = untrained_base(training_texts(data["train"], config))
+    return base.config, tokenizer
+
+
+def _check_supervised(name: str, config: SFTStageConfig, data: DatasetDict, base: Any) -> None:
+    model_config, tokenizer = base
+    if config.lora_target_modules != "all-linear":
+        check_target_modules(model_config, config.lora_target_modules)
+    if config.reasoning:
+        _check_tokens(
+            name, "reasoning", reasoning_texts([data["train"], data["validation"]], config), config, tokenizer
+        )
+    captions = [caption for clips in data.values() for own in clips["captions"] for caption in own]
+    if config.task == T2M:
+        prompts = tokenizer([config.layout.prompt(config.prompt_template, caption) for caption in captions])[
+            "input_ids"
+        ]
+        length, caption = max(zip(map(len, prompts), captions, strict=True))
+        check_length(caption, length, model_config, config.layout)
+        return
+    captions = [caption for split in ("train", "validation") for own in data[split]["captions"] for caption in own]
+    _check_tokens(name, "caption", captions, config, tokenizer)
+
+
+def _check_tokens(name: str, part: str, texts: list[str], config: SFTStageConfig, tokenizer: Any) -> None:
+    length, text = max(zip(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"]), texts, strict=True))
+    if length > getattr(config, f"max_{part}_length"):
+        raise InputError(f"{name}.max_{part}_length: '{text[:60]}…' takes {length} tokens. Raise it to that.")
+
+
+def _check_rl(name: str, settings: dict[str, Any], data: DatasetDict) -> None:
+    config, earlier = settings[name], starting_stage(name, settings)
+    sft = settings[str(earlier)]
+    if config.task != sft.task:
+        raise InputError(f"{name}.task: is {config.task}, but that of '{earlier}' is {sft.task}. Make them the same.")
+    clips, needed = data["train"], config.generation_batch_size // config.num_generations
+    found, what = (len(clips), "clips") if config.task == M2T else (sum(map(len, clips["captions"])), "captions")
+    if found < needed:
+        raise InputError(f"{name}: a batch needs {needed} {what}, but there are {found}. Lower the batch size.")
+    if config.reference_adapter:
+        find_adapter(config.reference_adapter, config.task)
+    for reward, options in config.scorer_options():
+        if reward == "consistency":
+            _check_reward_encoder(settings)
+        elif reward == "semantic":
+            read_config(options.model or SentenceSimilarity.DEFAULT)
+        elif reward == "coherence":
+            if not sft.reasoning:
+                raise InputError(f"{name}: the reward 'coherence' judges reasoning. Set `{earlier}.reasoning`.")
+            entailment_label(options.model or Entailment.DEFAULT)
+
+
+def _check_reward_encoder(settings: dict[str, Any]) -> None:
+    if "reward_encoder" not in settings:
+        starts = [name for config in settings.values() if (name := getattr(config, "start_from", None))]
+        load_reward_encoder(find_model(starts[0]).folder if starts else None)
+
+
+def _check_width(setting: str, model: Any, width: int) -> None:
+    if model.config.num_features != width:
+        raise InputError(
+            f"{setting}: that model reads {model.config.num_features} features a frame, but the clips have {width}. "
+            "HumanML3D has 263 and KIT-ML has 251: use a model and data of one skeleton."
+        )
+
+
+def _check_clips(split: str, data: DatasetDict, width: int) -> int:
+    """Check clips that may not have come through our reader, and return the longest one's length."""
+    clips, longest = data[split], 0
+    if len(clips) < 2:
+        raise InputError(f"The '{split}' split needs 2 clips or more, but has {len(clips)}.")
+    for name, captions, features in zip(clips["id"], clips["captions"], iter_features(clips), strict=True):
+        fits = features.shape[1:] == (width,) and MIN_CODES <= len(features) // FRAMES_PER_CODE <= MAX_CODES
+        if not (fits and captions and np.isfinite(features).all()):
+            raise InputError(
+                f"Clip '{name}' of '{split}' needs a caption, and {MIN_CODES * FRAMES_PER_CODE} to "
+                f"{MAX_CODES * FRAMES_PER_CODE} frames of {width} features with no NaN. It has {len(captions)} "
+                f"captions and the shape {features.shape}. Make the data with `hf-rlft prepare`."
+            )
+        longest = max(longest, len(features))
+    return longest

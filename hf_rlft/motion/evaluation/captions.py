@@ -1,0 +1,63 @@
+"""Measuring captions against one split of clips."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from datasets import Dataset
+
+from hf_rlft.motion.data.clips import iter_features
+from hf_rlft.motion.evaluation.embeddings import retrieval_hits
+from hf_rlft.motion.evaluation.ngrams import bleu, bleu_counts, cider
+from hf_rlft.motion.evaluation.sampling import Sampler, sample_in_batches
+from hf_rlft.motion.modeling.encoder import TextMotionEncoder
+from hf_rlft.motion.modeling.language import split_reasoning
+from hf_rlft.motion.modeling.lm import MotionLM
+from hf_rlft.rewards.rouge import rouge
+from hf_rlft.rewards.text_models import BERTScore
+from hf_rlft.runs.results import RATE, Measure
+
+_SHUFFLES = 10
+
+
+class CaptionJudge:
+    """Holds a split's clips and references. ROUGE-L and BERTScore take a caption's best over its references."""
+
+    def __init__(
+        self,
+        evaluator: TextMotionEncoder,
+        clips: Dataset,
+        seed: int,
+        batch_size: int,
+        bertscore: BERTScore | None = None,
+    ) -> None:
+        self.evaluator, self.seed, self.batch_size, self.bertscore = evaluator, seed, batch_size, bertscore
+        self.clips, self.references = list(iter_features(clips)), list(clips["captions"])
+        self.real = evaluator.embed_motions(self.clips)
+
+    def measure(self, captions: Sequence[str]) -> dict[str, Measure]:
+        """Measure one caption for each clip."""
+        counts, texts = bleu_counts(captions, self.references), self.evaluator.embed_captions(captions)
+        hits = retrieval_hits(texts, self.real, np.random.default_rng(self.seed), _SHUFFLES)
+        pairs = [(caption, other) for caption, own in zip(captions, self.references, strict=True) for other in own]
+        firsts = np.cumsum([0, *map(len, self.references[:-1])])
+
+        def bleu_of(order: int, rows: np.ndarray) -> float:
+            return bleu(counts[rows], order)
+
+        measures = {f"bleu_{order}": Measure(partial(bleu_of, order), len(captions), RATE) for order in (1, 4)}
+        measures["rouge_l"] = Measure.mean(np.maximum.reduceat([rouge(*pair) for pair in pairs], firsts), RATE)
+        measures["cider"] = Measure.mean(cider(captions, self.references))
+        if self.bertscore is not None:
+            scores = self.bertscore(*zip(*pairs, strict=True))
+            measures["bertscore"] = Measure.mean(np.maximum.reduceat(scores, firsts), (-math.inf, 1.0))
+        measures |= {f"r_precision_top{rank}": Measure.mean(hits[:, rank - 1], RATE) for rank in (1, 2, 3)}
+        measures["matching_score"] = Measure.mean(np.linalg.norm(texts - self.real, axis=1))
+        measures["words"] = Measure.mean(np.array([len(caption.split()) for caption in captions]))
+        return measures
+
+    def measure_model(self, model: MotionLM, temperature: float, sample: Sampler | None = None) -> dict[str, Measure]:
+        codes = model.vqvae.encode(self.clips)
+        completions = sample_in_batches(model, codes, (self.seed,), temperature, self.batch_size, sample)
+        return self.measure([split_reasoning(completion)[1] for completion in completions])

@@ -1,0 +1,34 @@
+"""Which stage of a motion recipe starts from which."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+Settings = dict[str, dict[str, Any]]
+
+
+def starting_stage(name: str, stages: Collection[str]) -> str | None:
+    """Return the stage whose model a stage goes on from, if the recipe has one."""
+    if name == "sft":
+        return next((earlier for earlier in ("t2m_grpo", "t2m_sft") if earlier in stages), None)
+    return {"t2m_sft": None, "t2m_grpo": "t2m_sft"}.get(name, "sft")
+
+
+def sft_needs(name: str) -> Callable[[Settings], tuple[str, ...]]:
+    def needs(stages: Settings) -> tuple[str, ...]:
+        start = starting_stage(name, stages)
+        if start or stages[name].get("start_from"):
+            return (start,) if start else ()
+        return ("vqvae", "evaluator")
+
+    return needs
+
+
+def rl_needs(name: str) -> Callable[[Settings], tuple[str, ...]]:
+    def needs(stages: Settings) -> tuple[str, ...]:
+        # A model from elsewhere brings its own encoder.
+        may_have_one = any(settings.get("start_from") for settings in stages.values())
+        uses_one = "consistency" in str(stages[name].get("reward_funcs", "consistency"))
+        encoder = ["reward_encoder"] if uses_one and ("reward_encoder" in stages or not may_have_one) else []
+        return (str(starting_stage(name, stages)), *encoder)
+
+    return needs

@@ -1,0 +1,64 @@
+"""What the stage configs of every system share: how a key is declared, and how the best checkpoint is kept."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_rlft.errors import suggest
+
+LOWER, HIGHER = False, True
+LOSS_TYPES = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
+
+
+def key(default: Any, help: str, **metadata: Any) -> Any:
+    """Declare a recipe key. `choices` and `least` are checked with the recipe."""
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.deepcopy(default), metadata={"help": help, **metadata})
+    return field(default=default, metadata={"help": help, **metadata})
+
+
+@dataclass
+class BestCheckpointKeys:
+    """Keys of transformers whose defaults `keeping_the_best` fills in."""
+
+    load_best_model_at_end: bool | None = key(None, "On if the stage validates.")
+    save_strategy: str | None = key(None, "By default, as the stage validates.")
+    save_steps: float | None = key(None, "By default, `eval_steps`.")
+
+
+def check_metric(config: Any, metrics: Mapping[str, bool]) -> None:
+    """Refuse a `metric_for_best_model` that the stage does not log. `metrics` says which way is better for each."""
+    if config.metric_for_best_model is not None:
+        if (metric := config.metric_for_best_model.removeprefix("eval_")) not in metrics:
+            raise ValueError(f"`metric_for_best_model` is '{metric}'. {suggest(metric, metrics)}")
+        if config.greater_is_better is None:
+            config.greater_is_better = metrics[metric]
+
+
+@contextmanager
+def keeping_the_best(config: Any, metrics: Mapping[str, bool]) -> Iterator[None]:
+    """Around `__post_init__`: a stage that validates saves at each validation, and ends with its best checkpoint.
+
+    Args:
+        metrics: As for `check_metric`. The first is the default.
+    """
+    validates = config.eval_strategy != "no"
+    keeps_best = validates and config.load_best_model_at_end is not False
+    # Hidden from transformers' check, which would forbid saving more often than validating.
+    config.load_best_model_at_end = False
+    config.save_strategy = config.save_strategy or (config.eval_strategy if validates else "steps")
+    interval = config.eval_steps or config.logging_steps
+    config.save_steps = config.save_steps or (interval if validates else 500)
+    if keeps_best:
+        config.metric_for_best_model = config.metric_for_best_model or next(iter(metrics))
+        misses_some = config.eval_strategy == "steps" and interval % config.save_steps
+        if config.save_strategy != config.eval_strategy or misses_some:
+            raise ValueError(
+                "to keep the best checkpoint, `save_strategy` must be `eval_strategy`, and `save_steps` must divide "
+                "`eval_steps`. Change them, or set `load_best_model_at_end: false`."
+            )
+    check_metric(config, metrics)
+    yield
+    config.load_best_model_at_end = keeps_best

@@ -1,0 +1,1 @@
+"""Summaries whose length, entities, abstractiveness and style are as asked."""

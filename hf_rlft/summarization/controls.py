@@ -1,0 +1,180 @@
+"""What a user can ask of a summary, and whether a summary obeys."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from hf_rlft.errors import InputError, suggest
+from hf_rlft.summarization.text import count_mentions, count_words, fragment_density
+
+LENGTH_BIN, LENGTH, ABSTRACTIVENESS, ENTITIES, STYLE = NAMES = (
+    "length_bin",
+    "length",
+    "abstractiveness",
+    "entities",
+    "style",
+)
+# A drawn request names at most this many entities.
+_MOST_ENTITIES = 3
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is asked of one summary. A control that is unset is left to the model.
+
+    Attributes:
+        length: In words. With `length_bin`, the length within that bin to aim for.
+        abstractiveness: A bin: 0 copies most.
+    """
+
+    length_bin: int | None = None
+    length: int | None = None
+    abstractiveness: int | None = None
+    entities: Sequence[str] = ()
+    style: str | None = None
+
+
+@dataclass(frozen=True)
+class Controls:
+    """A model's controls, with what its training split says about them. An edge belongs to the bin below it.
+
+    Attributes:
+        length_targets: For each bin, the length to aim for.
+        length_range: The shortest and the longest exact length that is drawn.
+        density_edges: Rising. The lowest densities are the last bin of abstractiveness.
+    """
+
+    names: Sequence[str]
+    length_edges: Sequence[int] = ()
+    length_targets: Sequence[int] = ()
+    length_range: Sequence[int] = (1, 1)
+    density_edges: Sequence[float] = ()
+    styles: Sequence[str] = field(default_factory=list)
+
+    @classmethod
+    def fit(cls, train: Dataset, config: Any) -> "Controls":
+        """Cut bins of about equal share, where the stage's config gives no edges of its own."""
+        lengths, controls = np.array(train["length"]), cls(list(config.controls))
+        if LENGTH_BIN in config.controls:
+            edges = config.length_edges or _edges(lengths, config.length_bins, "length_bins")
+            bins = np.searchsorted(edges, lengths)
+            # A bin that no reference falls in is aimed at by its nearest edge.
+            middles = [
+                np.median(lengths[bins == n]) if n in bins else edge for n, edge in enumerate([*edges, edges[-1] + 1])
+            ]
+            targets = config.length_targets or [int(middle) for middle in middles]
+            if [bisect_left(edges, target) for target in targets] != list(range(len(edges) + 1)):
+                raise InputError(f"length_targets: give one length inside each of the bins with the edges {edges}.")
+            controls = replace(controls, length_edges=edges, length_targets=targets)
+        if ABSTRACTIVENESS in config.controls:
+            densities = np.array(train["density"])
+            edges = config.density_edges or _edges(densities, config.abstractiveness_bins, "abstractiveness_bins")
+            controls = replace(controls, density_edges=edges)
+        styles = sorted({style for style in train["style"] if style}) if STYLE in config.controls else []
+        if STYLE in config.controls and not styles:
+            raise InputError("controls: `style` needs labels, and the data has none. Set `prepare.style_column`.")
+        if ENTITIES in config.controls and not any(train["entities"]):
+            raise InputError("controls: no summary names an entity. Set `prepare.entity_model` or `entities_column`.")
+        return replace(
+            controls, styles=styles, length_range=np.quantile(lengths, [0.05, 0.95], method="lower").tolist()
+        )
+
+    def length_bin(self, words: int) -> int:
+        return bisect_left(self.length_edges, words)
+
+    def abstractiveness(self, density: float) -> int:
+        return len(self.density_edges) - bisect_left(self.density_edges, density)
+
+    def length_labels(self) -> list[str]:
+        return [f"{low + 1} to {high}" for low, high in pairwise([0, *self.length_edges])] + [
+            f"over {self.length_edges[-1]}"
+        ]
+
+    def of_reference(self, example: Mapping[str, Any], exact: bool = False) -> Request:
+        """Return the request that an example's own summary obeys. With `exact`, a bin aims for its very length."""
+        asked = {
+            LENGTH_BIN: self.length_bin(example["length"]),
+            LENGTH: example["length"],
+            ABSTRACTIVENESS: self.abstractiveness(example["density"]),
+            ENTITIES: example["entities"],
+            STYLE: example["style"] if example["style"] in self.styles else None,
+        }
+        request = Request(**{name: asked[name] for name in self.names})
+        return (
+            replace(request, length=example["length"]) if exact and LENGTH_BIN in self.names else self._aimed(request)
+        )
+
+    def in_rotation(self, example: Mapping[str, Any], turn: int) -> Request:
+        """Return a request such that consecutive turns go evenly through every combination of bins."""
+        lengths, levels = len(self.length_edges) + 1, len(self.density_edges) + 1
+        low, high = self.length_range
+        generator = np.random.default_rng(turn)
+        candidates = example["document_entities"]
+        count = min(len(candidates), int(generator.integers(1, _MOST_ENTITIES + 1)))
+        asked = {
+            LENGTH_BIN: turn % lengths,
+            LENGTH: low + turn % (high - low + 1),
+            ABSTRACTIVENESS: turn // lengths % levels,
+            ENTITIES: [candidates[n] for n in sorted(generator.choice(len(candidates), count, replace=False))],
+        }
+        # No cost can tell a style, so it stays the reference's.
+        return self._aimed(replace(self.of_reference(example), **{n: asked[n] for n in self.names if n != STYLE}))
+
+    def at_random(self, example: Mapping[str, Any], generator: np.random.Generator) -> Request:
+        """Draw a request. One for more words than the document has is drawn again, as only padding could obey it."""
+        requests = (self.in_rotation(example, int(turn)) for turn in generator.integers(2**31, size=8))
+        words = count_words(example["document"])
+        return next((request for request in requests if (request.length or 0) <= words), self.of_reference(example))
+
+    def checked(self, request: Request) -> Request:
+        """Check a user's request. A model with length bins takes a `length` too, and aims for it."""
+        for name in NAMES:
+            is_known = name in self.names or (name == LENGTH and LENGTH_BIN in self.names)
+            if getattr(request, name) not in (None, (), []) and not is_known:
+                raise InputError(
+                    f"This model cannot be asked for `{name}`. It was trained with: {', '.join(self.names)}."
+                )
+        for name, count in ((LENGTH_BIN, len(self.length_edges)), (ABSTRACTIVENESS, len(self.density_edges))):
+            if not 0 <= (getattr(request, name) or 0) <= count:
+                raise InputError(f"`{name}` must be from 0 to {count}, but is {getattr(request, name)}.")
+        if request.style is not None:
+            styles = {style.casefold(): style for style in self.styles}
+            if request.style.casefold() not in styles:
+                raise InputError(f"There is no style '{request.style}'. {suggest(request.style, self.styles)}")
+            request = replace(request, style=styles[request.style.casefold()])
+        if request.length is None:
+            return self._aimed(request)
+        if request.length_bin is not None:
+            raise InputError("Give `length` or `length_bin`, not both.")
+        return replace(request, length_bin=self.length_bin(request.length)) if LENGTH_BIN in self.names else request
+
+    def obeyed(self, request: Request, document: str, summary: str) -> dict[str, bool]:
+        """Say whether a summary meets each control that was asked for and can be measured."""
+        words, met = count_words(summary), {}
+        if request.length_bin is not None:
+            met[LENGTH_BIN] = words > 0 and self.length_bin(words) == request.length_bin
+        elif request.length is not None:
+            met[LENGTH] = words == request.length
+        if request.abstractiveness is not None:
+            level = self.abstractiveness(fragment_density(document, summary))
+            met[ABSTRACTIVENESS] = words > 0 and level == request.abstractiveness
+        if request.entities:
+            met[ENTITIES] = all(count_mentions(entity, summary) for entity in request.entities)
+        return met
+
+    def _aimed(self, request: Request) -> Request:
+        return (
+            request if request.length_bin is None else replace(request, length=self.length_targets[request.length_bin])
+        )
+
+
+def _edges(values: np.ndarray, bins: int, setting: str) -> list[Any]:
+    edges = np.quantile(values, np.arange(1, bins) / bins, method="lower").tolist()
+    if len({*edges, values.max()}) < bins:
+        raise InputError(f"{setting}: the training summaries are too alike to fill {bins} bins. Ask for fewer.")
+    return edges

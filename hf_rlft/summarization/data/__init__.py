@@ -1,0 +1,1 @@
+"""Documents and their summaries, from files to a `datasets.Dataset`."""

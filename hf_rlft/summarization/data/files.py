@@ -1,0 +1,108 @@
+"""Finding the splits among a user's files, and reading their rows whatever the format."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hf_rlft.errors import InputError
+from hf_rlft.tables import read_table
+from hf_rlft.textfiles import read_lines, read_text
+
+# Where a row came from, and the row.
+Located = tuple[str, Any]
+
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
+
+
+def split_named(name: str) -> str | None:
+    """Return the split that a name such as `samsum-Train-00001` speaks of, if it speaks of just one."""
+    found = {_SPLITS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLITS}
+    return found.pop() if len(found) == 1 else None
+
+
+def find_splits(path: Path) -> tuple[dict[str, list[Path]], list[Path]]:
+    """Return each split's files, and those of a known format that belong to no split. A lone file is all `train`."""
+    if path.is_file():
+        return {"train": [path]}, []
+    splits: dict[str, list[Path]] = {}
+    others = []
+    for child in _in_order(path):
+        files = [own for own in _in_order(child) if _is_data(own)] if child.is_dir() else [child] * _is_data(child)
+        if files and (split := split_named(child.name)):
+            splits.setdefault(split, []).extend(files)
+        elif child.is_file():
+            others += files
+    if not splits and len(others) == 1:
+        return {"train": others}, []
+    if not splits:
+        raise InputError(
+            f"{path}: no file or folder is named for a split. Call them train, validation and test, "
+            f"ending in one of {', '.join(SUFFIXES)}; or name a single file."
+        )
+    for split, files in splits.items():
+        if len(kinds := {file.suffix.lower(): file for file in files}) > 1:
+            first, second, *_ = kinds.values()
+            raise InputError(f"{first} and {second} could both be the '{split}' split. Move one of them away.")
+    return splits, others
+
+
+def read_rows(path: Path, columns: Collection[str]) -> Iterator[Located]:
+    """Yield a file's rows. One that cannot be parsed is an `InputError` in its place."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InputError(f"{path}: '{suffix}' files cannot be read. Use one of {', '.join(SUFFIXES)}.")
+    if suffix in (".csv", ".tsv"):
+        yield from ((f"{path}, line {line}", row) for line, row in read_table(path, columns))
+    elif suffix == ".parquet":
+        yield from _parquet_rows(path)
+    else:
+        yield from _json_rows(path)
+
+
+def _json_rows(path: Path) -> Iterator[Located]:
+    """Either suffix is used for both: one JSON value, or one on each line."""
+    whole = _parse(read_text(path), str(path))
+    if isinstance(whole, dict) and isinstance(whole.get("data"), list):
+        whole = whole["data"]
+    if isinstance(whole, list):
+        yield from ((f"{path}, item {number}", row) for number, row in enumerate(whole, start=1))
+        return
+    lines = read_lines(path)
+    if not isinstance(whole, InputError) or (lines and lines[0][1] in ("[", "{")):
+        yield str(path), whole
+        return
+    for number, line in lines:
+        yield f"{path}, line {number}", _parse(line, f"{path}, line {number}")
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        return InputError(f"{origin}: not JSON ({error}). Write one object on each line, or one list of them.")
+
+
+def _parquet_rows(path: Path) -> Iterator[Located]:
+    try:
+        with pq.ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(batch_size=1024) for row in batch.to_pylist())
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{path}: not a Parquet file that can be read ({error}). Save it again.") from None
+
+
+def _is_data(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in SUFFIXES
+
+
+def _in_order(folder: Path) -> list[Path]:
+    """Return what is not hidden, with 2.json before 10.json."""
+    children = (child for child in folder.iterdir() if not child.name.startswith("."))
+    return sorted(children, key=lambda child: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), child.name))

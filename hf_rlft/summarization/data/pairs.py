@@ -1,0 +1,190 @@
+"""The table that every source becomes: a document, its summary, and the controls that the summary obeys."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from datasets import DatasetDict, Features, List, Value
+
+from hf_rlft.errors import InputError, suggest
+from hf_rlft.runs.rows import stream_to_dataset
+from hf_rlft.runs.system import Data
+from hf_rlft.summarization.data.config import SummaryDataConfig
+from hf_rlft.summarization.data.entities import capitalized_names, opening, tagger
+from hf_rlft.summarization.data.files import Located, find_splits, read_rows, split_named
+from hf_rlft.summarization.text import count_mentions, count_words, fragment_density
+
+COLUMNS = Features(
+    {
+        "id": Value("string"),
+        "document": Value("string"),
+        "summary": Value("string"),
+        "length": Value("int32"),
+        "density": Value("float64"),
+        # Those of the summary that the document's opening has too, and all of that opening's.
+        "entities": List(Value("string")),
+        "document_entities": List(Value("string")),
+        "style": Value("string"),
+    }
+)
+_USUAL_NAMES = {
+    "document": ("document", "article", "dialogue", "text", "source"),
+    "summary": ("summary", "highlights", "abstract", "target"),
+    "style": ("style", "news_src"),
+    "entities": ("entities", "reference_entity_list_non_numerical"),
+}
+_MOST_SHOWN = 10
+
+
+def read_raw(path: Path, skip_invalid: bool, config: SummaryDataConfig) -> Data:
+    """Read one file, a folder with a file for each split, or the paper's folders of numbered JSON files."""
+    splits, others = find_splits(path)
+    named = [_plain(name) for role in _USUAL_NAMES if (name := getattr(config, f"{role}_column"))]
+    known = {*named, *(name for names in _USUAL_NAMES.values() for name in names)}
+
+    def rows(files: list[Path]) -> Iterator[Located]:
+        return (row for file in files for row in read_rows(file, known))
+
+    data = to_pairs({split: rows(files) for split, files in splits.items()}, skip_invalid, config)
+    return Data(data.splits, [*(f"{other}, whose name is of no split" for other in others), *data.left_out])
+
+
+def convert(splits: DatasetDict, skip_invalid: bool, config: SummaryDataConfig) -> Data:
+    """Read a Hub dataset."""
+
+    def rows(names: list[str]) -> Iterator[Located]:
+        return ((f"'{name}', row {number}", row) for name in names for number, row in enumerate(splits[name], start=1))
+
+    groups = {split: [name for name in splits if split_named(name) == split] for split in map(split_named, splits)}
+    others = [f"the split '{name}'" for name in groups.pop(None, [])]
+    if not groups:
+        raise InputError(f"The dataset has only the splits {list(splits)}, but needs one called train.")
+    data = to_pairs({str(split): rows(names) for split, names in groups.items()}, skip_invalid, config)
+    return Data(data.splits, others + data.left_out)
+
+
+def read_documents(path: Path) -> list[str]:
+    """Read a file of documents, which need have no summaries."""
+    documents = []
+    for origin, row in read_rows(path, _USUAL_NAMES["document"]):
+        if isinstance(row, InputError):
+            raise row
+        cells = {_plain(name): value for name, value in row.items()} if isinstance(row, dict) else {"document": row}
+        if (name := next((name for name in _USUAL_NAMES["document"] if name in cells), None)) is None:
+            raise InputError(f"{origin}: there is no column 'document'. Give the texts' column that name.")
+        documents.append(_text(cells[name], "document", origin))
+    if not documents:
+        raise InputError(f"{path}: holds no document. Write one on each row.")
+    return documents
+
+
+def to_pairs(splits: Mapping[str, Iterable[Located]], skip_invalid: bool, config: SummaryDataConfig) -> Data:
+    reader = _Reader(config)
+    pairs = DatasetDict({split: stream_to_dataset(reader.pairs(rows), COLUMNS) for split, rows in splits.items()})
+    if reader.invalid and not skip_invalid:
+        more = [f"and {len(reader.invalid) - _MOST_SHOWN} more"] * (len(reader.invalid) > _MOST_SHOWN)
+        raise InputError(
+            "\n  ".join([f"{len(reader.invalid)} of the rows cannot be used:", *reader.invalid[:_MOST_SHOWN], *more])
+            + "\nFix them, or add `--skip_invalid` to go on without them."
+        )
+    for split, own in pairs.items():
+        if len(own) == 0:
+            raise InputError("\n  ".join([f"The '{split}' split has no usable row.", *reader.invalid[:_MOST_SHOWN]]))
+    return Data(_with_held_out(pairs, config), reader.invalid)
+
+
+class _Reader:
+    def __init__(self, config: SummaryDataConfig) -> None:
+        self.config = config
+        self.find_entities = tagger(config.entity_model) if config.entity_model else capitalized_names
+        self.invalid: list[str] = []
+
+    def pairs(self, rows: Iterable[Located]) -> Iterator[dict[str, Any]]:
+        has_columns = False
+        for number, (origin, row) in enumerate(rows):
+            if not isinstance(row, dict):
+                self.invalid.append(
+                    str(row) if isinstance(row, InputError) else f"{origin}: write an object with named keys."
+                )
+                continue
+            cells = {_plain(name): value for name, value in row.items()}
+            try:
+                values = {role: self._cell(role, cells, origin, must_be_there=not has_columns) for role in _USUAL_NAMES}
+                has_columns = True
+                yield {
+                    "id": str(number if cells.get("id") in (None, "") else cells["id"]),
+                    **self._pair(origin, **values),
+                }
+            except InputError as error:
+                # A column that the first row lacks is a wrong name, which skipping rows would not mend.
+                if not has_columns:
+                    raise
+                self.invalid.append(str(error))
+
+    def _cell(self, role: str, cells: dict[str, Any], origin: str, must_be_there: bool) -> Any:
+        named = getattr(self.config, f"{role}_column")
+        names = [_plain(named)] if named else _USUAL_NAMES[role]
+        found = next((name for name in names if name in cells), None)
+        if found is None and must_be_there and (named or role in ("document", "summary")):
+            raise InputError(
+                f"{origin}: there is no column '{named or role}'. {suggest(names[0], cells)} "
+                f"Name it with `--prepare.{role}_column NAME`."
+            )
+        return cells.get(found or "")
+
+    def _pair(self, origin: str, document: Any, summary: Any, style: Any, entities: Any) -> dict[str, Any]:
+        document, summary = _text(document, "document", origin), " ".join(_text(summary, "summary", origin).split())
+        start = opening(document)
+        if entities is None:
+            entities = self.find_entities(summary, f"{start}\n{summary}")
+        elif isinstance(entities, str):
+            entities = entities.split(";")
+        if not isinstance(entities, list) or not all(isinstance(entity, str) for entity in entities):
+            raise InputError(f"{origin}: the entities must be a list of names, or names between semicolons.")
+        entities = [name for name in dict.fromkeys(map(str.strip, entities)) if name and count_mentions(name, start)]
+        return {
+            "document": document,
+            "summary": summary,
+            "length": count_words(summary),
+            "density": fragment_density(document, summary),
+            "entities": entities,
+            "document_entities": self.find_entities(start, start) or entities,
+            "style": "" if style is None else str(style).strip(),
+        }
+
+
+def _text(value: Any, role: str, origin: str) -> str:
+    """The paper's files hold lists of sentences."""
+    if isinstance(value, list) and all(isinstance(part, str) for part in value):
+        value = "\n".join(value)
+    if value is not None and not isinstance(value, str):
+        raise InputError(f"{origin}: the {role} is {value!r:.40}, but must be text.")
+    if not (text := (value or "").replace("\r\n", "\n").replace("\r", "\n").strip()):
+        raise InputError(f"{origin}: the {role} is empty. Write it, or delete the row.")
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{origin}: the {role} holds half of a character, such as a cut emoji. Remove it.")
+    return text
+
+
+def _with_held_out(pairs: DatasetDict, config: SummaryDataConfig) -> DatasetDict:
+    """Take any missing split out of `train`, by a digest of the document, so that its repeats stay together."""
+    shares = {split: getattr(config, f"{split}_share") for split in ("validation", "test") if split not in pairs}
+    if "train" not in pairs or not shares:
+        return pairs
+    train = pairs["train"]
+    digests = [hashlib.sha256(document.encode()).digest() for document in train["document"]]
+    pool, homes = sorted(set(digests)), {}
+    for split, share in shares.items():
+        count = min(max(2, round(share * len(set(digests)))), len(pool) - 1) if share else 0
+        homes |= dict.fromkeys(pool[:count], split)
+        pool = pool[count:]
+    for split in ("train", *shares):
+        if rows := [row for row, digest in enumerate(digests) if homes.get(digest, "train") == split]:
+            pairs[split] = train.select(rows)
+    return pairs
+
+
+def _plain(name: str) -> str:
+    return "_".join(re.findall(r"[^\W_]+", name.lower()))

@@ -1,0 +1,1 @@
+"""The summarizer, and how a request reaches it."""

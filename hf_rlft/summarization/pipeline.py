@@ -1,0 +1,117 @@
+"""Using a trained summarizer."""
+
+import json
+import logging
+import re
+import secrets
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+
+from hf_rlft.errors import InputError
+from hf_rlft.runs.configs import build_config
+from hf_rlft.runs.storage import write_output
+from hf_rlft.runs.system import Samples
+from hf_rlft.summarization.configs import GenerateConfig
+from hf_rlft.summarization.controls import Request
+from hf_rlft.summarization.data.files import SUFFIXES
+from hf_rlft.summarization.data.pairs import read_documents
+from hf_rlft.summarization.examples import some
+from hf_rlft.summarization.modeling.summarizer import Summarizer
+from hf_rlft.textfiles import read_text
+
+logger = logging.getLogger(__name__)
+
+_REPORT_SAMPLES = 8
+
+
+class Summarization:
+    """What `hf_rlft.load` returns for a summarization model."""
+
+    def __init__(self, folder: Path) -> None:
+        self.model = Summarizer.from_pretrained(folder)
+        self.model.lm.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+    def __call__(self, text: str | Sequence[str], *, seed: int | None = None, **settings: Any) -> Any:
+        """Return a summary for a text, or a list of them for a list.
+
+        Args:
+            seed: For the same samples every time, if `temperature` is above 0.
+            settings: `length` in words, `length_bin`, `abstractiveness`, `entities` and `style`, as far as the model
+                was trained with them; and `temperature`, `num_beams` and `batch_size`.
+        """
+        config = build_config(GenerateConfig, settings, "generate", {})
+        summaries = self.generate([text] if isinstance(text, str) else list(text), config, seed)
+        return summaries[0] if isinstance(text, str) else summaries
+
+    def generate(self, documents: Sequence[str], config: GenerateConfig, seed: int | None = None) -> list[str]:
+        for number, document in enumerate(documents, start=1):
+            if not isinstance(document, str) or not document.strip():
+                which = "The document" if len(documents) == 1 else f"Document {number}"
+                raise InputError(f"{which} is empty, or is not text. Give the text to summarize.")
+        model, seed = self.model, secrets.randbits(31) if seed is None else seed
+        texts = [document.replace("\r\n", "\n").strip() for document in documents]
+        prompts, cut = model.write_prompts(texts, [model.controls.checked(_request(config))] * len(texts))
+        model.report_cuts(cut, len(texts))
+        outputs = [
+            output
+            for start in range(0, len(prompts), config.batch_size)
+            for output in model.decode(
+                prompts[start : start + config.batch_size], config.temperature, (seed + start) % 2**32, config.num_beams
+            )
+        ]
+        if unended := sum(not output.has_ended for output in outputs):
+            logger.warning(
+                "%d of the summaries stopped at the limit of %d tokens.", unended, model.settings.max_summary_length
+            )
+        return [output.text for output in outputs]
+
+
+def generate(folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
+    """Summarize a text, a text file, standard input, or each row of a table. Return a line for each document."""
+    if output is not None and output.suffix.lower() not in (".txt", ".jsonl"):
+        raise InputError(f"{output}: summaries cannot be written as '{output.suffix}'. End the name in .txt or .jsonl.")
+    documents = _documents(text)
+    summaries = Summarization(folder).generate(documents, config, seed)
+    lines = "\n".join(" ".join(summary.split()) for summary in summaries)
+    if output is not None and output.suffix.lower() == ".jsonl":
+        rows = (
+            {"document": document, "summary": summary} for document, summary in zip(documents, summaries, strict=True)
+        )
+        write_output(output, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
+    elif output is not None:
+        write_output(output, f"{lines}\n".encode())
+    return lines
+
+
+def samples(models: dict[str, Path], pairs: Dataset) -> Samples:
+    """Show a few documents, picked at random, beside each model's summary under the next request in the rotation."""
+    pairs = some(pairs, _REPORT_SAMPLES)
+    columns = {"document": list(pairs["document"]), "reference": list(pairs["summary"])}
+    for name, folder in models.items():
+        model = Summarization(folder).model
+        requests = [model.controls.in_rotation(row, turn) for turn, row in enumerate(pairs)]
+        columns[name] = [output.text for output in model.decode(model.write_prompts(columns["document"], requests)[0])]
+    labels = [model.prompts.describe(request) for request in requests]
+    return [(label, {name: column[row] for name, column in columns.items()}) for row, label in enumerate(labels)]
+
+
+def _request(config: GenerateConfig) -> Request:
+    names = config.entities.split(",") if isinstance(config.entities, str) else config.entities
+    entities = [name.strip() for name in names if name.strip()]
+    style = None if config.style is None else str(config.style)
+    return Request(config.length_bin, config.length, config.abstractiveness, entities, style)
+
+
+def _documents(given: str) -> list[str]:
+    if given == "-":
+        return [sys.stdin.read()]
+    is_file = "\n" not in given and len(given) < 256 and Path(given).is_file()
+    # A lone word with a file's ending is a path that is wrong, and no text to summarize.
+    if not is_file and not re.fullmatch(r"\S+\.(txt|md|jsonl|json|csv|tsv|parquet)", given, re.IGNORECASE):
+        return [given]
+    return read_documents(Path(given)) if Path(given).suffix.lower() in SUFFIXES else [read_text(Path(given))]

@@ -1,0 +1,126 @@
+"""The trainers of both stages: likelihood, and the constrained policy gradient (Chan et al., arXiv 2108.03405)."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Seq2SeqTrainer
+
+from hf_rlft.objectives.advantages import self_critical_advantages
+from hf_rlft.rollouts.batches import Rows, ScoringSettings
+from hf_rlft.summarization.modeling.summarizer import COUNTDOWN, Summarizer
+from hf_rlft.trainers.checks import trainer_obstacle
+from hf_rlft.trainers.extra_parts import ExtraPart, ExtraPartsTrainer
+from hf_rlft.trainers.grpo import GRPOTrainer
+from hf_rlft.trainers.measuring import MeasuringTrainer
+from hf_rlft.trainers.trl_seams import OWN_PREFIX, Batch, rows_of
+
+_REFERENCE_KEYS = [f"{OWN_PREFIX}reference_{name}" for name in Rows._fields]
+
+
+class _SummarizerTrainer(MeasuringTrainer, ExtraPartsTrainer):
+    def __init__(self, summarizer: Summarizer, **kwargs: Any) -> None:
+        self.summarizer = summarizer
+        super().__init__(model=summarizer.lm, processing_class=summarizer.tokenizer, **kwargs)
+
+    def extra_parts(self) -> dict[str, ExtraPart]:
+        countdown = self.summarizer.countdown
+        return {} if countdown is None else {COUNTDOWN: ExtraPart(countdown, self.args.countdown_learning_rate)}
+
+
+class LikelihoodTrainer(_SummarizerTrainer, Seq2SeqTrainer):
+    """Scores the references just as the next stage scores samples, for an encoder-decoder or a causal LM alike."""
+
+    def __init__(self, summarizer: Summarizer, **kwargs: Any) -> None:
+        super().__init__(summarizer, data_collator=_collate, **kwargs)
+        self.label_names, self.model_accepts_loss_kwargs = ["labels"], True
+        self.rollouts = summarizer.rollouts
+        self.rollouts.fall_back(trainer_obstacle(self))
+
+    def _get_num_items_in_batch(self, batches: list[Batch], device: torch.device) -> Tensor:
+        count = sum(batch["completion_mask"].sum() for batch in batches)
+        return self.accelerator.reduce(torch.as_tensor(count, device=device), "sum")
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        rows = rows_of(inputs)
+        with self.accelerator.autocast():
+            scores = self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, ScoringSettings())
+        count = (
+            rows.completion_mask.sum()
+            if num_items_in_batch is None
+            else num_items_in_batch / self.accelerator.num_processes
+        )
+        loss = -scores.log_probs.sum() / count
+        return (loss, {}) if return_outputs else loss
+
+
+class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
+    """`GRPOTrainer`, with the paper's greedy baseline and its likelihood term as options."""
+
+    def __init__(self, summarizer: Summarizer, **kwargs: Any) -> None:
+        starting_countdown = copy.deepcopy(summarizer.countdown) if kwargs["args"].beta else None
+        super().__init__(summarizer, **kwargs)
+        if self.ref_model is not None and starting_countdown is not None:
+            reference = self.accelerator.unwrap_model(self.ref_model)
+            # Not as a submodule, which DeepSpeed and FSDP would miss among those that they have prepared.
+            reference.__dict__["steering"] = starting_countdown.to(self.accelerator.device)
+
+    def compute_advantages(self, batch: Batch, rewards: Tensor, extra_scores: Tensor) -> Tensor:
+        if self.args.likelihood_weight:
+            self._add_references(batch)
+        if self.args.baseline == "group":
+            return super().compute_advantages(batch, rewards, extra_scores)
+        prompts = [
+            tuple(ids[mask.bool()].tolist())
+            for ids, mask in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)
+        ]
+        distinct = list(dict.fromkeys(prompts))
+        greedy = dict(zip(distinct, self.sample_completions(list(map(list, distinct)), greedy=True) or [], strict=True))
+        weights = self.reward_weights.to(rewards)
+        sampled, baselines = (
+            (own * weights).nansum(dim=1) for own in (rewards, self.rewards_of([greedy[p] for p in prompts]))
+        )
+        self.record("greedy_reward", float(baselines.mean()))
+        return self.own_rows(
+            self_critical_advantages(sampled, baselines, extra_scores, self.multipliers.values.to(rewards))
+        )
+
+    def _add_references(self, batch: Batch) -> None:
+        """Give the first row of each group its reference, under the request that the reference obeys."""
+        inputs, limit = self.rollout_inputs, self.summarizer.settings.max_summary_length
+        prompts = self.text_tokenizer([row["reference_prompt"] for row in inputs])["input_ids"]
+        completions = [ids[:limit] for ids in self.summarizer.completion_ids([row["summary"] for row in inputs])]
+        rows = Rows.from_lists(prompts, completions, self.accelerator.device)
+        places = self.accelerator.process_index * len(inputs) + torch.arange(len(inputs))
+        rows.completion_mask[
+            places % (self.num_generations if self.model.training else self.num_generations_eval) > 0
+        ] = False
+        batch.update(zip(_REFERENCE_KEYS, rows, strict=True))
+        batch[f"{OWN_PREFIX}reference_tokens"] = self.accelerator.reduce(rows.completion_mask.sum(), "sum").repeat(
+            len(inputs)
+        )
+
+    def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().compute_loss(model, inputs, *args, **kwargs)
+        if not (weight := self.args.likelihood_weight):
+            return loss
+        rows = Rows(*(inputs[key] for key in _REFERENCE_KEYS))
+        # At least one row, so that every process makes the pass.
+        kept = rows.completion_mask.any(dim=1)
+        kept[0] |= ~kept.any()
+        with self.accelerator.autocast():
+            scores = self.rollouts.score(
+                model, self.accelerator.unwrap_model(model), Rows(*(part[kept] for part in rows)), ScoringSettings()
+            )
+        likelihood_loss = -scores.log_probs.sum() / self.tokens_in_a_step(inputs[f"{OWN_PREFIX}reference_tokens"][0])
+        return (1 - weight) * loss + weight * likelihood_loss
+
+
+def _collate(examples: list[Batch]) -> Batch:
+    prompts, completions = ([example[key] for example in examples] for key in ("prompt_ids", "completion_ids"))
+    rows = Rows.from_lists(prompts, completions, torch.device("cpu"))
+    # `Trainer` takes a loss in validation only for a batch with labels.
+    return {**rows._asdict(), "labels": rows.completion_ids}

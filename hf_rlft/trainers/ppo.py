@@ -1,0 +1,134 @@
+"""PPO for language models: the GRPO trainer's rollouts, rewards and clipped loss, with a value head and GAE."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from trl.models.utils import disable_gradient_checkpointing
+
+from hf_rlft.errors import InputError
+from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores
+from hf_rlft.objectives.ppo import clipped_value_loss, explained_variance, generalized_advantages, whiten
+from hf_rlft.rollouts.batches import Rows, ScoringSettings
+from hf_rlft.rollouts.head import TokenScores
+from hf_rlft.rollouts.patching import patched
+from hf_rlft.rollouts.support import causal_lm
+from hf_rlft.trainers.extra_parts import ExtraPart, ExtraPartsTrainer
+from hf_rlft.trainers.grpo import GRPOTrainer
+from hf_rlft.trainers.ppo_config import PPOConfig
+from hf_rlft.trainers.trl_seams import Batch, rows_of
+from hf_rlft.trainers.value_head import ValueHead
+
+
+class PPOTrainer(GRPOTrainer, ExtraPartsTrainer):
+    """PPO with the arguments of `GRPOTrainer`, and a `PPOConfig` as `args`.
+
+    A completion's reward goes to its last token, and the KL penalty to every token's reward; the loss has no KL term.
+    The value head reads the policy's last hidden states, and is saved beside the model as `value_head.safetensors`.
+    """
+
+    def __init__(
+        self, model: Any, reward_funcs: Any = None, args: PPOConfig | None = None, *rest: Any, **kwargs: Any
+    ) -> None:
+        if not isinstance(args := args or PPOConfig(), PPOConfig):
+            raise InputError(f"`args` must be an `hf_rlft.PPOConfig`, but is a {type(args).__name__}.")
+        super().__init__(model, reward_funcs, args, *rest, **kwargs)
+        if self.tools or self.aux_loss_enabled or self.processing_class is not self.text_tokenizer:
+            raise InputError(
+                "PPO does not take tools, images or a router loss. Set `router_aux_loss_coef=0`, or use GRPO."
+            )
+        lm = causal_lm(self.model)
+        head = lm.get_output_embeddings()
+        # Inside the model, so that whatever wraps that also reduces, shards and steps the head.
+        self.value_head = ValueHead(getattr(head, "original_module", head).in_features).to(lm.device)
+        lm.value_head = self.value_head
+        self._values: list[Tensor] = []
+
+    def extra_parts(self) -> dict[str, ExtraPart]:
+        return {"value_head": ExtraPart(self.value_head, self.args.value_learning_rate)}
+
+    def score_completions(self, model: nn.Module, rows: Rows) -> TokenScores:
+        """Also note each token's value: that of the state before it."""
+        mask = rows.completion_mask.bool()
+
+        def note_values(states: Tensor) -> Tensor:
+            values = self.value_head(states)
+            self._values.append(values.new_zeros(mask.shape).masked_scatter(mask, values))
+            return values
+
+        settings = ScoringSettings(self.temperature, entropy_gradient=self.has_entropy_bonus)
+        if model is not self.ref_model:
+            settings = replace(settings, other_head=note_values)
+        with self.accelerator.autocast():
+            return self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, settings)
+
+    @torch.no_grad()
+    def compute_advantages(self, batch: Batch, rewards: Tensor, extra_scores: Tensor) -> Tensor:
+        args, mask = self.args, batch["completion_mask"].bool()
+        values = self._old_values(batch)
+        log_ratios = batch.pop("ref_per_token_logps", batch["old_per_token_logps"]) - batch["old_per_token_logps"]
+        kl = mask * (-log_ratios if args.kl_estimator == "k1" else log_ratios.expm1() - log_ratios)
+
+        token_rewards = -args.kl_coef * kl
+        last = mask.sum(dim=1, keepdim=True).sub(1).clamp(min=0)
+        token_rewards.scatter_add_(1, last, self._scores(batch, rewards, last)[:, None])
+        if args.whiten_rewards:
+            token_rewards = whiten(token_rewards, self._of_everyone(token_rewards, mask), shift_mean=False)
+        advantages, returns = generalized_advantages(token_rewards, values, mask, args.gamma, args.lam)
+        if args.whiten_advantages:
+            advantages = whiten(advantages, self._of_everyone(advantages, mask))
+        if self.multipliers.costs:
+            # With one completion for a prompt, a cost can only be compared with the rest of the batch.
+            size = self.num_generations if self.model.training else self.num_generations_eval
+            of_costs = self.own_rows(group_z_scores(extra_scores, size if size > 1 else len(extra_scores)))
+            advantages = constrained_advantages(advantages, of_costs[:, None], self.multipliers.values.to(advantages))
+
+        batch.update(own_values=values, own_returns=returns)
+        fit = explained_variance(self._of_everyone(values, mask), self._of_everyone(returns, mask))
+        self.record("explained_variance", float(fit))
+        self.record("kl", float(self._of_everyone(kl, mask).mean()))
+        return advantages * mask
+
+    def _old_values(self, batch: Batch) -> Tensor:
+        """Return the values at sampling time, from TRL's pass for the old log-probabilities if it made one."""
+        rows, args = rows_of(batch), self.args
+        if "old_per_token_logps" not in batch:
+            self._values.clear()
+            size = args.per_device_train_batch_size if self.model.training else args.per_device_eval_batch_size
+            chunks = (Rows(*parts) for parts in zip(*(part.split(size) for part in rows), strict=True))
+            with disable_gradient_checkpointing(self.model, args.gradient_checkpointing_kwargs):
+                batch["old_per_token_logps"] = torch.cat(
+                    [self.score_completions(self.model, own).log_probs for own in chunks]
+                )
+        # A pass with the reference adapter may have followed.
+        values = torch.cat(self._values)[: len(rows.prompt_ids)]
+        self._values.clear()
+        return values
+
+    def _scores(self, batch: Batch, rewards: Tensor, last: Tensor) -> Tensor:
+        """Return each row's weighted reward. A row that no reward applies to gets the mean of the others."""
+        scores = (rewards * self.reward_weights.to(rewards)).nansum(dim=1)
+        unscored = rewards.isnan().all(dim=1)
+        scores = self.own_rows(torch.where(unscored, scores[~unscored].mean().nan_to_num(0.0), scores))
+        ends = torch.isin(batch["completion_ids"].gather(1, last)[:, 0], last.new_tensor(self.eos_token_ids))
+        return scores - (self.args.missing_eos_penalty or 0.0) * ~ends
+
+    def _of_everyone(self, values: Tensor, mask: Tensor) -> Tensor:
+        """Return every process's values that count."""
+        padded = self.accelerator.pad_across_processes(values[mask], pad_index=torch.inf)
+        return (gathered := self.accelerator.gather(padded))[~gathered.isinf()]
+
+    def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        mask = inputs["completion_mask"]
+        # TRL has cut the micro-batch's own tensors to its longest completion.
+        advantages, old_values, returns = (
+            inputs[key][:, : mask.size(1)] for key in ("advantages", "own_values", "own_returns")
+        )
+        with patched([(self, "beta", 0.0)]):
+            policy_loss = super().compute_loss(model, {**inputs, "advantages": advantages}, *args, **kwargs)
+        errors = clipped_value_loss(self._values.pop(), old_values, returns, self.args.cliprange_value)
+        self.record("value_loss", float(self._of_everyone(errors.detach(), mask.bool()).mean()))
+        return policy_loss + self.args.vf_coef * (errors * mask).sum() / self.tokens_in_a_step(
+            inputs["num_items_in_batch"]
+        )

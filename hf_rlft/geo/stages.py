@@ -22,6 +22,7 @@ def gasp(run: Run, config: GASPConfig) -> None:
         GeoAgentConfig(
             embedding=asdict(embedding),
             encoder_size=atlas.features.size(1) - embedding.num_edge_features,
+            encoder_has_edges=embedding.encoder_features == "edges",
             edge_depth=embedding.edge_depth,
             edge_bins=embedding.edge_bins,
             grid_size=atlas.grid.size,

@@ -28,6 +28,7 @@ class GeoAgentConfig(PreTrainedConfig):
     format_version: int = 1
     embedding: dict | None = None
     encoder_size: int = 0
+    encoder_has_edges: bool = False
     edge_depth: int = 2
     edge_bins: int = 32
     grid_size: int = 5
@@ -90,8 +91,11 @@ class GeoAgent(PreTrainedModel):
         appearance_size = config.encoder_size + (EDGE_SUMMARY_SIZE if config.edge_depth else 0)
         self.register_buffer("mean", torch.zeros(appearance_size))
         self.register_buffer("std", torch.ones(appearance_size))
+        edges_size = config.encoder_size if config.encoder_has_edges else 0
         self.sight = (
-            Sight(appearance_size, config.edge_depth, config.sight_size, num_offsets) if config.sight_size else None
+            Sight(appearance_size, edges_size, config.edge_depth, config.sight_size, num_offsets)
+            if config.sight_size
+            else None
         )
         self.picture = nn.Linear(appearance_size, width)
         self.belief = nn.Linear(num_offsets, width, bias=False) if config.sight_size else None

@@ -1,5 +1,7 @@
 """What one patch says about where the goal lies."""
 
+import copy
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -46,20 +48,47 @@ class Seams(nn.Module):
         return self.describe((responses.abs().mean(dim=-1) + _FLOOR).log()).unflatten(0, (-1, 4)).flatten(1)
 
 
-class Sight(nn.Module):
-    """Gives the log-odds, up to a constant, that the goal lies at each displacement from a patch."""
+class FeatureSeams(nn.Module):
+    """The same for the four edges of an encoder's map, which has `size` features in all."""
 
-    def __init__(self, appearance_size: int, edge_depth: int, width: int, num_offsets: int) -> None:
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.size = size
+        self.describe = nn.Sequential(nn.Linear(size // 2, width), nn.GELU(), nn.Linear(width, width), nn.GELU())
+
+    def forward(self, patch: Tensor, goal: Tensor) -> Tensor:
+        sides, goal_sides = (features[:, : self.size].unflatten(1, (4, -1)) for features in (patch, goal))
+        return self.describe(_likeness(sides, goal_sides.roll(2, dims=1))).flatten(1)
+
+
+class Sight(nn.Module):
+    """Gives the log-odds, up to a constant, that the goal lies at each displacement from a patch.
+
+    Args:
+        encoder_edges_size: How many of an appearance's first features are the edges of an encoder's map.
+    """
+
+    def __init__(
+        self, appearance_size: int, encoder_edges_size: int, edge_depth: int, width: int, num_offsets: int
+    ) -> None:
         super().__init__()
         self.patch = nn.Linear(appearance_size, 2 * width)
-        self.goal = nn.Linear(appearance_size, 2 * width)
+        # Alike at first, so that their difference tells unlike ground from the first step.
+        self.goal = copy.deepcopy(self.patch)
         self.compare = nn.Sequential(nn.Linear(4 * width, 2 * width), nn.GELU())
         self.seams = Seams(edge_depth, width) if edge_depth else None
-        self.evidence = nn.Linear((6 if edge_depth else 2) * width, num_offsets)
+        self.feature_seams = FeatureSeams(encoder_edges_size, width) if encoder_edges_size else None
+        self.evidence = nn.Linear((2 + 4 * bool(edge_depth) + 4 * bool(encoder_edges_size)) * width, num_offsets)
 
     def forward(self, patch: Tensor, goal: Tensor, patch_edges: Tensor, goal_edges: Tensor) -> Tensor:
-        seen, sought = self.patch(patch), self.goal(goal)
-        clues = [self.compare(torch.cat([(seen - sought).abs(), seen * sought], dim=-1))]
+        """Take standardised appearances `(B, features)` and raw pixel edges."""
+        clues = [self.compare(_likeness(self.patch(patch), self.goal(goal)))]
         if self.seams is not None:
             clues.append(self.seams(patch_edges, goal_edges))
+        if self.feature_seams is not None:
+            clues.append(self.feature_seams(patch, goal))
         return _EVIDENCE_SCALE * self.evidence(torch.cat(clues, dim=-1))
+
+
+def _likeness(first: Tensor, second: Tensor) -> Tensor:
+    return torch.cat([(first - second).abs(), first * second], dim=-1)

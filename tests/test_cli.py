@@ -25,6 +25,7 @@ def call(*words):
 
 
 def refused(capsys, *words):
+    capsys.readouterr()
     with pytest.raises(SystemExit) as stopped:
         call(*words)
     output = capsys.readouterr()

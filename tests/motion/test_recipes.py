@@ -98,7 +98,7 @@ def test_every_clip_that_we_write_gets_a_caption(home, tmp_path, capsys):
 
 
 def test_chain_of_motion_is_reported_beside_one_sample_and_best_of_n(home, capsys):
-    call("evaluate", home / "run/model", "--task", "t2m", "--chain_of_motion", "--candidates", 2)
+    call("evaluate", home / "run/model", "--data", home / "clips", "--task", "t2m", "--chain_of_motion", "--candidates", 2)
 
     rows = json.loads(capsys.readouterr().out)["results"]
     assert list(rows)[-3:] == ["grpo", "best_of_n", "chain_of_motion"]

@@ -77,8 +77,9 @@ def test_either_path_and_any_accumulation_take_the_same_steps(name, tmp_path):
 
 
 def test_held_out_reward_rises_and_the_critic_explains_it(tmp_path):
-    def first_is_odd(completion_ids, **columns):
-        return [ids[0] % 2 + 0.1 * (ids[1] % 2) for ids in completion_ids]
+    def first_is_odd(prompts, completion_ids, **columns):
+        # Some prompts pay more whatever follows, which only a critic can tell from luck.
+        return [ids[0] % 2 + ("w1" in text.split()) for text, ids in zip(prompts, completion_ids, strict=True)]
 
     grammar = Grammar(tiny.tokenizer(), [(tiny.WORDS[3:], 4, 4)])
     settings = {**ADAM, "max_steps": 40, "num_ppo_epochs": 2, "per_device_train_batch_size": 24, "eval_on_start": True}
@@ -87,7 +88,7 @@ def test_held_out_reward_rises_and_the_critic_explains_it(tmp_path):
         "eval_steps": 40,
         "per_device_eval_batch_size": 32,
         "learning_rate": 1e-2,
-        "value_learning_rate": 0.1,
+        "value_learning_rate": 0.03,
     }
     held_out = Dataset.from_dict({"prompt": [f"w{a} w{b}" for a in range(10, 18) for b in range(22, 26)]})
 
@@ -95,7 +96,7 @@ def test_held_out_reward_rises_and_the_critic_explains_it(tmp_path):
 
     before, after = logged(trainer, "eval_reward")
     assert after > before + 0.2
-    assert max(logged(trainer, "explained_variance")) > 0.1
+    assert logged(trainer, "explained_variance")[-1] > 0.2
 
 
 def test_a_cost_is_held_with_one_completion_for_a_prompt(tmp_path):

@@ -86,7 +86,7 @@ class Summarizer:
         self.lm.save_pretrained(str(folder), state_dict=own, **adapters)
         (folder / "README.md").unlink(missing_ok=True)
         self.tokenizer.save_pretrained(folder)
-        for name in weights.keys() - own.keys():
+        for name in filter(lambda name: "steering." in name, weights):
             save_part(COUNTDOWN, {"weight": weights[name]}, folder)
         described = {"controls": asdict(self.controls), "settings": asdict(self.settings)}
         write_json(folder / MANIFEST, {"system": "summarization", "stage": stage, **described})

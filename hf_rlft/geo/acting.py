@@ -17,7 +17,7 @@ class AgentPolicy:
         zeroed: Whether to show it zeros in place of every picture.
 
     Attributes:
-        log_probs: Shape `(B, budget, 4)`, as it acted on them. `values` and `log_beliefs` are kept likewise.
+        log_probs: Shape `(B, budget, 4)`, as it acted on them. `state_values` and `log_beliefs` are kept likewise.
     """
 
     def __init__(
@@ -31,9 +31,9 @@ class AgentPolicy:
     ) -> None:
         self.agent, self.atlas, self.tasks, self.draws, self.zeroed = agent, atlas, tasks, draws, zeroed
         self.memory = Memory(agent.backbone.config) if use_cache else None
-        self.values = torch.zeros(len(tasks), agent.config.budget)
-        self.log_probs = torch.zeros(*self.values.shape, 4)
-        self.log_beliefs = torch.zeros(*self.values.shape, atlas.grid.num_cells)
+        self.state_values = torch.zeros(len(tasks), agent.config.budget)
+        self.log_probs = torch.zeros(*self.state_values.shape, 4)
+        self.log_beliefs = torch.zeros(*self.state_values.shape, atlas.grid.num_cells)
         self._rows = torch.arange(len(tasks))
         self._goal = self._shown(atlas.goal_features(tasks))
 
@@ -53,7 +53,7 @@ class AgentPolicy:
         patches = self.atlas.look(self.tasks.areas[rows], cells if self.memory is None else cells[:, -1:])
         output = self.agent(self._goal, self._shown(patches), cells.to(self._goal.device), memory=self.memory)
         log_probs = self.log_probs[rows, step] = output.log_probs[:, -1].cpu()
-        self.values[rows, step] = output.values[:, -1].cpu()
+        self.state_values[rows, step] = output.state_values[:, -1].cpu()
         self.log_beliefs[rows, step] = output.log_beliefs[:, -1].cpu()
         if self.draws is None:
             return log_probs.argmax(dim=-1)

@@ -61,6 +61,10 @@ class GeoSearch:
         embedder = self._embedder(config.encoder, config.goal_encoder if _is_described(config) else None)
         shown, description = _described_goal(embedder, config) if _is_described(config) else (None, None)
         atlas = Atlas([str(name)], [np.zeros(area.shape, bool)], embedder(area.patches), size)
+        if atlas.features.size(1) != self.agent.config.encoder_size + self.embedding.num_edge_features:
+            raise InputError(
+                f"encoder: '{embedder.config.encoder}' is not the one that the model trained on. Name that."
+            )
         task = Tasks(torch.tensor([0]), torch.tensor([start]), torch.tensor([goal]), description)
         return _search(self.agent, atlas, task, area, (row, column), shown)
 

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from hf_rlft.cli import main
+from tests.geo import scenes
 from tests.motion import clips
 from tests.summarization import chats
 
@@ -16,6 +17,7 @@ SYSTEMS = {
     "motion": (clips.conformance_recipe, clips.FIXED_DATA, ("a person jumps", "out.npy")),
     "motion_captioning": (clips.captioning_recipe, {"sft": {}}, lambda home: (str(home / clips.A_CLIP), "out.txt")),
     "summarization": (chats.conformance_recipe, {"sft": {}}, ("Ada: Shall we meet at the park?", "out.jsonl")),
+    "geo": (scenes.conformance_recipe, scenes.FIXED_DATA, scenes.EXAMPLE),
 }
 
 

@@ -28,7 +28,7 @@ def test_cached_and_uncached_play_agree_with_one_pass_over_the_whole_episode(set
 
     assert len(episodes.moves.unique()) > 2, "episodes must leave the cache at different moves"
     assert episodes.paths() == again.paths()
-    for name in ("log_probs", "values", "log_beliefs"):
+    for name in ("log_probs", "state_values", "log_beliefs"):
         assert_close(getattr(cached, name), getattr(uncached, name), atol=1e-4, rtol=1e-4)
         assert_close(getattr(cached, name)[mask], getattr(whole, name)[mask], atol=1e-4, rtol=1e-4)
 

@@ -283,7 +283,9 @@ def test_a_lone_clip_tower_embeds_into_its_dual_encoders_space(clip, tmp_path):
 
 def test_photo_and_text_goals_become_tasks_at_their_own_patch(folder, clip):
     landscape(20).save(folder / "test/street.jpg")
-    (folder / "goals.csv").write_text("image,x,y,photo,text\ntest/5.png,41,17,test\\street.jpg,a lake\n4,,,,a road\n")
+    (folder / "goals.csv").write_text(
+        'image,x,y,photo,text\ntest/5.png,41,"17,5",test\\street.jpg,a lake\n4,,,,a road\n'
+    )
 
     images = read(folder, goals="goals.csv", **clip).splits["test"]
     atlas, encoder = Atlas.from_dataset(images), Embedder(settings_of(images)[0]).goals
@@ -301,6 +303,7 @@ def test_photo_and_text_goals_become_tasks_at_their_own_patch(folder, clip):
     [
         ("4,48,0,,a lake", r"line 2: \(48, 0\) is outside test/4.png"),
         ("4,1,,,a lake", "line 2: x is '1' and y is ''"),
+        ("4,1.200,1,,a lake", "line 2: x is '1.200'"),
         ("4,1,1,,", "line 2: has neither"),
         ("4,1,1,none.jpg,", "line 2: .*none.jpg: the file is missing"),
         ("4,1,1,," + "a " * 9, "line 2: .* has 10 tokens"),

@@ -1,5 +1,6 @@
 """A table of goals that are ground photos or text."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,9 @@ from hf_rlft.geo.data.layout import ImageNames
 from hf_rlft.tables import read_table
 
 GOAL_KINDS = ("photo", "text")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")
+# 1,200 and 1.200 each mean two things, by the writer's country.
+_AMBIGUOUS = re.compile(r"[1-9]\.\d{3}|\d+,\d{3}")
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Goal:
 
 def read_goals(path: Path, names: ImageNames) -> dict[str, list[Goal]]:
     """Return the goals of each image, by its name."""
-    goals = defaultdict(list)
+    goals: dict[str, list[Goal]] = defaultdict(list)
     for line, row in read_table(path, ("image", "image_id", "x", "y", *GOAL_KINDS)):
         where = f"{path}, line {line}"
         if (image := row.get("image", row.get("image_id"))) is None or row.keys().isdisjoint(GOAL_KINDS):
@@ -40,7 +44,8 @@ def read_goals(path: Path, names: ImageNames) -> dict[str, list[Goal]]:
 
 
 def _point(x: str, y: str, where: str) -> tuple[float, float] | None:
-    try:
-        return (float(x), float(y)) if x or y else None
-    except ValueError:
-        raise InputError(f"{where}: x is '{x}' and y is '{y}'. Write both in pixels, such as 1200 or 37.5.") from None
+    if not x and not y:
+        return None
+    if not all(_NUMBER.fullmatch(cell) and not _AMBIGUOUS.fullmatch(cell) for cell in (x, y)):
+        raise InputError(f"{where}: x is '{x}' and y is '{y}'. Write both in pixels, such as 1200 or 37.5.")
+    return float(x.replace(",", ".")), float(y.replace(",", "."))

@@ -95,4 +95,4 @@ class Lattice:
 
 def clear_windows(blank: np.ndarray, grid_size: int) -> np.ndarray:
     """Return, for each window of a lattice by its top left patch, whether it has no blank patch."""
-    return ~np.lib.stride_tricks.sliding_window_view(blank, (grid_size, grid_size)).any(axis=(2, 3))
+    return np.asarray(~np.lib.stride_tricks.sliding_window_view(blank, (grid_size, grid_size)).any(axis=(2, 3)))

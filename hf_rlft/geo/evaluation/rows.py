@@ -92,7 +92,7 @@ def _protocols(atlas: Atlas, images: Dataset, config: EvaluationConfig, budget: 
 
 
 def _row(measures: dict[str, EpisodeMeasure], start: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    row = {}
+    row: dict[str, dict[str, Any]] = {}
     # Totals before the breakdowns.
     for name in sorted(measures, key=lambda name: "_distance_" in name):
         row |= summarize({name: measures[name]}, start if name in start else None)

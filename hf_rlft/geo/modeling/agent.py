@@ -49,13 +49,13 @@ class GeoAgentOutput(ModelOutput):
     Attributes:
         logits: Shape `(B, T, 4)`, not masked.
         log_probs: Shape `(B, T, 4)`. A move off the grid has probability 0.
-        values: Shape `(B, T)`.
+        state_values: Shape `(B, T)`.
         log_beliefs: Shape `(B, T, C)`: where the goal is thought to be.
     """
 
     logits: Tensor
     log_probs: Any = None
-    values: Any = None
+    state_values: Any = None
     log_beliefs: Any = None
 
 

@@ -61,7 +61,7 @@ class GeoPPOTrainer(EpisodeTrainer, OwnRatesTrainer):
 
         policy_loss = clipped_policy_loss(log_probs, old_log_probs, batch["advantages"][mask], self.args.cliprange)
         value_loss = clipped_value_loss(
-            output.values[mask], batch["values"][mask], batch["returns"][mask], self.args.cliprange_value
+            output.state_values[mask], batch["values"][mask], batch["returns"][mask], self.args.cliprange_value
         )
         entropy = -(output.log_probs.exp() * output.log_probs).sum(dim=-1)[mask]
         ratio = (log_probs - old_log_probs).exp()
@@ -91,7 +91,7 @@ class GeoPPOTrainer(EpisodeTrainer, OwnRatesTrainer):
         tasks = draw_tasks(self.atlas, args.distances, draws[:, :2])
         policy = AgentPolicy(self.model, self.atlas, tasks, draws[:, 2:])
         episodes = policy.play()
-        rewards, mask, values = episodes.rewards(self.reward), episodes.mask, policy.values
+        rewards, mask, values = episodes.rewards(self.reward), episodes.mask, policy.state_values
 
         # The agent knows how many moves are left, so nothing lies beyond its budget to bootstrap from.
         advantages, returns = generalized_advantages(rewards, values, mask, args.gamma, args.lam)

@@ -15,7 +15,7 @@ stages:
     hidden_size: 64
     num_hidden_layers: 2
     head_size: 64
-    max_steps: 2000
+    max_steps: 1500
     per_device_train_batch_size: 64
     learning_rate: 6e-3
     warmup_steps: 50
@@ -24,7 +24,7 @@ stages:
     eval_steps: 500
   ppo:
     reward: sparse
-    max_steps: 4000
+    max_steps: 2000
     per_device_train_batch_size: 128
     num_mini_batches: 4
     learning_rate: 1.5e-3
@@ -33,5 +33,5 @@ stages:
     entropy_coef: 0.02
     logging_steps: 100
     eval_strategy: steps
-    eval_steps: 500
+    eval_steps: 250
     validation_episodes: 4800

@@ -27,10 +27,11 @@ _GENERATE_FLAGS = (
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _parser()
-    args, extra = parser.parse_known_args(argv)
-    if extra and args.command not in (_run, _prepare, _evaluate, _generate):
-        parser.error(f"unrecognized arguments: {' '.join(extra)}")
-    args.extra = extra
+    words, settings = _part_settings(parser, list(sys.argv[1:] if argv is None else argv))
+    args, extra = parser.parse_known_args(words)
+    args.extra = settings + extra
+    if args.extra and args.command not in (_run, _prepare, _evaluate, _generate):
+        parser.error(f"unrecognized arguments: {' '.join(args.extra)}")
     _set_up_logging()
     try:
         # Libraries print too, and stdout is for data alone.
@@ -48,6 +49,26 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(stopped.status)
     if output is not None and _is_main_process():
         print(output)
+
+
+def _part_settings(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
+    """Take out each flag that argparse does not know, with its value, which argparse would take for a positional."""
+    own, settings = words[:1], []
+    rest, unknown = words[1:], False
+    commands = next(action for action in parser._actions if isinstance(action, argparse._SubParsersAction)).choices
+    command = commands.get(words[0]) if words else None
+    while command and rest and rest[0] != "--":
+        word = rest.pop(0)
+        name = word.partition("=")[0]
+        fits = str.startswith if command.allow_abbrev else str.__eq__
+        is_flag = word.startswith("--") and " " not in name
+        if is_flag and not any(fits(option, name) for option in command._option_string_actions):
+            settings.append(word)
+            unknown = "=" not in word
+        else:
+            (settings if unknown and not is_flag else own).append(word)
+            unknown = False
+    return own + rest, settings
 
 
 def _as_stop(error: BaseException) -> Stopped | None:
@@ -95,7 +116,8 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = commands.add_parser(
         "evaluate",
         help="measure a model, and print JSON",
-        epilog="Any key of a recipe's `evaluation` is a flag too, such as --chain_of_motion.",
+        epilog="Any key of a recipe's `evaluation` is a flag too, such as --chain_of_motion; "
+        "those of `prepare` are --prepare.KEY.",
     )
     evaluate.add_argument("model", help=_MODEL_HELP)
     evaluate.add_argument("--data", help=f"{_DATA_HELP}; by default, the run's")
@@ -178,7 +200,10 @@ def _evaluate(args: argparse.Namespace) -> str:
     from hf_rlft.systems import evaluate
 
     settings = _settings(args.extra, "evaluation")
-    return json.dumps(evaluate(args.model, args.data, args.split, args.skip_invalid, settings), indent=2)
+    reading = {
+        name.removeprefix("prepare."): settings.pop(name) for name in list(settings) if name.startswith("prepare.")
+    }
+    return json.dumps(evaluate(args.model, args.data, args.split, args.skip_invalid, settings, reading), indent=2)
 
 
 def _generate(args: argparse.Namespace) -> str:

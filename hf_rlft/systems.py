@@ -36,18 +36,30 @@ def load(model: str | Path) -> Callable[..., Any]:
 
 
 def evaluate(
-    model: str, data: str | None, split: str | None, skip_invalid: bool, settings: dict[str, Any] | None = None
+    model: str,
+    data: str | None,
+    split: str | None,
+    skip_invalid: bool,
+    settings: dict[str, Any] | None = None,
+    reading: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Measure a model, or all the models of a run, as `results.json` does. `settings` change its `evaluation`."""
+    """Measure a model, or all the models of a run, as `results.json` does.
+
+    Args:
+        settings: Changes to the recipe's `evaluation`, as `reading` are to its `prepare`.
+    """
     saved = find_model(model)
     system, recipe = get_system(saved.system), saved.recipe()
     split = check_split(split or recipe.split)
+    is_own_run = saved.run is not None and Path(model).expanduser().exists()
     for name, value in recipe.evaluation.items():
         # A model may come from anyone, so only its user may ask for a `module:function` to be imported.
-        if saved.run is None and name not in (settings or {}) and isinstance(value, dict) and ":" in "".join(value):
+        if not is_own_run and name not in (settings or {}) and isinstance(value, dict) and ":" in "".join(value):
             raise InputError(f"{model} asks for Python functions in `{name}`: {value}. Give `--{name}` yourself.")
     config = build_config(system.evaluation_config, recipe.evaluation | (settings or {}), "evaluation", {})
-    splits = open_data(system, data or recipe.data, skip_invalid or recipe.skip_invalid, recipe.prepare).splits
+    splits = open_data(
+        system, data or recipe.data, skip_invalid or recipe.skip_invalid, recipe.prepare | (reading or {})
+    ).splits
     require_splits(splits, {split}, data or recipe.data)
     models = (saved.run.models(recipe, system) if saved.run else {}) | {saved.stage: saved.folder}
     results = system.evaluate(models, splits, split, config, recipe.seed)

@@ -1,5 +1,6 @@
 """Chain-of-Motion: sample candidates, score them with the rewards, and refine the best one's reasoning."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,16 @@ import numpy as np
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.motion import rewards
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder
-from hf_rlft.motion.modeling.language import M2T, T2M, split_reasoning
+from hf_rlft.motion.modeling.language import M2T, T2M, Layout, split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM, Subject, load_part
+from hf_rlft.runs.configs import import_function
+from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.keys import key
 from hf_rlft.runs.scorers import Options, build_scorer
 
 _DEFAULT_WEIGHTS = {T2M: {"consistency": 1.0, "foot": 0.1}, M2T: {"consistency": 1.0}}
 _ROWS_AT_ONCE = 256
+_ENCODER = "reward_encoder"
 
 
 @dataclass
@@ -25,6 +29,11 @@ class ChainConfig:
     candidates: int = key(8, "Samples in a round.", least=1)
     chain_rewards: dict[str, float] = key({}, "Rewards and their weights. By default, mostly `consistency`.")
 
+    def __post_init__(self) -> None:
+        is_set = self.chain_rewards or (self.rounds, self.candidates) != (ChainConfig.rounds, ChainConfig.candidates)
+        if is_set and not self.chain_of_motion:
+            raise InputError("`rounds`, `candidates` and `chain_rewards` need `chain_of_motion`. Turn that on.")
+
 
 class ChainOfMotion:
     """Picks for each input the candidate with the highest weighted sum of rewards. The rewards see only the input."""
@@ -32,7 +41,7 @@ class ChainOfMotion:
     def __init__(self, model: MotionLM, config: ChainConfig) -> None:
         self.model, self.config, task = model, config, model.layout.task
         self.weights = config.chain_rewards or _DEFAULT_WEIGHTS[task]
-        check_chain_rewards(self.weights, task)
+        check_chain_rewards(self.weights, model.layout)
         makers = rewards.makers(task, model.vqvae, lambda: load_reward_encoder(model.source))
         self.rewards = [build_scorer(name, Options(), makers, model.vqvae.device) for name in self.weights]
 
@@ -63,28 +72,39 @@ class ChainOfMotion:
         return np.array(list(self.weights.values())) @ np.nan_to_num(scores)
 
 
-def check_chain_rewards(weights: dict[str, float], task: str) -> None:
+def check_chain_rewards(weights: dict[str, float], layout: Layout) -> None:
+    task = layout.task
     known = [name for name in rewards.REWARDS[task] if name != "semantic"]
     for name in weights:
         if name == "semantic":
             raise InputError(
                 "chain_rewards: 'semantic' compares with the right answer. Use `consistency` or `coherence`."
             )
-        if ":" not in name and name not in known:
+        if name == "coherence" and not layout.max_reasoning_length:
+            raise InputError("chain_rewards: 'coherence' judges reasoning, and this model writes none. Remove it.")
+        if ":" in name:
+            import_function(name)
+        elif name not in known:
             raise InputError(f"chain_rewards: there is no reward '{name}' for {task}. {suggest(name, known)}")
 
 
+def find_reward_encoder(model: Path | None) -> Path | None:
+    """Return the encoder of the run around a model folder, which may have been redone since, or else the folder's."""
+    runs = [] if model is None else [run for run in model.parents[:2] if RunFolder(run).recipe.exists()]
+    homes = [*(RunFolder(run).output_of(_ENCODER) for run in runs), *([model / _ENCODER] if model else [])]
+    return next((home for home in homes if home.exists()), None)
+
+
 def load_reward_encoder(model: Path | None) -> TextMotionEncoder:
-    """Load the encoder from a model folder or, where that does not hold it, from the run around it."""
-    homes = (
-        []
-        if model is None
-        else [model / "reward_encoder", *(run / "reward_encoder/final" for run in model.parents[:2])]
-    )
-    for home in homes:
-        if (home / "config.json").exists():
-            return load_part(TextMotionEncoder, home)
-    raise InputError(
-        f"The reward 'consistency' needs a `reward_encoder`, and {model} has none. "
-        "Name its run folder, or add that stage to the recipe."
-    )
+    if (home := find_reward_encoder(model)) is None:
+        raise InputError(
+            f"The reward 'consistency' needs a `{_ENCODER}`, and {model or 'the recipe'} has none. "
+            "Name the model's run folder, or add that stage to the recipe."
+        )
+    return load_part(TextMotionEncoder, home)
+
+
+def pack_reward_encoder(folder: Path, final_path: Path, source: Path | None = None) -> None:
+    """Copy the encoder, if there is one, into a model folder that is about to have a path in a run."""
+    if home := find_reward_encoder(final_path) or find_reward_encoder(source):
+        shutil.copytree(home, folder / _ENCODER, copy_function=shutil.copyfile, dirs_exist_ok=True)

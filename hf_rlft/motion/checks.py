@@ -14,7 +14,7 @@ from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
 from hf_rlft.motion.data.skeleton import skeleton_of
 from hf_rlft.motion.modeling.base import UNTRAINED, check_base, check_target_modules, untrained_base
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M
-from hf_rlft.motion.modeling.lm import base_of, check_length, find_adapter, load_part
+from hf_rlft.motion.modeling.lm import MotionLM, base_of, check_length, find_adapter, load_part
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.order import starting_stage
@@ -39,21 +39,53 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
     for name, config in settings.items():
         if isinstance(config, SFTStageConfig):
             task, base = config.task, _check_start(name, settings, data, width) or base
+            if config.reasoning not in (None, TEMPLATED):
+                _check_reasoning_file(name, settings)
             _check_supervised(name, config, data, base)
         elif isinstance(config, RLKeys):
             _check_rl(name, settings, data)
 
-    if (task := evaluation.task or task) == M2T and evaluation.bertscore_model:
+    task = evaluation.task or task
+    starts = [find_model(own.start_from).folder for own in settings.values() if getattr(own, "start_from", None)]
+    layouts = {own.task: own.layout for own in settings.values() if isinstance(own, SFTStageConfig)}
+    if layouts and task not in layouts:
+        if not starts:
+            raise InputError(f"evaluation.task: no stage trains {task}. Remove the key.")
+        layouts[task] = MotionLM.from_pretrained(starts[0], task=task).layout
+    if task == M2T and evaluation.bertscore_model:
         bertscore_layer(evaluation.bertscore_model, evaluation.bertscore_layer)
-    if evaluation.chain_of_motion:
-        check_chain_rewards(evaluation.chain_rewards, task)
+    if evaluation.chain_of_motion and layouts:
+        check_chain_rewards(evaluation.chain_rewards, layouts[task])
         if "consistency" in (evaluation.chain_rewards or ["consistency"]):
             _check_reward_encoder(settings)
+
+
+def _check_reasoning_file(name: str, settings: dict[str, Any]) -> None:
+    """Codes mean something only under the VQ-VAE that made them, so that must exist already."""
+    config, trained = settings[name], Path(settings[name].output_dir).parent / "vqvae/final"
+    records = read_records(Path(config.reasoning), config.task)
+    if starts := [own.start_from for own in settings.values() if getattr(own, "start_from", None)]:
+        vqvae = load_part(MotionVQVAE, find_model(starts[0]).folder / "vqvae")
+    elif settings["vqvae"].pretrained:
+        vqvae = import_vqvae(*settings["vqvae"].published_paths)
+    elif trained.exists():
+        vqvae = load_part(MotionVQVAE, trained)
+    else:
+        raise InputError(
+            f"{name}.reasoning: the file's codes cannot be of a VQ-VAE that is yet to be trained. "
+            f"Name the one that they are of, with `vqvae.pretrained` or `{name}.start_from`."
+        )
+    check_codes(records, vqvae)
 
 
 def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: int) -> tuple[Any, Any] | None:
     """Check what an SFT stage starts from. Return the LM's config and tokenizer, unless they are an earlier stage's."""
     config, earlier = settings[name], starting_stage(name, settings)
+    of_adapter = [] if config.new_adapter else ["lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"]
+    for setting in ["model_name_or_path", "dtype", *of_adapter] if config.start_from or earlier else []:
+        if getattr(config, setting) != getattr(SFTStageConfig, setting):
+            fix = "Remove it, or set `new_adapter`" if setting in of_adapter else "Remove it"
+            raise InputError(f"{name}.{setting}: the model that this stage goes on from has its own. {fix}.")
     if config.start_from:
         for unused in {"vqvae", "evaluator", earlier} & settings.keys():
             raise InputError(
@@ -62,9 +94,7 @@ def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: 
         saved = find_model(config.start_from)
         if saved.system != "motion":
             raise InputError(f"{name}.start_from: {config.start_from} is a {saved.system} model. Name a motion model.")
-        _check_width(f"{name}.start_from", vqvae := load_part(MotionVQVAE, saved.folder / "vqvae"), width)
-        if config.reasoning not in (None, TEMPLATED):
-            check_codes(read_records(Path(config.reasoning), config.task), vqvae)
+        _check_width(f"{name}.start_from", load_part(MotionVQVAE, saved.folder / "vqvae"), width)
         return read_config(base_of(saved.folder)), AutoTokenizer.from_pretrained(saved.folder)
     if config.task == M2T and (name != "sft" or not earlier):
         raise InputError(

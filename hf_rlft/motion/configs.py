@@ -171,3 +171,10 @@ class EvaluationConfig(ChainConfig):
 @dataclass
 class GenerateConfig(ChainConfig, MotionDataConfig):
     temperature: float | None = key(None, "By default, 1 for a motion and 0 for a caption.", least=0)
+
+    def __post_init__(self) -> None:
+        for name in ("mirror", "captions", "skeleton", "validation_share", "test_share", "split_seed"):
+            if getattr(self, name) != getattr(MotionDataConfig, name):
+                raise ValueError(f"`{name}` is for preparing data, and does nothing to one clip. Remove it.")
+        ChainConfig.__post_init__(self)
+        MotionDataConfig.__post_init__(self)

@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,7 @@ class TextToMotion:
         self._models: dict[str, MotionLM] = {}
         self._model_for(task_of(folder))
 
-    @property
+    @cached_property
     def model(self) -> MotionLM:
         return self._model_for(T2M)
 

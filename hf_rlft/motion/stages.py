@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,9 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoTokenizer, TrainingArguments
-from trl.trainer.utils import disable_dropout_in_model
 
-from hf_rlft.errors import InputError
 from hf_rlft.motion import rewards
-from hf_rlft.motion.chain import load_reward_encoder
+from hf_rlft.motion.chain import load_reward_encoder, pack_reward_encoder
 from hf_rlft.motion.configs import (
     EncoderStageConfig,
     EvaluatorStageConfig,
@@ -40,6 +37,7 @@ from hf_rlft.motion.reasoning.examples import supervised_data, training_texts
 from hf_rlft.motion.trainer import MotionGRPOTrainer, MotionPPOTrainer, MotionSFTTrainer
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.saved import find_model
+from hf_rlft.trainers.dropout import turn_off_dropout
 from hf_rlft.trainers.measuring import MeasuringTrainer
 from hf_rlft.trainers.sharding import trained_weights
 
@@ -114,7 +112,7 @@ def sft(run: Run, config: SFTStageConfig) -> None:
     start = _starting_model(run, config)
     policy, examples, held_out = supervised_data(_supervised_policy(run, config, start), run.data, config)
     if config.disable_dropout:
-        disable_dropout_in_model(policy.lm.get_base_model())
+        turn_off_dropout(policy.lm, but_for="lora_dropout")
 
     judge = _validation_judge(run, config, start)
     trainer = MotionSFTTrainer(
@@ -138,7 +136,7 @@ def grpo(run: Run, config: GRPOStageConfig | PPOStageConfig) -> None:
     if config.reference_adapter:
         config.reference_adapter = str(find_adapter(config.reference_adapter, config.task))
     # Not the evaluator: a policy must not be able to tune itself to its judge.
-    makers = rewards.makers(config.task, policy.vqvae, lambda: _reward_encoder(run, start))
+    makers = rewards.makers(config.task, policy.vqvae, lambda: load_reward_encoder(start))
     reward_funcs, costs = config.build_scorers(makers, config.device)
 
     judge, held_out = _validation_judge(run, config, start), _prompts(policy, run.data["validation"]).shuffle(0)
@@ -202,11 +200,6 @@ def _model_config(kind: Any, config: TrainingArguments, **extra: Any) -> Any:
     return kind(**{name: getattr(config, name) for name in names if hasattr(config, name)}, **extra)
 
 
-def _reward_encoder(run: Run, start: Path | None) -> TextMotionEncoder:
-    own = run.output_of("reward_encoder")
-    return load_part(TextMotionEncoder, own) if own.exists() else load_reward_encoder(start)
-
-
 def _validation_judge(run: Run, config: Any, start: Path | None) -> Judge | CaptionJudge:
     evaluator = load_encoder(run.output_of("evaluator") if start is None else start / "evaluator").to(config.device)
     if config.task == M2T:
@@ -220,9 +213,7 @@ def _model_folder(
     def write(folder: Path) -> None:
         policy.save_pretrained(folder, run.stage, weights)
         judge.evaluator.save_pretrained(folder / "evaluator")
-        # For Chain-of-Motion, if there is one.
-        with suppress(InputError):
-            _reward_encoder(run, policy.source).save_pretrained(folder / "reward_encoder")
+        pack_reward_encoder(folder, run.output_of(run.stage), policy.source)
         point_to_own_base(folder, run.output_of(run.stage))
 
     return write

@@ -1,6 +1,9 @@
 """Motion, as the core sees it."""
 
+from pathlib import Path
+
 from hf_rlft.motion import configs, pipeline, stages
+from hf_rlft.motion.chain import pack_reward_encoder
 from hf_rlft.motion.checks import check
 from hf_rlft.motion.data.procedural import procedural_clips
 from hf_rlft.motion.data.sources import MotionDataConfig, read_raw
@@ -11,6 +14,12 @@ from hf_rlft.motion.reasoning.templates import annotate
 from hf_rlft.runs.system import Stage, System
 
 _LM = {"makes_model": True, "shards": True}
+
+
+def finish_model(copy: Path, final_path: Path) -> None:
+    point_to_own_base(copy, final_path)
+    pack_reward_encoder(copy, final_path)
+
 
 SYSTEM = System(
     name="motion",
@@ -33,7 +42,7 @@ SYSTEM = System(
     columns=("id", "captions", "features"),
     check=check,
     evaluate=evaluate,
-    finish_model=point_to_own_base,
+    finish_model=finish_model,
     load=pipeline.TextToMotion,
     generate=pipeline.generate,
     samples=pipeline.samples,

@@ -33,15 +33,16 @@ def component_advantages(rewards: Tensor, weights: Tensor, normalizations: Seque
         weights: Shape `(K,)`.
         normalizations: For each reward, its spread: the population std in the `group` or the `batch`, or `none`.
     """
-    groups = rewards.view(-1, group_size, rewards.size(1))
+    # In double precision, or a group that agrees would have its rounding divided by a spread of nothing.
+    groups = rewards.double().view(-1, group_size, rewards.size(1))
     deviations = groups - groups.nanmean(dim=1, keepdim=True)
-    spreads = {
+    spreads: dict[str, Tensor | float] = {
         "group": deviations.square().nanmean(dim=1, keepdim=True).sqrt() + 1e-6,
         "batch": (rewards - rewards.nanmean(dim=0)).square().nanmean(dim=0).sqrt() + 1e-6,
         "none": 1.0,
     }
     scaled = [(deviations / spreads[kind])[..., index] for index, kind in enumerate(normalizations)]
-    return (torch.stack(scaled, dim=-1).nan_to_num(0.0) @ weights.to(rewards)).flatten()
+    return (torch.stack(scaled, dim=-1).nan_to_num(0.0) @ weights.to(groups)).flatten().to(rewards.dtype)
 
 
 def self_critical_advantages(rewards: Tensor, greedy_rewards: Tensor, costs: Tensor, multipliers: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ class Cost:
         relative: Whether violations are measured against the cost's own scale, so that the gains suit any unit.
             `relative=False, damping=0` is plain dual ascent.
         hinge: Whether rows under the limit count as just at it, so cannot make up for those over it. The multiplier
-            then never falls.
+            then never falls, and so is not damped.
     """
 
     fn: Callable[..., Any]

@@ -31,6 +31,8 @@ def open_data(
         return Data(system.built_in_data[source](), [])
     if (path / "dataset_dict.json").exists():
         data = _open_prepared(system, path)
+        if settings:
+            logger.warning("%s is prepared already, so `prepare` (%s) does not apply.", source, ", ".join(settings))
     elif path.exists():
         data = _reported(system.read_raw(path, skip_invalid, config))
     elif HUB_ID.fullmatch(source) and not path.parent.exists():

@@ -67,7 +67,9 @@ class RunFolder:
         if sections <= {*old["stages"], *new["stages"], "split", "evaluation"}:
             outdated &= sections
             for name in old["stages"]:
-                if outdated & set(system.stages[name].needs_in(old["stages"])):
+                needs = system.stages[name].needs_in(old["stages"])
+                starts_elsewhere = name in new["stages"] and needs != system.stages[name].needs_in(new["stages"])
+                if outdated & set(needs) or starts_elsewhere:
                     outdated.add(name)
 
         has_work = self.results.exists() or any(any((self.path / name).glob("[!.]*/")) for name in outdated)

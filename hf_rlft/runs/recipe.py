@@ -1,5 +1,6 @@
 """Finding a recipe, and applying flags to it."""
 
+import copy
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
@@ -104,7 +105,7 @@ def read_recipe(name: str, flags: Mapping[str, str] | None = None) -> Recipe:
         raise InputError(f"{name}: '{key}' is not a key of a recipe. {suggest(key, keys)}")
     if not isinstance(content.get("stages"), dict) or not content["stages"] or "system" not in content:
         raise InputError(f"{name}: a recipe needs `system`, and `stages` with the settings of each stage by its name.")
-    content["stages"] = {str(stage): settings or {} for stage, settings in content["stages"].items()}
+    content["stages"] = {str(stage): copy.copy(settings) or {} for stage, settings in content["stages"].items()}
     content["note"] = content.get("note") or ""
     content.update({section: content.get(section) or {} for section in _SECTIONS})
     for section, settings in _sections(content).items():
@@ -135,8 +136,10 @@ def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) 
         raise InputError(f"--{flag}: the recipe has no stage '{first}'. {suggest(first, sections)}")
     settings = sections[first]
     for key in rest[:-1]:
-        if not isinstance(settings := settings.setdefault(key, {}), dict):
+        if not isinstance(settings.setdefault(key, {}), dict):
             raise InputError(f"--{flag}: '{key}' is not a mapping, so set it whole.")
+        # A copy, since a YAML anchor may share the mapping with other keys.
+        settings[key] = settings = dict(settings[key])
     settings[rest[-1]] = flag_value(text)
 
 

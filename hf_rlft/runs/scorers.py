@@ -85,17 +85,14 @@ class ScorerKeys:
         ]
         return scorers[:count], costs
 
-    def built_in_costs(self) -> dict[str, dict[str, Any]]:
-        """Return the limit of each cost that is not a user's own, with the options that its value depends on."""
-        options = {
-            name: own.of_model() for name, own in self.scorer_options()[len(self.reward_funcs) :] if ":" not in name
-        }
+    def cost_limits(self) -> dict[str, dict[str, Any]]:
+        """Return each cost's limit, with the options that its value depends on, by its name. A user's is `own NAME`."""
         return {
-            name: {
+            name if ":" not in name else f"own {_short(name)}": {
                 "limit": float(self._cost_settings(name)[0]["limit"]),
-                **{k: v for k, v in own.items() if k != "device"},
+                **{setting: value for setting, value in options.of_model().items() if setting != "device"},
             }
-            for name, own in options.items()
+            for name, options in self.scorer_options()[len(self.reward_funcs) :]
         }
 
     def _cost_settings(self, name: str) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -56,6 +56,10 @@ class SFTStageConfig(SharedKeys, Seq2SeqTrainingArguments):
         for edges in (self.length_edges, self.density_edges):
             if list(edges) != sorted(set(edges)) or min(edges, default=1) <= 0:
                 raise ValueError(f"the edges {edges} must be above 0, and rise.")
+        if self.dtype != "float32" and not self.lora_r:
+            raise ValueError(
+                "small steps round away in half-precision weights. Set `lora_r`, or use `bf16: true` instead."
+            )
         if self.label_smoothing_factor or self.predict_with_generate:
             raise ValueError("`label_smoothing_factor` and `predict_with_generate` do not apply to this stage.")
         with keeping_the_best(self, {"loss": LOWER, **_OF_SUMMARIES}):

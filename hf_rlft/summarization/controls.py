@@ -47,6 +47,7 @@ class Controls:
         length_targets: For each bin, the length to aim for.
         length_range: The shortest and the longest exact length that is drawn.
         density_edges: Rising. The lowest densities are the last bin of abstractiveness.
+        entity_window: Entities are drawn from this many of a document's first words, so that the model reads them.
     """
 
     names: Sequence[str]
@@ -55,11 +56,15 @@ class Controls:
     length_range: Sequence[int] = (1, 1)
     density_edges: Sequence[float] = ()
     styles: Sequence[str] = field(default_factory=list)
+    entity_window: int = 400
 
     @classmethod
     def fit(cls, train: Dataset, config: Any) -> "Controls":
         """Cut bins of about equal share, where the stage's config gives no edges of its own."""
-        lengths, controls = np.array(train["length"]), cls(list(config.controls))
+        lengths, controls = (
+            np.array(train["length"]),
+            cls(list(config.controls), entity_window=config.max_source_length // 2),
+        )
         if LENGTH_BIN in config.controls:
             edges = config.length_edges or _edges(lengths, config.length_bins, "length_bins")
             bins = np.searchsorted(edges, lengths)
@@ -114,7 +119,8 @@ class Controls:
         lengths, levels = len(self.length_edges) + 1, len(self.density_edges) + 1
         low, high = self.length_range
         generator = np.random.default_rng(turn)
-        candidates = example["document_entities"]
+        start = " ".join(example["document"].split()[: self.entity_window])
+        candidates = [entity for entity in example["document_entities"] if count_mentions(entity, start)]
         count = min(len(candidates), int(generator.integers(1, _MOST_ENTITIES + 1)))
         asked = {
             LENGTH_BIN: turn % lengths,

@@ -9,7 +9,7 @@ from accelerate import PartialState
 from datasets import Dataset, DatasetDict
 
 from hf_rlft.rewards.rouge import rouge
-from hf_rlft.runs.results import RATE, Measure, ResultsWithTables, summarize
+from hf_rlft.runs.results import RATE, Measure, Results, ResultsWithTables, summarize
 from hf_rlft.runs.scorers import Options, build_scorer
 from hf_rlft.runs.sharing import map_batches
 from hf_rlft.runs.storage import MANIFEST, read_json
@@ -102,7 +102,7 @@ def evaluate(
         rewards.makers(controls),
     )
     options = {
-        name: Options(**{key: own[key] for key in own if key != "limit"})
+        name: Options(**{key: own[key] for key in own if key not in ("limit", "in_training")})
         for name, own in limits.items()
         if name in makers
     }
@@ -119,13 +119,18 @@ def evaluate(
         measures = judge.measure(outputs, own_outputs) | judge.measure_costs(outputs, costs)
         results[name], start = summarize(measures, start), measures
         tables |= judge.confusions(name, outputs)
-    if measured := [name for name in costs if f"cost_{name}" in measures]:
-        lines = [
-            [name, f"{limits[name]['limit']:g}", *(f"{results[row][f'cost_{name}']['value']:.4f}" for row in models)]
-            for name in measured
-        ]
-        tables["Each cost beside its limit"] = [["cost", "limit", *models], *lines]
+    if limits:
+        tables["Each cost beside its limit"] = _cost_table(limits, {name: results[name] for name in models})
     return ResultsWithTables(results, tables)
+
+
+def _cost_table(limits: dict[str, dict[str, Any]], results: Results) -> Table:
+    """A user's own function is not imported on a model's say-so, so it has only its mean from training."""
+    table = [["cost", "limit", *results, "last training samples"]]
+    for name, own in limits.items():
+        means = [*(row.get(f"cost_{name}", {}).get("value") for row in results.values()), own.get("in_training")]
+        table.append([name, f"{own['limit']:g}", *("" if mean is None else f"{mean:.4f}" for mean in means)])
+    return table
 
 
 def _means(values: dict[str, list[Any]], bounds: tuple[float, float]) -> dict[str, Measure]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import secrets
 import sys
@@ -110,7 +111,10 @@ def _request(config: GenerateConfig) -> Request:
 def _documents(given: str) -> list[str]:
     if given == "-":
         return [sys.stdin.read()]
-    is_file = "\n" not in given and len(given) < 256 and Path(given).is_file()
+    # These, unlike `Path`'s, take text of any length.
+    is_file, is_folder = os.path.isfile(given), os.path.isdir(given)  # noqa: PTH112, PTH113
+    if is_folder:
+        raise InputError(f"{given} is a folder. Name a text file, or a table with a document on each row.")
     # A lone word with a file's ending is a path that is wrong, and no text to summarize.
     if not is_file and not re.fullmatch(r"\S+\.(txt|md|jsonl|json|csv|tsv|parquet)", given, re.IGNORECASE):
         return [given]

@@ -1,5 +1,6 @@
 """The method, stage by stage: learn the references under the requests that they obey, then learn to obey any."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,6 @@ def constrained(run: Run, config: ConstrainedStageConfig) -> None:
     model = Summarizer.from_pretrained(run.output_of("sft"), is_trainable=True)
     freeze(model.lm, config.freeze_embeddings, config.frozen_layers)
     config.max_completion_length = config.max_completion_length or model.settings.max_summary_length
-    model.settings.costs = config.built_in_costs()
     reward_funcs, costs = config.build_scorers(rewards.makers(model.controls), config.device)
 
     at_random, held_out = config.requests == "random", some(run.data["validation"], _HELD_OUT_PROMPTS)
@@ -61,6 +61,10 @@ def constrained(run: Run, config: ConstrainedStageConfig) -> None:
         measure=_validation(run, model, config),
     )
     run.train(trainer)
+    means = zip(config.cost_limits().items(), trainer.multipliers.recent_means(), strict=True)
+    model.settings.costs = {
+        name: {**own, "in_training": None if math.isnan(mean) else mean} for (name, own), mean in means
+    }
     _save(run, model, trainer)
 
 

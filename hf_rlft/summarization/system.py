@@ -21,7 +21,10 @@ from hf_rlft.tokens.untrained import UNTRAINED
 def check(data: DatasetDict, settings: dict[str, Any]) -> None:
     """Refuse now what would otherwise fail after a stage has trained."""
     sft, rl = settings["sft"], settings.get("constrained")
-    Controls.fit(data["train"], sft)
+    controls = Controls.fit(data["train"], sft)
+    for name, stage in (("sft", sft), ("constrained", rl)):
+        if stage and list(controls.names) == ["style"] and "control_accuracy" in str(stage.metric_for_best_model):
+            raise InputError(f"{name}.metric_for_best_model: nothing measures a style. Set it to `rouge_l`.")
     if sft.model_name_or_path != UNTRAINED:
         config = base_config(sft.model_name_or_path)
         written = max(sft.max_summary_length, (rl and rl.max_completion_length) or 0)
@@ -38,6 +41,10 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
         )
     if rl is None:
         return
+    if rl.beta and sft.lora_r and rl.frozen_layers:
+        raise InputError(
+            "constrained: PEFT thaws an adapter after each pass of its reference. Set `frozen_layers` or `beta` to 0."
+        )
     if rl.beta and sft.lora_r and rl.countdown_learning_rate:
         raise InputError(
             "constrained: an adapter's reference shares the countdown. Set `countdown_learning_rate` or `beta` to 0."

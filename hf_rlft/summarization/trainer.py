@@ -68,11 +68,12 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
             # Not as a submodule, which DeepSpeed and FSDP would miss among those that they have prepared.
             reference.__dict__["steering"] = starting_countdown.to(self.accelerator.device)
 
-    def compute_advantages(self, batch: Batch, rewards: Tensor, extra_scores: Tensor) -> Tensor:
+    def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
+        batch, rewards = self.rollout_batch, self.rollout_rewards
         if self.args.likelihood_weight:
             self._add_references(batch)
         if self.args.baseline == "group":
-            return super().compute_advantages(batch, rewards, extra_scores)
+            return super().compute_advantages(advantages, extra_scores)
         prompts = [
             tuple(ids[mask.bool()].tolist())
             for ids, mask in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)
@@ -81,9 +82,10 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
         greedy = dict(zip(distinct, self.sample_completions(list(map(list, distinct)), greedy=True) or [], strict=True))
         weights = self.reward_weights.to(rewards)
         sampled, baselines = (
-            (own * weights).nansum(dim=1) for own in (rewards, self.rewards_of([greedy[p] for p in prompts]))
+            (own * weights).nansum(dim=1).masked_fill(own.isnan().all(dim=1), torch.nan)
+            for own in (rewards, self.rewards_of([greedy[p] for p in prompts]))
         )
-        self.record("greedy_reward", float(baselines.mean()))
+        self.record("greedy_reward", float(baselines.nanmean()))
         return self.own_rows(
             self_critical_advantages(sampled, baselines, extra_scores, self.multipliers.values.to(rewards))
         )

@@ -30,6 +30,7 @@ from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import copy_token_rows, has_token_rows, mend_token_rows
 from hf_rlft.trainers.caches import CacheLog
 from hf_rlft.trainers.checks import require_enforceable, require_own_rollouts, require_trainable, trainer_obstacle
+from hf_rlft.trainers.dropout import turn_off_dropout
 from hf_rlft.trainers.generation import clashes_with_grammar, read_sampling_settings
 from hf_rlft.trainers.grpo_config import GRPOConfig
 from hf_rlft.trainers.guards import Guards, describe
@@ -37,7 +38,7 @@ from hf_rlft.trainers.multipliers import Multipliers
 from hf_rlft.trainers.reference import load_reference
 from hf_rlft.trainers.regrouping import regroup
 from hf_rlft.trainers.sharding import whole_weights
-from hf_rlft.trainers.trl_seams import Batch, GRPOSeams
+from hf_rlft.trainers.trl_seams import Batch, GRPOSeams, loading_encoder_decoders_whole
 
 logger = logging.getLogger(__name__)
 
@@ -71,8 +72,11 @@ class GRPOTrainer(GRPOSeams):
             kwargs.get("peft_config") or any(type(arg).__module__.startswith("peft.") for arg in args[1:])
         ):
             require_trainable(model)
-        super().__init__(*args, **kwargs)
+        with loading_encoder_decoders_whole():
+            super().__init__(*args, **kwargs)
         require_trainable(self.model)
+        if self.args.disable_dropout:
+            turn_off_dropout(self.model)
         mend_token_rows(self.model)
         # TRL 1.20 copies the adapter to "ref" by a pattern of names that misses the token rows.
         copy_token_rows(self.model, source="default", target="ref")
@@ -215,11 +219,12 @@ class GRPOTrainer(GRPOSeams):
             rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
             self._held_out += gather_object(rows)
 
-    def compute_advantages(self, batch: Batch, rewards: Tensor, extra_scores: Tensor) -> Tensor:
-        advantages = batch["advantages"]
+    def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
         group_size = self.num_generations if self.model.training else self.num_generations_eval
         if kinds := self.options.reward_normalization:
-            advantages = self.own_rows(component_advantages(rewards, self.reward_weights, kinds, group_size))
+            advantages = self.own_rows(
+                component_advantages(self.rollout_rewards, self.reward_weights, kinds, group_size)
+            )
         if self.multipliers.costs:
             of_costs = self.own_rows(group_z_scores(extra_scores, group_size))
             advantages = constrained_advantages(advantages, of_costs, self.multipliers.values.to(advantages))

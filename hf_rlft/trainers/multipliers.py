@@ -37,7 +37,7 @@ class Multipliers:
     def update(self, costs: Tensor) -> None:
         """Move once, given every process's costs of shape `(B, K)`."""
         costs, limits, caps = costs.cpu().double(), self._setting("limit"), self._setting("max_multiplier")
-        hinged, before = self._setting("hinge").bool(), self.values
+        hinged = self._setting("hinge").bool()
         costs = torch.where(hinged, costs.maximum(limits), costs)
         mean = costs.nanmean(dim=0)
         moments = torch.stack([mean, (costs - mean).square().nanmean(dim=0)])
@@ -46,20 +46,25 @@ class Multipliers:
             torch.where(self._setting("relative").bool(), violation, mean - limits)
             for violation in relative_violations(self._recent[:, 0], self._recent[:, 1], limits)
         )
-        increments, proportional = self._setting("learning_rate") * smoothed, self._setting("damping") * latest
+        increments, proportional = (
+            self._setting("learning_rate") * smoothed,
+            self._setting("damping") * ~hinged * latest,
+        )
         self.values, self._integrals = update_multipliers(self.values, self._integrals, increments, proportional, caps)
-        self.values = torch.where(hinged, self.values.maximum(before), self.values)
         for name, message in self.unmet_limits().items():
             index = self.names.index(name)
             if self._integrals[index] >= caps[index] and name not in self._reported:
                 self._reported.add(name)
                 logger.warning("%s Its multiplier is at its cap, so the limit may be out of reach.", message)
 
+    def recent_means(self) -> list[float]:
+        return self._recent[:, 0].nanmean(dim=0).tolist()
+
     def unmet_limits(self) -> dict[str, str]:
         """Describe each cost whose recent mean is over its limit by more than a fifth."""
         return {
             cost.name: f"Cost '{cost.name}' has not met its limit of {cost.limit:g}: its recent mean is {mean:.4g}."
-            for cost, mean in zip(self.costs, self._recent[:, 0].nanmean(dim=0).tolist(), strict=True)
+            for cost, mean in zip(self.costs, self.recent_means(), strict=True)
             if mean > cost.limit + 0.2 * abs(cost.limit)
         }
 

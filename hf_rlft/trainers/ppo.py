@@ -64,7 +64,8 @@ class PPOTrainer(GRPOTrainer, ExtraPartsTrainer):
             return self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, settings)
 
     @torch.no_grad()
-    def compute_advantages(self, batch: Batch, rewards: Tensor, extra_scores: Tensor) -> Tensor:
+    def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
+        batch, rewards = self.rollout_batch, self.rollout_rewards
         args, mask = self.args, batch["completion_mask"].bool()
         values = self._old_values(batch)
         log_ratios = batch.pop("ref_per_token_logps", batch["old_per_token_logps"]) - batch["old_per_token_logps"]

@@ -5,7 +5,7 @@ When TRL moves one of these, `tests/trainers/test_trl_seams.py` fails with its n
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import trl
 from torch import Tensor, nn
-from transformers import PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from trl.trainer import grpo_trainer
 from trl.trainer.utils import FusedCausalLMOutput
 
 from hf_rlft.rollouts.batches import Rows
@@ -45,6 +46,19 @@ def allowing_one_generation(config: Any) -> Iterator[None]:
         config.num_generations = _NeverTooFew(1)
     yield
     config.num_generations = count
+
+
+def loading_encoder_decoders_whole() -> AbstractContextManager[None]:
+    """Around a trainer's `__init__`. TRL loads the class that a checkpoint names, which for BART's has no head."""
+    load = grpo_trainer.create_model_from_path
+
+    def load_whole(name: str, **kwargs: Any) -> Any:
+        options = {key: kwargs[key] for key in ("revision", "trust_remote_code") if key in kwargs}
+        if AutoConfig.from_pretrained(name, **options).is_encoder_decoder:
+            kwargs.setdefault("architecture", AutoModelForSeq2SeqLM)
+        return load(name, **kwargs)
+
+    return patched([(grpo_trainer, "create_model_from_path", load_whole)])
 
 
 class _UnloggedMetrics:
@@ -92,10 +106,11 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         """See this process's rollouts, and every process's scores, each of shape `(B, K)`."""
         raise NotImplementedError
 
-    def compute_advantages(self, batch: Batch, rewards: Tensor, extra_scores: Tensor) -> Tensor:
-        """Return an advantage for each row or each token of this process's batch, given every process's scores.
+    def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
+        """Return an advantage for each row or token, given TRL's for this process and every process's extra scores.
 
-        The batch holds TRL's advantages. Tensors that are added to it reach the loss.
+        It may read `rollout_inputs` and `rollout_batch`, which are this process's, and `rollout_rewards`, which are
+        every process's. Tensors that it adds to the batch reach the loss.
         """
         raise NotImplementedError
 
@@ -187,13 +202,13 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         columns = {key: [row[key] for row in inputs] for key in inputs[0] if key not in ("prompt", "completion")}
         columns.update(prompts=prompts, completions=completions, completion_ids=completion_ids_list)
         self.on_scored(columns, rewards, self._extra_scores)
-        self._rewards = rewards
+        self.rollout_rewards = rewards
         return rewards
 
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
         self.rollout_inputs: list[dict[str, Any]] = inputs
-        batch = super()._generate_and_score_completions(inputs)
-        advantages = self.compute_advantages(batch, self._rewards, self._extra_scores)
+        batch = self.rollout_batch = super()._generate_and_score_completions(inputs)
+        advantages = self.compute_advantages(batch["advantages"], self._extra_scores)
         self.on_advantages(self._extra_scores)
         if advantages is not batch["advantages"]:
             # So that the table of completions shows what was trained on.

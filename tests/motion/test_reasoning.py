@@ -152,12 +152,12 @@ def test_chain_of_motion_refines_the_best_reasoning_and_keeps_the_best_of_all_ro
     monkeypatch.setattr(chain, "build_scorer", lambda *_: reward)
     model = SimpleNamespace(layout=LAYOUTS[2], sample=sample, prompt=str, vqvae=SimpleNamespace(device="cpu"))
 
-    best = chain.ChainOfMotion(model, chain.ChainConfig(candidates=2)).sample([[1], [2]], seed=0)
+    best = chain.ChainOfMotion(model, chain.ChainConfig(True, candidates=2)).sample([[1], [2]], seed=0)
 
     assert [split_reasoning(text) for text in best] == [("c", "5"), ("i", "9")]
     assert asked == [([[1], [1], [2], [2]], [""] * 4), ([[1], [1], [2], [2]], ["c", "c", "e", "e"])]
     with pytest.raises(InputError, match="right answer"):
-        chain.ChainOfMotion(model, chain.ChainConfig(chain_rewards={"semantic": 1}))
+        chain.ChainOfMotion(model, chain.ChainConfig(True, chain_rewards={"semantic": 1}))
 
 
 def test_bleu_by_hand():

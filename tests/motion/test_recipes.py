@@ -98,7 +98,17 @@ def test_every_clip_that_we_write_gets_a_caption(home, tmp_path, capsys):
 
 
 def test_chain_of_motion_is_reported_beside_one_sample_and_best_of_n(home, capsys):
-    call("evaluate", home / "run/model", "--data", home / "clips", "--task", "t2m", "--chain_of_motion", "--candidates", 2)
+    call(
+        "evaluate",
+        home / "run/model",
+        "--data",
+        home / "clips",
+        "--task",
+        "t2m",
+        "--chain_of_motion",
+        "--candidates",
+        2,
+    )
 
     rows = json.loads(capsys.readouterr().out)["results"]
     assert list(rows)[-3:] == ["grpo", "best_of_n", "chain_of_motion"]
@@ -145,6 +155,9 @@ def test_a_file_from_annotate_is_marked_and_trains_with_its_weights(home, tmp_pa
         (["--sft.max_caption_length", "2"], "max_caption_length"),
         (["--sft.max_reasoning_length", "2"], "max_reasoning_length"),
         (["--t2m_sft.task", "m2t"], "starts from a text-to-motion model"),
+        (["--sft.new_adapter", "false"], "lora_r"),
+        (["--evaluation.rounds", "3"], "chain_of_motion"),
+        (["--evaluation.chain_of_motion", "--evaluation.chain_rewards", "{'no:such': 1}"], "imported"),
         (["--grpo.reference_adapter", "nowhere"], "nowhere"),
     ],
 )
@@ -156,7 +169,9 @@ def test_a_mistake_is_refused_before_any_training(flags, message, home, tmp_path
 def test_kit_trains_on_an_imported_vqvae_and_is_judged_by_an_imported_evaluator(home, tmp_path, capsys):
     data = write_folder(tmp_path / "kit")
     for number, path in enumerate(sorted((data / "new_joint_vecs").iterdir())):
-        np.save(path, joints_to_features(rigs.motion([rigs.WALK, rigs.WAVE_LEFT][number % 2], KIT))[: 24 + number % 3 * 4])
+        np.save(
+            path, joints_to_features(rigs.motion([rigs.WALK, rigs.WAVE_LEFT][number % 2], KIT))[: 24 + number % 3 * 4]
+        )
     torch.manual_seed(0)
     stages = copy.deepcopy(TINY_RECIPE["stages"])
     stages["vqvae"] = {"pretrained": str(write_vqvae(tmp_path / "vq", 251)[0])}
@@ -169,3 +184,12 @@ def test_kit_trains_on_an_imported_vqvae_and_is_judged_by_an_imported_evaluator(
     assert hf_rlft.load(tmp_path / "run")("a person jumps").joints.shape[1] == 21
     assert "251" in refused(capsys, "run", recipe, "--data", home / "clips", "--output_dir", tmp_path / "other")
     assert "skeleton" in refused(capsys, "evaluate", tmp_path / "run", "--data", home / "clips")
+
+
+def test_a_stage_that_is_added_outdates_those_that_now_start_from_it(home, tmp_path, capsys):
+    run = shutil.copytree(home / "run", tmp_path / "run")
+    recorded = yaml.safe_load((run / "recipe.yaml").read_text())
+    del recorded["stages"]["t2m_grpo"]
+    (run / "recipe.yaml").write_text(yaml.safe_dump(recorded, sort_keys=False))
+
+    assert "redo sft, grpo, the results" in refused(capsys, "run", home / "both.yaml", "--output_dir", run)

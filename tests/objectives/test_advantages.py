@@ -1,6 +1,8 @@
 from math import nan
 
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from hf_rlft.objectives.advantages import component_advantages, self_critical_advantages
@@ -29,3 +31,8 @@ def test_the_greedy_baseline_carries_no_costs():
     advantages = self_critical_advantages(T([0.5, 0.5]), T([0.4, 0.4]), T([[0.2, 0.1], [nan, 0.1]]), T([0.3, 0.2]))
 
     assert_close(advantages, T([0.02, 0.08]))
+
+
+@given(st.floats(-100, 100, width=32), st.integers(2, 9))
+def test_rounding_gives_a_group_that_agrees_no_advantage(reward, size):
+    assert component_advantages(torch.full((size, 1), reward), torch.ones(1), ["group"], size).abs().max() < 1e-6

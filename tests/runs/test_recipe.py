@@ -121,3 +121,9 @@ def test_a_wrong_file_is_named_with_its_line_or_key(text, message, tmp_path):
 
     with pytest.raises(InputError, match=message):
         configs(tmp_path / "mine.yaml", tmp_path)
+
+
+def test_a_flag_changes_one_user_of_a_yaml_anchor():
+    recipe = read_recipe("summarization/cnn_dailymail_abstractiveness", {"constrained.costs.conjunction.limit": "0.3"})
+
+    assert [cost["limit"] for cost in recipe.stages["constrained"]["costs"].values()] == [0, 0.3, 0]

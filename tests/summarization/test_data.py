@@ -126,3 +126,10 @@ def test_two_forms_of_one_split_are_an_ambiguity(tmp_path):
 
     with pytest.raises(InputError, match="could both be"):
         read(tmp_path)
+
+
+def test_a_lone_files_name_or_its_split_column_says_what_it_is(tmp_path):
+    marked = [{**ROWS[0], "Split": split} for split in ("train", "dev", "Test", "test", "")]
+
+    assert read(write(tmp_path / "test.jsonl", jsonl(ROWS)), test_share=0.5).splits.num_rows == {"test": 2}
+    assert read(write(tmp_path / "all.csv", table(marked))).splits.num_rows == {"train": 2, "validation": 1, "test": 2}

@@ -73,7 +73,7 @@ def test_python_and_the_command_agree_on_a_text_a_file_and_a_table(home, tmp_pat
     for given in (CHAT, tmp_path / "chat.txt", "-"):
         call("generate", home / "run", given, *flags)
         assert capsys.readouterr().out.split() == model(CHAT, length=5, temperature=1, seed=0).split() != []
-    call("generate", home / "run", tmp_path / "chats.jsonl", *flags, "--output", tmp_path / "out.jsonl")
+    call("generate", home / "run", *flags, tmp_path / "chats.jsonl", "--output", tmp_path / "out.jsonl")
     written = [json.loads(line)["summary"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert written == model([CHAT, other], length=5, temperature=1, seed=0)
 
@@ -82,7 +82,7 @@ def test_a_long_document_is_cut_with_a_notice_and_keeps_its_request(home, capsys
     model = hf_rlft.load(home / "run").model
 
     [prompt], cut = model.write_prompts([CHAT * 40], [Request(length=5)])
-    call("generate", home / "run", CHAT * 40)
+    call("generate", home / "run", "ю" * 200)
 
     assert cut == 1 and prompt.startswith("Words: 5.") and 56 <= len(model.tokenizer(prompt)["input_ids"]) <= 64
     assert "longer than the 64 tokens" in capsys.readouterr().err
@@ -93,6 +93,7 @@ def test_a_long_document_is_cut_with_a_notice_and_keeps_its_request(home, capsys
     [
         ([" "], "empty"),
         (["none.txt"], "missing"),
+        (["."], "folder"),
         ([CHAT, "--entities", "Ada"], "trained with: length_bin"),
         ([CHAT, "--length_bin", 2], "from 0 to 1"),
         ([CHAT, "--length", 0], "at least 1"),
@@ -124,8 +125,19 @@ def test_a_mistake_is_refused_before_any_training(flags, message, home, tmp_path
 @pytest.mark.parametrize(
     ("base", "flags"),
     [
-        ("gpt2", ["--sft.lora_r", 2, "--constrained.beta", 0.1, "--constrained.frozen_layers", 1]),
-        ("bart", ["--sft.request_input", "prefix", "--evaluation.num_beams", 2, "--sft.freeze_embeddings"]),
+        ("gpt2", ["--sft.lora_r", 2, "--constrained.beta", 0.1]),
+        (
+            "bart",
+            [
+                "--sft.request_input",
+                "prefix",
+                "--evaluation.num_beams",
+                2,
+                "--sft.freeze_embeddings",
+                "--constrained.frozen_layers",
+                1,
+            ],
+        ),
     ],
 )
 def test_the_papers_objective_with_every_control_and_cost(base, flags, home, tmp_path, monkeypatch):
@@ -148,6 +160,7 @@ def test_the_papers_objective_with_every_control_and_cost(base, flags, home, tmp
 
     line = next(line for line in read_metrics(tmp_path / "run") if "greedy_reward" in line)
     assert line["costs/shouts/multiplier"] >= 0.5 and line["costs/qa/limit"] == -0.9 and line["grad_norm"] > 0
+    assert "shouts" in json.dumps(json.loads((tmp_path / "run/results.json").read_text())["tables"])
     assert isinstance(hf_rlft.load("run")(CHAT, length=4, style="A", entities="Ada, Ben", abstractiveness=1), str)
     assert {"entity_coverage", "length_error", "cost_qa"} <= json.loads((tmp_path / "run/results.json").read_text())[
         "results"

@@ -109,7 +109,9 @@ def test_the_qa_cost_is_minus_the_mean_f1_of_the_answers(tmp_path, monkeypatch):
 
 
 def test_bins_come_from_the_training_split():
-    config = SimpleNamespace(controls=["length_bin", "style"], length_edges=[], length_targets=[], length_bins=4)
+    config = SimpleNamespace(
+        controls=["length_bin", "style"], length_edges=[], length_targets=[], length_bins=4, max_source_length=64
+    )
     train = Dataset.from_dict({"length": list(range(1, 13)), "style": ["b", "a", ""] * 4})
 
     controls = Controls.fit(train, config)

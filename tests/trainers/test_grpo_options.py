@@ -95,11 +95,14 @@ def test_an_encoder_decoder_takes_the_same_step_on_either_path(name, tmp_path):
             return [[3 + row, *range(5, 5 + row), 0] for row in range(len(prompt_ids))]
 
     def step(fast_path):
-        model = tiny.model(name)
+        model = tiny.model(name, **{"flan": {"dropout_rate": 0.3}, "bart": {"dropout": 0.3}}[name])
         # As a summarizer's checkpoint does.
         model.generation_config.update(num_beams=4, no_repeat_ngram_size=3, min_length=5)
         model.save_pretrained(tmp_path / "base")
-        settings = {"fast_path": fast_path, "beta": 0.1}
+        # As facebook/bart-base does, it names a class with no head.
+        config = tmp_path / "base/config.json"
+        config.write_text(config.read_text().replace("BartForConditionalGeneration", "BartModel"))
+        settings = {"fast_path": fast_path, "beta": 0.1, "disable_dropout": True}
         (trainer := make_trainer(tmp_path, settings, Scripted, model=str(tmp_path / "base"))).train()
         assert (
             bool(trainer.rollouts.fallbacks) != fast_path and logged(trainer, "kl")[0] < 1e-8 < logged(trainer, "kl")[1]

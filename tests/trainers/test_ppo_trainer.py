@@ -20,9 +20,9 @@ class Scripted(PPOTrainer):
     def sample_completions(self, prompt_ids):
         return [[0], [3, 5, 7], *([4 + row, 5, 0] for row in range(len(prompt_ids) - 2))]
 
-    def compute_advantages(self, batch, *scores):
-        advantages = super().compute_advantages(batch, *scores)
-        self.batches = [*getattr(self, "batches", []), {**batch, "advantages": advantages}]
+    def compute_advantages(self, *scores):
+        advantages = super().compute_advantages(*scores)
+        self.batches = [*getattr(self, "batches", []), {**self.rollout_batch, "advantages": advantages}]
         return advantages
 
 

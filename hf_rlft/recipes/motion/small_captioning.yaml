@@ -76,22 +76,22 @@ stages:
     save_steps: 40
   grpo:
     task: m2t
-    reward_funcs: [semantic, coherence]
-    # A caption that says less is easier to entail, so coherence gets less weight than in the paper.
-    reward_weights: [1.0, 0.2]
-    reward_normalization: [group, group]
+    # A caption that leaves out the manner is easier to entail, and near every reference. `consistency` makes it pay.
+    reward_funcs: [semantic, coherence, consistency]
+    reward_weights: [1.0, 0.1, 0.5]
+    reward_normalization: [batch, batch, batch]
     num_generations: 8
     num_generations_eval: 1
-    max_steps: 40
+    max_steps: 30
     per_device_train_batch_size: 64
     per_device_eval_batch_size: 64
     learning_rate: 1e-4
     lr_scheduler_type: constant
-    beta: 0.1
+    beta: 0.2
     activation_checkpointing: false
     logging_first_step: true
     logging_steps: 5
     eval_strategy: steps
-    eval_steps: 20
+    eval_steps: 15
 evaluation:
   bertscore_baseline: 0.3522

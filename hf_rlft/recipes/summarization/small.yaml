@@ -37,15 +37,16 @@ stages:
     num_generations_eval: 1
     # Greedy summaries repeat themselves more than samples do. Cooler samples show the fault, so RL can mend it.
     temperature: 0.7
-    max_steps: 90
+    max_steps: 100
     per_device_train_batch_size: 48
     per_device_eval_batch_size: 32
-    learning_rate: 1e-4
+    learning_rate: 1.5e-4
+    countdown_learning_rate: 0.005
     warmup_steps: 3
     activation_checkpointing: false
     logging_steps: 5
     eval_strategy: steps
-    eval_steps: 30
-    save_steps: 15
+    eval_steps: 50
+    save_steps: 10
     load_best_model_at_end: false
     validation_examples: 200

@@ -28,9 +28,9 @@ def split_named(name: str) -> str | None:
 
 
 def find_splits(path: Path) -> tuple[dict[str, list[Path]], list[Path]]:
-    """Return each split's files, and those of a known format that belong to no split. A lone file is all `train`."""
+    """Return each split's files, and those of a known format that belong to no split."""
     if path.is_file():
-        return {"train": [path]}, []
+        return {split_named(path.stem) or "train": [path]}, []
     splits: dict[str, list[Path]] = {}
     others = []
     for child in _in_order(path):

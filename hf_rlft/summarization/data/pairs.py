@@ -1,6 +1,7 @@
 """The table that every source becomes: a document, its summary, and the controls that the summary obeys."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from hf_rlft.summarization.data.config import SummaryDataConfig
 from hf_rlft.summarization.data.entities import capitalized_names, opening, tagger
 from hf_rlft.summarization.data.files import Located, find_splits, read_rows, split_named
 from hf_rlft.summarization.text import count_mentions, count_words, fragment_density
+
+logger = logging.getLogger(__name__)
 
 COLUMNS = Features(
     {
@@ -47,8 +50,25 @@ def read_raw(path: Path, skip_invalid: bool, config: SummaryDataConfig) -> Data:
     def rows(files: list[Path]) -> Iterator[Located]:
         return (row for file in files for row in read_rows(file, known))
 
-    data = to_pairs({split: rows(files) for split, files in splits.items()}, skip_invalid, config)
+    by_split = {split: rows(files) for split, files in splits.items()}
+    if len(splits) == 1:
+        [(split, files)] = splits.items()
+        names = dict.fromkeys(_own_split(*row) or split for row in rows(files))
+        by_split = {name: _only(name, split, rows(files)) for name in names} or by_split
+    data = to_pairs(by_split, skip_invalid, config)
     return Data(data.splits, [*(f"{other}, whose name is of no split" for other in others), *data.left_out])
+
+
+def _own_split(origin: str, row: Any) -> str | None:
+    """Return the split that a row's own `split` column names."""
+    cell = next((row[name] for name in row if _plain(name) == "split"), None) if isinstance(row, dict) else None
+    if cell and not split_named(str(cell)):
+        raise InputError(f"{origin}: the split is {cell!r:.40}. Write train, validation or test.")
+    return split_named(str(cell)) if cell else None
+
+
+def _only(split: str, default: str, rows: Iterable[Located]) -> Iterator[Located]:
+    return (row for row in rows if (_own_split(*row) or default) == split)
 
 
 def convert(splits: DatasetDict, skip_invalid: bool, config: SummaryDataConfig) -> Data:
@@ -183,6 +203,10 @@ def _with_held_out(pairs: DatasetDict, config: SummaryDataConfig) -> DatasetDict
     for split in ("train", *shares):
         if rows := [row for row, digest in enumerate(digests) if homes.get(digest, "train") == split]:
             pairs[split] = train.select(rows)
+            if split != "train":
+                logger.warning(
+                    "The data has no '%s' split, so %d rows of 'train' are set aside as one.", split, len(rows)
+                )
     return pairs
 
 

@@ -44,7 +44,7 @@ class Settings:
 
     Attributes:
         countdown_scale: `None` for a model that has its request only as text.
-        costs: By a cost's name, its limit and options, if the model was trained under any.
+        costs: By a cost's name, its limit, its options and its mean at the end of training.
     """
 
     max_source_length: int

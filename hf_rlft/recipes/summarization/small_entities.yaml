@@ -1,0 +1,40 @@
+# Entity control from a pretrained encoder-decoder, in about ten minutes on 2 CPU cores.
+#   hf-rlft run summarization/small_entities --data PATH --output_dir DIR
+system: summarization
+seed: 0
+note: Measured on 300 documents of the split. `lead` is the first three sentences or turns.
+stages:
+  sft:
+    model_name_or_path: google/flan-t5-small
+    controls: [entities]
+    request_input: prefix
+    max_source_length: 192
+    max_summary_length: 80
+    freeze_embeddings: true
+    frozen_layers: 4
+    disable_dropout: true
+    max_steps: 50
+    per_device_train_batch_size: 12
+    learning_rate: 6e-4
+    warmup_steps: 3
+    logging_steps: 10
+    save_steps: 25
+  constrained:
+    reward_funcs: [rouge_l]
+    costs:
+      missing_entities: {limit: 0.03, initial_multiplier: 1}
+      repeated_entities: {limit: 0.02}
+      repeated_trigrams: {limit: 0.005}
+    freeze_embeddings: true
+    frozen_layers: 4
+    num_generations: 6
+    temperature: 0.9
+    max_steps: 40
+    per_device_train_batch_size: 36
+    learning_rate: 2e-4
+    warmup_steps: 2
+    activation_checkpointing: false
+    logging_steps: 5
+    save_steps: 20
+evaluation:
+  max_examples: 300

@@ -132,10 +132,8 @@ class Controls:
         return self._aimed(replace(self.of_reference(example), **{n: asked[n] for n in self.names if n != STYLE}))
 
     def at_random(self, example: Mapping[str, Any], generator: np.random.Generator) -> Request:
-        """Draw a request. One for more words than the document has is drawn again, as only padding could obey it."""
-        requests = (self.in_rotation(example, int(turn)) for turn in generator.integers(2**31, size=8))
-        words = count_words(example["document"])
-        return next((request for request in requests if (request.length or 0) <= words), self.of_reference(example))
+        """Draw any request. A model that never meets a long one for a short document falls short of it later."""
+        return self.in_rotation(example, int(generator.integers(2**31)))
 
     def checked(self, request: Request) -> Request:
         """Check a user's request. A model with length bins takes a `length` too, and aims for it."""

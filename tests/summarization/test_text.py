@@ -127,11 +127,11 @@ def test_requests_rotate_evenly_and_are_drawn_beyond_the_references_own():
     row, generator = splits()["train"][0], np.random.default_rng(0)
 
     turns = [FOUR.in_rotation(row, turn) for turn in range(12)]
-    drawn = [FOUR.at_random({**row, "document": words(5)}, generator) for _ in range(40)]
+    drawn = [FOUR.at_random(row, generator) for _ in range(40)]
 
     assert len({(request.length_bin, request.abstractiveness) for request in turns}) == 12
     assert all(request.entities and set(request.entities) <= set(row["document_entities"]) for request in turns)
-    assert {request.length_bin for request in drawn} == {0, 1, 2}, "the last bin is longer than the document"
+    assert {request.length_bin for request in drawn} == {0, 1, 2, 3}
 
 
 @given(st.sampled_from([None, 7, 120]), st.sampled_from([None, 0, 2]), st.booleans())

@@ -1,7 +1,6 @@
 """Chain-of-thought JSONL: a caption, its motion's codes and the reasoning between them, on each line."""
 
 import hashlib
-import json
 import logging
 import math
 from dataclasses import dataclass, field
@@ -9,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from hf_rlft.errors import InputError
+from hf_rlft.jsonrows import read_json_rows
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.runs.storage import check_version
-from hf_rlft.textfiles import read_lines
 
 logger = logging.getLogger(__name__)
 
@@ -39,13 +38,10 @@ class Record:
 
 def read_records(path: Path, task: str) -> list[Record]:
     """Read the lines that are for a task, or for no task in particular."""
-    records, lines = [], read_lines(path)
-    for number, line in lines:
-        origin = f"{path}, line {number}"
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{origin}: not JSON ({error}). Write one JSON object on each line.") from None
+    records, lines = [], list(read_json_rows(path))
+    for origin, row in lines:
+        if isinstance(row, InputError):
+            raise row
         if not isinstance(row, dict):
             raise InputError(f"{origin}: write a JSON object with `caption` and `motion_tokens`.")
         row = {name.strip().lower(): value for name, value in row.items()}

@@ -28,25 +28,25 @@ stages:
   constrained:
     reward_funcs: [rouge_l]
     costs:
-      length_bin: {limit: 0.01, initial_multiplier: 1}
-      repeated_trigrams: {limit: 0.005, initial_multiplier: 1}
+      length_bin: {limit: 0.005, initial_multiplier: 1}
+      repeated_trigrams: {limit: 0.003, initial_multiplier: 1}
       unfinished: {limit: 0.02}
     freeze_embeddings: true
     frozen_layers: 4
     num_generations: 8
     num_generations_eval: 1
     # Greedy summaries repeat themselves more than samples do. Cooler samples show the fault, so RL can mend it.
-    temperature: 0.7
-    max_steps: 100
+    temperature: 0.6
+    max_steps: 120
     per_device_train_batch_size: 48
     per_device_eval_batch_size: 32
-    learning_rate: 1.5e-4
-    countdown_learning_rate: 0.005
+    learning_rate: 2e-4
+    countdown_learning_rate: 0.02
     warmup_steps: 3
     activation_checkpointing: false
     logging_steps: 5
     eval_strategy: steps
-    eval_steps: 50
+    eval_steps: 60
     save_steps: 10
     load_best_model_at_end: false
     validation_examples: 200

@@ -1,6 +1,5 @@
 """Finding the splits among a user's files, and reading their rows whatever the format."""
 
-import json
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -10,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hf_rlft.errors import InputError
+from hf_rlft.jsonrows import read_json_rows
 from hf_rlft.tables import read_table
-from hf_rlft.textfiles import read_lines, read_text
 
 # Where a row came from, and the row.
 Located = tuple[str, Any]
@@ -63,30 +62,7 @@ def read_rows(path: Path, columns: Collection[str]) -> Iterator[Located]:
     elif suffix == ".parquet":
         yield from _parquet_rows(path)
     else:
-        yield from _json_rows(path)
-
-
-def _json_rows(path: Path) -> Iterator[Located]:
-    """Either suffix is used for both: one JSON value, or one on each line."""
-    whole = _parse(read_text(path), str(path))
-    if isinstance(whole, dict) and isinstance(whole.get("data"), list):
-        whole = whole["data"]
-    if isinstance(whole, list):
-        yield from ((f"{path}, item {number}", row) for number, row in enumerate(whole, start=1))
-        return
-    lines = read_lines(path)
-    if not isinstance(whole, InputError) or (lines and lines[0][1] in ("[", "{")):
-        yield str(path), whole
-        return
-    for number, line in lines:
-        yield f"{path}, line {number}", _parse(line, f"{path}, line {number}")
-
-
-def _parse(text: str, origin: str) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        return InputError(f"{origin}: not JSON ({error}). Write one object on each line, or one list of them.")
+        yield from read_json_rows(path)
 
 
 def _parquet_rows(path: Path) -> Iterator[Located]:

@@ -50,6 +50,9 @@ def read_raw(path: Path, skip_invalid: bool, config: SummaryDataConfig) -> Data:
     def rows(files: list[Path]) -> Iterator[Located]:
         return (row for file in files for row in read_rows(file, known))
 
+    for files in splits.values():
+        if next(rows(files), None) is None:
+            raise InputError(f"{files[0]}: holds no row. Write a document and its summary on each.")
     by_split = {split: rows(files) for split, files in splits.items()}
     if len(splits) == 1:
         [(split, files)] = splits.items()

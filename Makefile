@@ -9,7 +9,7 @@ demo: .venv/.installed
 	$(BIN)/hf-rlft generate $(DEMO_DIR) "a person waves with the right hand" --output $(DEMO_DIR)/wave.gif
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

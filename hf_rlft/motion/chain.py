@@ -18,6 +18,7 @@ from hf_rlft.runs.keys import key
 from hf_rlft.runs.scorers import Options, build_scorer
 
 _DEFAULT_WEIGHTS = {T2M: {"consistency": 1.0, "foot": 0.1}, M2T: {"consistency": 1.0}}
+_NEED_THE_ANSWER = ("semantic", "cider")
 _ROWS_AT_ONCE = 256
 _ENCODER = "reward_encoder"
 
@@ -74,11 +75,11 @@ class ChainOfMotion:
 
 def check_chain_rewards(weights: dict[str, float], layout: Layout) -> None:
     task = layout.task
-    known = [name for name in rewards.REWARDS[task] if name != "semantic"]
+    known = [name for name in rewards.REWARDS[task] if name not in _NEED_THE_ANSWER]
     for name in weights:
-        if name == "semantic":
+        if name in _NEED_THE_ANSWER:
             raise InputError(
-                "chain_rewards: 'semantic' compares with the right answer. Use `consistency` or `coherence`."
+                f"chain_rewards: '{name}' compares with the right answer. Use `consistency` or `coherence`."
             )
         if name == "coherence" and not layout.max_reasoning_length:
             raise InputError("chain_rewards: 'coherence' judges reasoning, and this model writes none. Remove it.")

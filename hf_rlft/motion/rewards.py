@@ -9,6 +9,7 @@ import torch
 
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.evaluation.feet import contact_speed, foot_skating
+from hf_rlft.motion.evaluation.ngrams import Cider
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
@@ -21,7 +22,7 @@ _OF_MODELS = ("model", "max_length")
 # By task: each name, with the options that it takes beside the common ones.
 REWARDS: dict[str, dict[str, tuple[str, ...]]] = {
     language.T2M: dict.fromkeys(BUILT_IN, ()),
-    language.M2T: {"consistency": (), "semantic": _OF_MODELS, "coherence": _OF_MODELS},
+    language.M2T: {"consistency": (), "cider": (), "semantic": _OF_MODELS, "coherence": _OF_MODELS},
 }
 COSTS: dict[str, dict[str, tuple[str, ...]]] = {language.T2M: {"foot_skating": ()}, language.M2T: {}}
 
@@ -139,6 +140,17 @@ class Semantic(Reward):
         ]
 
 
+class Consensus(Reward):
+    """The answer's CIDEr-D against the `captions` column, with the training captions as the corpus."""
+
+    def __init__(self, corpus: Sequence[Sequence[str]]) -> None:
+        super().__init__(name="cider", columns=["completions", "captions"])
+        self.cider = Cider(corpus)
+
+    def score(self, completions: list[str], captions: list[list[str]]) -> Scores:  # type: ignore[override]
+        return list(map(self.cider, (language.split_reasoning(text)[1] for text in completions), captions))
+
+
 class Coherence(Reward):
     """The probability that the reasoning entails the answer, under an NLI model. 0 if either is empty."""
 
@@ -153,7 +165,9 @@ class Coherence(Reward):
         return [known.get(pair, 0.0) for pair in pairs]
 
 
-def makers(task: str, vqvae: MotionVQVAE, load_encoder: Callable[[], TextMotionEncoder]) -> Makers:
+def makers(
+    task: str, vqvae: MotionVQVAE, load_encoder: Callable[[], TextMotionEncoder], corpus: Sequence[Sequence[str]] = ()
+) -> Makers:
     """Return what makes each of a task's rewards and costs. A model is loaded only if it is asked for."""
 
     def decoder(options: Options) -> MotionVQVAE:
@@ -162,6 +176,7 @@ def makers(task: str, vqvae: MotionVQVAE, load_encoder: Callable[[], TextMotionE
     if task == language.M2T:
         return {
             "consistency": lambda options: CaptionConsistency(decoder(options), load_encoder().to(options.device)),
+            "cider": lambda options: Consensus(corpus),
             "semantic": lambda options: Semantic(**options.of_model()),
             "coherence": lambda options: Coherence(**options.of_model()),
         }

@@ -136,7 +136,9 @@ def grpo(run: Run, config: GRPOStageConfig | PPOStageConfig) -> None:
     if config.reference_adapter:
         config.reference_adapter = str(find_adapter(config.reference_adapter, config.task))
     # Not the evaluator: a policy must not be able to tune itself to its judge.
-    makers = rewards.makers(config.task, policy.vqvae, lambda: load_reward_encoder(start))
+    makers = rewards.makers(
+        config.task, policy.vqvae, lambda: load_reward_encoder(start), run.data["train"]["captions"]
+    )
     reward_funcs, costs = config.build_scorers(makers, config.device)
 
     judge, held_out = _validation_judge(run, config, start), _prompts(policy, run.data["validation"]).shuffle(0)

@@ -49,9 +49,10 @@ def push_model(folder: Path, repo_id: str, private: bool) -> str:
         for path in sorted(folder.rglob("*"))
         if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     }
-    if (folder / "base").exists() and (path := folder / "adapter_config.json").exists():
+    for path in folder.rglob("adapter_config.json") if (folder / "base").exists() else []:
         # It names that folder by its path on this machine.
-        files[path.name] = json.dumps({**json.loads(path.read_text()), "base_model_name_or_path": "base"}).encode()
+        config = {**json.loads(path.read_text()), "base_model_name_or_path": "base"}
+        files[path.relative_to(folder).as_posix()] = json.dumps(config).encode()
     return _push(files, folder, repo_id, "model", private)
 
 

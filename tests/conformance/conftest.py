@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from hf_rlft.cli import main
+from tests.conformance.runs import without_curves
 from tests.geo import scenes
 from tests.motion import clips
 from tests.summarization import chats
@@ -39,6 +40,12 @@ class Case:
 
     def command(self, folder, *flags):
         return ["run", str(self.path), "--output_dir", str(folder), *map(str, flags)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_reports():
+    with without_curves():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 from hf_rlft import cli
 from hf_rlft.runs.run import Run
 from hf_rlft.trainers.sharding import trained_weights
+from tests.conformance.runs import without_curves
 
 
 class _Start(TrainerCallback):
@@ -45,7 +46,7 @@ def main():
     Run.train, Path.replace = noting, counting
     for command in json.loads(sys.argv[1]):
         notes.update(stages={}, wrote=0)
-        with redirect_stdout(io.StringIO()) as printed:
+        with redirect_stdout(io.StringIO()) as printed, without_curves():
             cli.main(command)
         home = Path(command[command.index("--output_dir") + 1]).parent
         (home / f"notes-{os.environ['RANK']}.json").write_text(json.dumps({**notes, "printed": printed.getvalue()}))

@@ -175,4 +175,5 @@ def test_cider_by_hand():
 
     # "a" is in every clip, so weighs nothing. A repeated word is clipped: half a cosine, in one of four orders.
     assert scores == pytest.approx([10, 0, 10 * 0.5 / 4])
+    assert rewards.Consensus(references)([""], ["x</think><answer>j j</answer>"], captions=[["a j"]]) == [scores[2]]
     assert cider(["j", "", ""], references[::-1])[0] == pytest.approx(10 / 4 * np.exp(-1 / 72))

@@ -31,30 +31,36 @@ def bleu(counts: np.ndarray, order: int) -> float:
     return BLEU.compute_bleu(matches, grams, *total[-2:], smooth_method="none", max_ngram_order=order).score / 100  # type: ignore[misc]
 
 
-def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
-    """Return each caption's CIDEr-D, from 0 to 10 (arXiv 1411.5726). These references give the n-grams' weights."""
-    words = [[split_words(text) for text in own] for own in references]
-    clips_with: Grams = Counter(
-        gram for own in words for gram in {gram for text in own for n in range(_ORDERS) for gram in _grams(text, n + 1)}
-    )
+class Cider:
+    """CIDEr-D, from 0 to 10 (arXiv 1411.5726). An n-gram weighs less the more clips of `corpus` have it."""
 
-    def weighted(text: list[str], size: int) -> dict[tuple[str, ...], float]:
-        grams = _grams(text, size)
-        return {gram: count * math.log(len(words) / max(clips_with[gram], 1)) for gram, count in grams.items()}
+    def __init__(self, corpus: Sequence[Sequence[str]]) -> None:
+        self._clips = len(corpus)
+        self._clips_with: Grams = Counter(
+            gram
+            for own in corpus
+            for gram in {gram for text in own for n in range(_ORDERS) for gram in _grams(split_words(text), n + 1)}
+        )
 
-    def similarity(text: list[str], other: list[str], size: int) -> float:
-        mine, theirs = weighted(text, size), weighted(other, size)
+    def __call__(self, caption: str, references: Sequence[str]) -> float:
+        text, others = split_words(caption), map(split_words, references)
+        return 10 * float(np.mean([self._similarity(text, other, n + 1) for other in others for n in range(_ORDERS)]))
+
+    def _similarity(self, text: list[str], other: list[str], size: int) -> float:
+        mine, theirs = self._weighted(text, size), self._weighted(other, size)
         # Clipped, so that repeating a rare word gains nothing.
         shared = sum(min(weight, theirs[gram]) * theirs[gram] for gram, weight in mine.items() if gram in theirs)
         penalty = math.exp(-((len(text) - len(other)) ** 2) / (2 * _LENGTH_SIGMA**2))
         return penalty * shared / (math.hypot(*mine.values()) * math.hypot(*theirs.values()) or 1.0)
 
-    return np.array(
-        [
-            10 * np.mean([similarity(text, other, n + 1) for other in own for n in range(_ORDERS)])
-            for text, own in zip(map(split_words, captions), words, strict=True)
-        ]
-    )
+    def _weighted(self, text: list[str], size: int) -> dict[tuple[str, ...], float]:
+        grams = _grams(text, size).items()
+        return {gram: count * math.log(self._clips / max(self._clips_with[gram], 1)) for gram, count in grams}
+
+
+def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+    """Return each caption's CIDEr-D, with these references as the corpus."""
+    return np.array(list(map(Cider(references), captions, references)))
 
 
 def _grams(words: list[str], size: int) -> Grams:

@@ -76,22 +76,22 @@ stages:
     save_steps: 40
   grpo:
     task: m2t
-    # A caption that leaves out the manner is easier to entail, and near every reference. `consistency` makes it pay.
-    reward_funcs: [semantic, coherence, consistency]
-    reward_weights: [1.0, 0.1, 0.5]
+    # A caption that leaves out the manner is easier to entail, and near every reference. By themselves, `semantic`
+    # and `coherence` shorten captions and lower every metric.
+    reward_funcs: [cider, semantic, coherence]
+    reward_weights: [1.0, 0.2, 0.02]
     reward_normalization: [batch, batch, batch]
     num_generations: 8
     num_generations_eval: 1
-    max_steps: 30
+    max_steps: 24
     per_device_train_batch_size: 64
     per_device_eval_batch_size: 64
-    learning_rate: 1e-4
-    lr_scheduler_type: constant
-    beta: 0.2
+    learning_rate: 6e-5
+    beta: 0.1
     activation_checkpointing: false
     logging_first_step: true
     logging_steps: 5
     eval_strategy: steps
-    eval_steps: 15
+    eval_steps: 12
 evaluation:
   bertscore_baseline: 0.3522

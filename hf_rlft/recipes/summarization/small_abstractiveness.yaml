@@ -1,8 +1,8 @@
-# Abstractiveness control from a pretrained encoder-decoder, in about ten minutes on 2 CPU cores.
+# Abstractiveness control from a pretrained encoder-decoder, in a few minutes on 2 CPU cores.
 #   hf-rlft run summarization/small_abstractiveness --data PATH --output_dir DIR
 system: summarization
 seed: 0
-note: Measured on 300 documents of the split. `lead` is the first three sentences or turns.
+note: Measured on 200 documents of the split. `lead` is the first three sentences or turns.
 stages:
   sft:
     model_name_or_path: google/flan-t5-small
@@ -12,12 +12,12 @@ stages:
     freeze_embeddings: true
     frozen_layers: 4
     disable_dropout: true
-    max_steps: 50
+    max_steps: 40
     per_device_train_batch_size: 12
     learning_rate: 6e-4
     warmup_steps: 3
     logging_steps: 10
-    save_steps: 25
+    save_steps: 20
   constrained:
     reward_funcs: [rouge_l]
     costs:
@@ -27,9 +27,10 @@ stages:
     countdown_learning_rate: 0.02
     freeze_embeddings: true
     frozen_layers: 4
+    likelihood_weight: 0.1
     num_generations: 6
     temperature: 0.9
-    max_steps: 40
+    max_steps: 30
     per_device_train_batch_size: 36
     learning_rate: 2e-4
     warmup_steps: 2
@@ -37,4 +38,4 @@ stages:
     logging_steps: 5
     save_steps: 20
 evaluation:
-  max_examples: 300
+  max_examples: 200

@@ -51,10 +51,11 @@ def main() -> None:
         seed=args.seed,
         max_steps=args.steps,
         per_device_train_batch_size=32,
+        per_device_eval_batch_size=3 * len(prompts(HELD_OUT)),
         num_ppo_epochs=2,
         response_length=LENGTH,
-        learning_rate=1e-3,
-        value_learning_rate=2e-2,
+        learning_rate=6e-4,
+        value_learning_rate=1.5e-2,
         kl_coef=0.02,
         vf_coef=1.0,
         activation_checkpointing=False,
@@ -96,7 +97,8 @@ def main() -> None:
     trainer.train()
     for line in tabulate({"start": summarize(before), "ppo": summarize(measure(), start=before)}):
         print(f"| {' | '.join(line)} |")
-    for name in ("reward", "kl", "explained_variance"):
+    trainer.evaluate(Dataset.from_dict({"prompt": held_out}))
+    for name in ("reward", "kl", "explained_variance", "eval_explained_variance"):
         print(name, *(f"{line[name]:.2f}" for line in trainer.state.log_history if name in line))
 
 

@@ -75,7 +75,8 @@ class SentenceSimilarity(TextModel):
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str], references: Sequence[str]) -> list[float]:
-        distinct, embeddings = list(dict.fromkeys([*texts, *references])), {}
+        distinct = list(dict.fromkeys([*texts, *references]))
+        embeddings: dict[str, Tensor] = {}
         for rows, tokens in self.batches(distinct):
             states = self.model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]
             pooled = nn.functional.normalize(states.sum(dim=1), dim=-1).cpu()

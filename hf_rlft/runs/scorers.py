@@ -121,6 +121,7 @@ def build_scorer(name: str, options: Options, makers: Makers, device: torch.devi
 def _check(
     section: str, kind: str, name: str, options: dict[str, Any], built_in: Mapping[str, tuple[str, ...]]
 ) -> None:
+    allowed: tuple[str, ...]
     if ":" in name:
         is_reward, allowed = isinstance(import_function(name), Reward), (*_COMMON_OPTIONS, "columns")
         if is_reward:

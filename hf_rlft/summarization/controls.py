@@ -122,7 +122,7 @@ class Controls:
         start = " ".join(example["document"].split()[: self.entity_window])
         candidates = [entity for entity in example["document_entities"] if count_mentions(entity, start)]
         count = min(len(candidates), int(generator.integers(1, _MOST_ENTITIES + 1)))
-        asked = {
+        asked: dict[str, Any] = {
             LENGTH_BIN: turn % lengths,
             LENGTH: low + turn % (high - low + 1),
             ABSTRACTIVENESS: turn // lengths % levels,

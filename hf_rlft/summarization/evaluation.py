@@ -109,7 +109,8 @@ def evaluate(
     costs = {name: build_scorer(name, own, makers, device) for name, own in options.items()}
 
     leads = [Output(lead(document), True) for document in judge.documents]
-    results, tables, start = {"lead": summarize(judge.measure(leads, leads))}, {}, None
+    results, start = {"lead": summarize(judge.measure(leads, leads))}, None
+    tables: dict[str, Table] = {}
     for name, folder in models.items():
         model = Summarizer.from_pretrained(folder)
         model.lm.to(device)

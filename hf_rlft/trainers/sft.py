@@ -41,7 +41,7 @@ class WeightedSFTTrainer(SFTSeams):
     def __init__(self, *args: Any, grammar: Grammar | None = None, **kwargs: Any) -> None:
         dataset = args[3] if len(args) > 3 else kwargs.get("train_dataset")
         # Looked at first, since packing drops the columns.
-        columns = {} if dataset is None else next(iter(dataset), {})
+        columns: Batch = {} if dataset is None else next(iter(dataset), {})
         super().__init__(*args, **kwargs)
         require_trainable(self.model)
         mend_token_rows(self.model)

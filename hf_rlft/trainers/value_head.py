@@ -12,6 +12,7 @@ class ValueHead(nn.Linear):
         self.weight, self.bias = nn.Parameter(torch.zeros(1, width)), nn.Parameter(torch.zeros(1))
 
     def forward(self, states: Tensor) -> Tensor:
-        # Some LMs' states have a few huge entries. Normalised, a step of Adam moves a value alike in every model.
-        normalized = nn.functional.layer_norm(states.float(), (self.in_features,)) / self.in_features**0.5
+        # Some LMs' states have a few huge entries, which would drown the rest unless squashed. Normalised, a step of
+        # Adam then moves a value alike in every model.
+        normalized = nn.functional.layer_norm(states.float().asinh(), (self.in_features,)) / self.in_features**0.5
         return super().forward(normalized.to(self.weight.dtype)).float().squeeze(-1)

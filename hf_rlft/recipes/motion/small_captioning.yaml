@@ -83,15 +83,17 @@ stages:
     reward_normalization: [batch, batch, batch]
     num_generations: 8
     num_generations_eval: 1
-    max_steps: 24
+    # Captions are decoded greedily. Warm samples often guess the manner wrongly, and RL then learns to leave it out.
+    temperature: 0.4
+    max_steps: 16
     per_device_train_batch_size: 64
     per_device_eval_batch_size: 64
-    learning_rate: 6e-5
+    learning_rate: 4e-5
     beta: 0.1
     activation_checkpointing: false
     logging_first_step: true
     logging_steps: 5
     eval_strategy: steps
-    eval_steps: 12
+    eval_steps: 8
 evaluation:
   bertscore_baseline: 0.3522

@@ -198,7 +198,8 @@ def _with_held_out(pairs: DatasetDict, config: SummaryDataConfig) -> DatasetDict
         return pairs
     train = pairs["train"]
     digests = [hashlib.sha256(document.encode()).digest() for document in train["document"]]
-    pool, homes = sorted(set(digests)), {}
+    pool = sorted(set(digests))
+    homes: dict[bytes, str] = {}
     for split, share in shares.items():
         count = min(max(2, round(share * len(set(digests)))), len(pool) - 1) if share else 0
         homes |= dict.fromkeys(pool[:count], split)

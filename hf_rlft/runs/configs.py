@@ -45,7 +45,7 @@ _LEAST = {
     "top_p": 1e-6,
     "min_p": 0,
     "repetition_penalty": 1e-6,
-    "num_generations": 1,
+    "num_generations": 2,
     "num_generations_eval": 1,
     "steps_per_generation": 1,
 }

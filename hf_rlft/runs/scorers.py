@@ -49,6 +49,8 @@ class ScorerKeys:
 
     def check_scorers(self, rewards: Mapping[str, tuple[str, ...]], costs: Mapping[str, tuple[str, ...]]) -> None:
         """Check the names and settings against a system's built-in ones, each with the further options it takes."""
+        for name in self.reward_funcs:
+            _check("reward_funcs", "reward", name, self.reward_options.get(name, {}), rewards)
         weights, normalization = (getattr(self, name, None) for name in ("reward_weights", "reward_normalization"))
         if len(normalization or self.reward_funcs) != len(self.reward_funcs):
             raise ValueError("`reward_normalization` needs an entry for each of `reward_funcs`.")
@@ -56,8 +58,6 @@ class ScorerKeys:
             raise ValueError("Name some `reward_funcs`, and give each one of the `reward_weights`.")
         for name in self.reward_options.keys() - set(self.reward_funcs):
             raise ValueError(f"`reward_options` has '{name}', but `reward_funcs` has not. Add it there, or remove it.")
-        for name in self.reward_funcs:
-            _check("reward_funcs", "reward", name, self.reward_options.get(name, {}), rewards)
         for name in self.costs:
             limits, options = self._cost_settings(name)
             _check("costs", "cost", name, options, costs)

@@ -70,6 +70,7 @@ class SFTStageConfig(SharedKeys, Seq2SeqTrainingArguments):
 class ConstrainedStageConfig(SharedKeys, ScorerKeys, GRPOConfig):
     reward_funcs: list[str] = key(["rouge_l"], "`rouge_l`, `bertscore` or `module:function`.")
     countdown_learning_rate: float = key(0.0, "Of the countdown's weights.", least=0)
+    num_generations: int = key(8, "Summaries of each document. The greedy baseline needs only one.", least=1)
     baseline: str = key("group", "The group's mean, or the greedy summary's reward.", choices=["group", "greedy"])
     requests: str = key(
         "random", "Drawn at random, or those that the references obey.", choices=["random", "reference"]

@@ -21,7 +21,9 @@ class PPOConfig(GRPOConfig):
     Each of those that GRPO has too, under another name, can be given by either.
     """
 
-    num_generations: int = field(default=1, metadata={"help": "Completions for each prompt. One is enough."})
+    num_generations: int = field(
+        default=1, metadata={"help": "Completions for each prompt. One is enough.", "least": 1}
+    )
     kl_coef: float | None = field(
         default=None, metadata={"help": "Of the KL penalty in each token's reward. GRPO's `beta`; 0.05 by default."}
     )

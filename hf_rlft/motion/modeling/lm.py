@@ -119,7 +119,9 @@ class MotionLM:
         home = adapter_folder(folder, self.layout.task)
         self.lm.save_pretrained(str(home), selected_adapters=["default"], state_dict=weights)
         (home / "README.md").unlink(missing_ok=True)
-        self.tokenizer.save_pretrained(folder)
+        # Beside each adapter, since plain PEFT sizes the embeddings by it.
+        for place in {folder, home}:
+            self.tokenizer.save_pretrained(place)
         self.vqvae.save_pretrained(folder / "vqvae")
         if self.own_base is not None:
             self.own_base.save_pretrained(folder / _BASE)

@@ -7,6 +7,7 @@ note: ROUGE-L and BERTScore are not counted quite as in papers; see docs/motion.
 stages:
   sft:
     task: m2t
+    start_from: outputs/humanml3d
     prompt_template: "Describe this motion: {motion}\n"
     reasoning: templated
     refinement_share: 0.2

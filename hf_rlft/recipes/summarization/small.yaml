@@ -32,6 +32,8 @@ stages:
       repeated_trigrams: {limit: 0.003, initial_multiplier: 1}
       unfinished: {limit: 0.02}
     freeze_embeddings: true
+    # With no pull towards the references, the model learns to meet a length by ending mid-sentence with a full stop.
+    likelihood_weight: 0.2
     frozen_layers: 4
     num_generations: 8
     num_generations_eval: 1
@@ -40,13 +42,13 @@ stages:
     max_steps: 120
     per_device_train_batch_size: 48
     per_device_eval_batch_size: 32
-    learning_rate: 2e-4
-    countdown_learning_rate: 0.02
+    learning_rate: 1.5e-4
+    countdown_learning_rate: 0.01
     warmup_steps: 3
     activation_checkpointing: false
     logging_steps: 5
     eval_strategy: steps
-    eval_steps: 60
+    eval_steps: 120
     save_steps: 10
     load_best_model_at_end: false
     validation_examples: 200

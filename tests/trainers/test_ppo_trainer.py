@@ -99,10 +99,11 @@ def test_held_out_reward_rises_and_the_critic_explains_it(tmp_path):
     assert logged(trainer, "explained_variance")[-1] > 0.2
 
 
-def test_a_cost_is_held_with_one_completion_for_a_prompt(tmp_path):
+def test_a_cost_is_pushed_towards_its_limit_with_one_completion_for_a_prompt(tmp_path):
     cost = Cost(lambda completion_ids, **_: [len(ids) for ids in completion_ids], 3, name="length")
+    settings = {**ADAM, "learning_rate": 1e-3, "max_steps": 40, "per_device_train_batch_size": 24}
 
-    trainer = trained(tmp_path, {**ADAM, "max_steps": 30, "per_device_train_batch_size": 24}, costs=cost)
+    trainer = trained(tmp_path, settings, costs=cost)
 
     lengths = logged(trainer, "costs/length/mean")
     assert lengths[0] > 6 and sum(lengths[-5:]) / 5 < 4.5

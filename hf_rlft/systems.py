@@ -16,7 +16,7 @@ from hf_rlft.runs.saved import find_model
 from hf_rlft.runs.storage import FORMAT_VERSION, write_output
 from hf_rlft.runs.system import System
 
-SYSTEMS = ("motion", "summarization", "geo")
+SYSTEMS = ("motion", "summarization", "dialog", "online_dt", "geo")
 
 
 def get_system(name: object) -> System:

@@ -1,7 +1,8 @@
-"""What every system must do. A system joins with one line in `SYSTEMS`."""
+"""What every system must do. A system joins with a `conformance_cases.py` among its tests."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -9,16 +10,13 @@ import yaml
 
 from hf_rlft.cli import main
 from tests.conformance.runs import without_curves
-from tests.geo import scenes
-from tests.motion import clips
-from tests.summarization import chats
 
-# A maker of a tiny recipe, the flags that fix its stages' data, and an input for `generate` with an output's name.
-SYSTEMS = {
-    "motion": (clips.conformance_recipe, clips.FIXED_DATA, ("a person jumps", "out.npy")),
-    "motion_captioning": (clips.captioning_recipe, {"sft": {}}, lambda home: (str(home / clips.A_CLIP), "out.txt")),
-    "summarization": (chats.conformance_recipe, {"sft": {}}, ("Ada: Shall we meet at the park?", "out.jsonl")),
-    "geo": (scenes.conformance_recipe, scenes.FIXED_DATA, scenes.EXAMPLE),
+# Each case has a maker of a tiny recipe, the flags that fix its stages' data, and an input for `generate` with an
+# output's name.
+CASES = {
+    name: case
+    for path in sorted(Path(__file__).parents[1].glob("*/conformance_cases.py"))
+    for name, case in import_module(f"tests.{path.parent.name}.conformance_cases").CASES.items()
 }
 
 
@@ -52,7 +50,7 @@ def _quick_reports():
 def cases(tmp_path_factory):
     @cache
     def make(name):
-        make_recipe, fixed_data, example = SYSTEMS[name]
+        make_recipe, fixed_data, example = CASES[name]
         recipe = make_recipe(home := tmp_path_factory.mktemp(name))
         (home / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
         return Case(recipe, home / "recipe.yaml", fixed_data, example(home) if callable(example) else example)
@@ -60,7 +58,7 @@ def cases(tmp_path_factory):
     return make
 
 
-@pytest.fixture(scope="session", params=SYSTEMS)
+@pytest.fixture(scope="session", params=CASES)
 def name(request):
     return request.param
 

@@ -1,4 +1,6 @@
-"""Lagrange multipliers that hold mean costs at their limits."""
+"""Lagrange multipliers that hold mean costs at their limits, and a policy's entropy above its target."""
+
+import math
 
 import torch
 from torch import Tensor
@@ -47,3 +49,33 @@ def update_multipliers(
     integrals = torch.where(known, (integrals + increments).clamp(min=0).minimum(caps), integrals)
     multipliers = torch.where(known, (integrals + proportional).clamp(min=0).minimum(caps), multipliers)
     return multipliers, integrals
+
+
+class Temperature:
+    """The multiplier λ = exp(ℓ) of the constraint H ≥ `target_entropy`, learned by an Adam of its own.
+
+    It rises while the entropy H is too low, and decays towards 0 otherwise (Zheng et al., 2022, arXiv 2202.05607).
+    """
+
+    def __init__(self, initial: float, target_entropy: float, learning_rate: float) -> None:
+        self.target_entropy = target_entropy
+        self.log_value = torch.tensor(math.log(initial), dtype=torch.float64, requires_grad=True)
+        self._optimizer = torch.optim.Adam([self.log_value], lr=learning_rate)
+
+    @property
+    def value(self) -> float:
+        return math.exp(self.log_value.item())
+
+    def update(self, entropy: float) -> None:
+        """Take one step down λ(H − target). An entropy that is not finite says nothing, so changes nothing."""
+        if math.isfinite(entropy):
+            self.log_value.grad = self.log_value.detach().exp() * (entropy - self.target_entropy)
+            self._optimizer.step()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"log_value": self.log_value.detach(), **self._optimizer.state.get(self.log_value, {})}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        moments = {name: value.to("cpu", copy=True) for name, value in state.items()}
+        self.log_value.detach().copy_(moments.pop("log_value"))
+        self._optimizer.state[self.log_value] = moments

@@ -31,16 +31,20 @@ def open_data(
         return Data(system.built_in_data[source](), [])
     if (path / "dataset_dict.json").exists():
         data = _open_prepared(system, path)
-        if settings:
+        if system.convert and not (path / MANIFEST).exists() and _lacks_columns(system, data):
+            data = _reported(system.convert(data.splits, skip_invalid, config))
+        elif settings:
             logger.warning("%s is prepared already, so `prepare` (%s) does not apply.", source, ", ".join(settings))
     elif path.exists():
         data = _reported(system.read_raw(path, skip_invalid, config))
+    elif system.read_named and (named := system.read_named(source, skip_invalid, config)):
+        data = _reported(named)
     elif HUB_ID.fullmatch(source) and not path.parent.exists():
         try:
             data = Data(load_dataset(source, getattr(config, "hub_config", None)), [])
         except Exception as error:
             raise InputError(f"'{source}' is not a folder, nor a Hub dataset that can be loaded ({error}).") from None
-        if system.convert and any(set(system.columns) - set(own.column_names) for own in data.splits.values()):
+        if system.convert and _lacks_columns(system, data):
             data = _reported(system.convert(data.splits, skip_invalid, config))
     else:
         raise InputError(f"{source}: there is no such folder.")
@@ -49,6 +53,10 @@ def open_data(
         if missing := [column for column in system.columns if column not in split.column_names]:
             raise InputError(f"{source}: '{name}' has no column '{missing[0]}'. Make the data with `hf-rlft prepare`.")
     return data
+
+
+def _lacks_columns(system: System, data: Data) -> bool:
+    return any(set(system.columns) - set(own.column_names) for own in data.splits.values())
 
 
 def _reported(data: Data) -> Data:

@@ -66,6 +66,7 @@ class System:
         usage: Python that uses a model, with `{model}` for its name.
         convert: Takes a Hub dataset that lacks `columns`, and then what `read_raw` takes.
         annotate: Takes a model folder and examples, and returns the records of `hf-rlft annotate`.
+        read_named: As `read_raw`, for a source that is no path. Returns `None` if the name is not of its kind.
     """
 
     name: str
@@ -85,3 +86,4 @@ class System:
     usage: str
     convert: Callable[[DatasetDict, bool, Any], Data] | None = None
     annotate: Callable[[Path, Any], list[dict[str, Any]]] | None = None
+    read_named: Callable[[str, bool, Any], Data | None] | None = None

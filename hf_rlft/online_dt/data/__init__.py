@@ -1,0 +1,1 @@
+"""From logged episodes, in any of their formats, to one table."""

@@ -1,0 +1,73 @@
+"""The rows of the results: the logged episodes, and each stage's model on fresh ones."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from accelerate import PartialState
+from datasets import DatasetDict
+
+from hf_rlft.errors import InputError
+from hf_rlft.online_dt.acting import play_shared
+from hf_rlft.online_dt.configs import EvaluationConfig
+from hf_rlft.online_dt.data.rows import environment_of, episodes_of, seeds_of
+from hf_rlft.online_dt.environments import Environment
+from hf_rlft.online_dt.episodes import Episode
+from hf_rlft.online_dt.modeling.saving import Curve, load_curve, load_model
+from hf_rlft.runs.progress import track
+from hf_rlft.runs.results import Measure, Results, ResultsWithTables, summarize
+
+_ANY = (-math.inf, math.inf)
+
+
+def measure_episodes(episodes: Sequence[Episode], environment: Environment) -> dict[str, Measure]:
+    returns = np.array([episode.total_reward for episode in episodes])
+    measures = {"return": Measure.mean(returns, _ANY)}
+    if environment.reference_scores:
+        measures["normalized_return"] = Measure.mean(environment.normalize(returns), _ANY)
+    return measures | {"length": Measure.mean(np.array([len(episode) for episode in episodes]))}
+
+
+def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
+    """Actions are the likeliest ones and the split fixes the resets, so `seed` has no part."""
+    environment, seeds = environment_of(splits[split]), seeds_of(splits[split], config.episodes, "evaluation.episodes")
+    measures = {"dataset": measure_episodes(episodes_of(splits["train"]), environment)} if "train" in splits else {}
+    for name, folder in track(models.items(), "Playing"):
+        model = load_model(folder).to(PartialState().device)
+        if model.environment.spaces != environment.spaces:
+            raise InputError(
+                f"The data is of {environment.id}, whose spaces are not those of the model's {model.environment.id}. "
+                "Name other data with `--data`."
+            )
+        # The data's arguments and time limit hold, so that a model can be tried on a variant of its environment.
+        model.environment = environment
+        asked = model.config.eval_rtg if config.eval_rtg is None else config.eval_rtg
+        measures[name] = measure_episodes(play_shared(model, seeds, asked, config.batch_size), environment)
+
+    rows = {
+        name: summarize(own, None if name in ("dataset", "offline") else measures.get("offline"))
+        for name, own in measures.items()
+    }
+    tables = {"Environment": _environment_table(environment)}
+    if "online" in models and (curve := load_curve(models["online"])):
+        tables["Validation return against environment steps"] = _curve_table(curve, environment)
+    return ResultsWithTables(rows, tables)
+
+
+def _environment_table(environment: Environment) -> list[list[str]]:
+    arguments = ", ".join(f"{name}={value}" for name, value in environment.kwargs.items())
+    scores = " and ".join(f"{score:g}" for score in environment.reference_scores or ())
+    return [
+        ["id", "arguments", "time limit", "versions", "returns that count as 0 and 100"],
+        [environment.id, arguments, str(environment.max_episode_steps), environment.versions(), scores],
+    ]
+
+
+def _curve_table(curve: Curve, environment: Environment) -> list[list[str]]:
+    table = [["environment steps", "updates", "return", "normalized", ""]]
+    for point in curve:
+        normalized = f"{environment.normalize(point['return']):.1f}" if environment.reference_scores else ""
+        steps = (str(point["environment_steps"]), str(point["updates"]))
+        table.append([*steps, f"{point['return']:.1f}", normalized, "kept" if point["kept"] else ""])
+    return table

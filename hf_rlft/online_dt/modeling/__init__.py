@@ -1,0 +1,1 @@
+"""The model, its action distributions and its folder."""

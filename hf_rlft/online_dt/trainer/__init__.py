@@ -1,0 +1,1 @@
+"""Training on logged episodes, and on the policy's own."""

@@ -3,13 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
 from hf_rlft.errors import InputError, suggest
+from hf_rlft.summarization.faults import find_open_words
 from hf_rlft.summarization.text import count_mentions, count_words, fragment_density
 
 LENGTH_BIN, LENGTH, ABSTRACTIVENESS, ENTITIES, STYLE = NAMES = (
@@ -21,6 +22,7 @@ LENGTH_BIN, LENGTH, ABSTRACTIVENESS, ENTITIES, STYLE = NAMES = (
 )
 # A drawn request names at most this many entities.
 _MOST_ENTITIES = 3
+_REFERENCES_FOR_OPEN_WORDS = 20_000
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Controls:
         length_range: The shortest and the longest exact length that is drawn.
         density_edges: Rising. The lowest densities are the last bin of abstractiveness.
         entity_window: Entities are drawn from this many of a document's first words, so that the model reads them.
+        open_words: Those that leave a sentence hanging if it ends on them.
     """
 
     names: Sequence[str]
@@ -57,6 +60,7 @@ class Controls:
     density_edges: Sequence[float] = ()
     styles: Sequence[str] = field(default_factory=list)
     entity_window: int = 400
+    open_words: Sequence[str] = ()
 
     @classmethod
     def fit(cls, train: Dataset, config: Any) -> "Controls":
@@ -86,7 +90,10 @@ class Controls:
         if ENTITIES in config.controls and not any(train["entities"]):
             raise InputError("controls: no summary names an entity. Set `prepare.entity_model` or `entities_column`.")
         return replace(
-            controls, styles=styles, length_range=np.quantile(lengths, [0.05, 0.95], method="lower").tolist()
+            controls,
+            styles=styles,
+            length_range=np.quantile(lengths, [0.05, 0.95], method="lower").tolist(),
+            open_words=find_open_words(islice(train["summary"], _REFERENCES_FOR_OPEN_WORDS)),
         )
 
     def length_bin(self, words: int) -> int:

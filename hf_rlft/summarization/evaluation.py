@@ -59,6 +59,8 @@ class Judge:
             rates["entity_coverage"] = [None if share is None else 1 - share for share in missing]
         rates["repeated_trigrams"] = [bool(repeated_trigram_share(text)) for text in texts]
         rates["finished"] = [output.has_ended and is_finished(output.text) for output in outputs]
+        open_words = set(self.controls.open_words)
+        rates["fragments"] = [rewards.fragments(open_words, text) for text in texts]
         for name, kind in (("rouge_1", "rouge1"), ("rouge_2", "rouge2"), ("rouge_l", "rougeL")):
             rates[name] = [
                 rouge(own.text, other, kind) for own, other in zip(own_outputs, self.references, strict=True)

@@ -3,7 +3,7 @@
 They read the columns `document` and `summary`, and the fields of `Request`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from hf_rlft.runs.scorers import Makers, Options
 from hf_rlft.summarization import controls as names
 from hf_rlft.summarization.answers import Answerability
 from hf_rlft.summarization.controls import Controls
+from hf_rlft.summarization.faults import breaks, repeats
 from hf_rlft.summarization.text import (
     count_mentions,
     count_words,
@@ -32,7 +33,7 @@ CONTROL_OF = {
     "length": names.LENGTH,
     "abstractiveness": names.ABSTRACTIVENESS,
     **dict.fromkeys(["missing_entities", "repeated_entities", "qa"], names.ENTITIES),
-    **dict.fromkeys(["repeated_trigrams", "conjunction", "unfinished"]),
+    **dict.fromkeys(["repeated_trigrams", "conjunction", "unfinished", "fragments"]),
 }
 COSTS: dict[str, tuple[str, ...]] = {**dict.fromkeys(CONTROL_OF, ()), "qa": ("model", "max_length")}
 _BERTSCORE_WORDS = 200
@@ -67,8 +68,8 @@ def missing_entities(text: str, entities: list[str]) -> float | None:
 
 def repeated_entities(text: str, entities: list[str]) -> float | None:
     """The share of sentences that name one of the entities twice."""
-    repeats = [any(count_mentions(entity, sentence) > 1 for entity in entities) for sentence in sentences(text)]
-    return sum(repeats) / max(len(repeats), 1) if entities else None
+    twice = [any(count_mentions(entity, sentence) > 1 for entity in entities) for sentence in sentences(text)]
+    return sum(twice) / max(len(twice), 1) if entities else None
 
 
 def conjunction(text: str, reference: str) -> float:
@@ -78,6 +79,16 @@ def conjunction(text: str, reference: str) -> float:
 
 def unfinished(text: str) -> float:
     return float(not is_finished(text))
+
+
+def fragments(open_words: Collection[str], text: str) -> float:
+    """A full stop in mid-sentence is the cheapest way to meet a length."""
+    return float(bool(breaks(open_words, text)))
+
+
+def fault_finders(controls: Controls) -> dict[str, Callable[[str], list[int]]]:
+    """Return, for the costs that particular characters of a summary cause, what finds those."""
+    return {"repeated_trigrams": repeats, "fragments": partial(breaks, set(controls.open_words))}
 
 
 def makers(controls: Controls) -> Makers:
@@ -92,6 +103,7 @@ def makers(controls: Controls) -> Makers:
         "repeated_entities": (repeated_entities, "entities"),
         "conjunction": (conjunction, "summary"),
         "unfinished": (unfinished,),
+        "fragments": (partial(fragments, set(controls.open_words)),),
     }
     return {
         **{name: partial(_row_by_row, name, function, columns) for name, (function, *columns) in of_rows.items()},

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import Seq2SeqTrainer
 
-from hf_rlft.objectives.advantages import self_critical_advantages
+from hf_rlft.objectives.advantages import constrained_advantages, self_critical_advantages
 from hf_rlft.rollouts.batches import Rows, ScoringSettings
+from hf_rlft.summarization.faults import tokens_at_fault
 from hf_rlft.summarization.modeling.summarizer import COUNTDOWN, Summarizer
+from hf_rlft.summarization.rewards import fault_finders
 from hf_rlft.trainers.checks import trainer_obstacle
 from hf_rlft.trainers.extra_parts import ExtraPart, ExtraPartsTrainer
 from hf_rlft.trainers.grpo import GRPOTrainer
@@ -69,11 +71,25 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
             reference.__dict__["steering"] = starting_countdown.to(self.accelerator.device)
 
     def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
-        batch, rewards = self.rollout_batch, self.rollout_rewards
         if self.args.likelihood_weight:
-            self._add_references(batch)
+            self._add_references(self.rollout_batch)
         if self.args.baseline == "group":
-            return super().compute_advantages(advantages, extra_scores)
+            advantages = super().compute_advantages(advantages, extra_scores)
+        else:
+            advantages = self._against_greedy(extra_scores)
+        return self._with_blame(advantages) if self.args.token_blame else advantages
+
+    def _with_blame(self, advantages: Tensor) -> Tensor:
+        """Return `(B, T)`. Spread over a whole summary, the blame for one word is lost in noise."""
+        ids, mask = self.rollout_batch["completion_ids"], self.rollout_batch["completion_mask"]
+        known, multipliers = fault_finders(self.summarizer.controls), self.multipliers.values.to(advantages)
+        finders = [known.get(name, lambda text: []) for name in self.multipliers.names]
+        faults = tokens_at_fault(self.text_tokenizer, ids, mask, finders).to(advantages)
+        blame = constrained_advantages(torch.zeros_like(ids), self.args.token_blame * faults, multipliers)
+        return (advantages[:, None] + blame) * mask
+
+    def _against_greedy(self, extra_scores: Tensor) -> Tensor:
+        batch, rewards = self.rollout_batch, self.rollout_rewards
         prompts = [
             tuple(ids[mask.bool()].tolist())
             for ids, mask in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)

@@ -123,11 +123,9 @@ class PPOTrainer(GRPOTrainer, ExtraPartsTrainer):
     def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         mask = inputs["completion_mask"]
         # TRL has cut the micro-batch's own tensors to its longest completion.
-        advantages, old_values, returns = (
-            inputs[key][:, : mask.size(1)] for key in ("advantages", "own_values", "own_returns")
-        )
+        old_values, returns = (inputs[key][:, : mask.size(1)] for key in ("own_values", "own_returns"))
         with patched([(self, "beta", 0.0)]):
-            policy_loss = super().compute_loss(model, {**inputs, "advantages": advantages}, *args, **kwargs)
+            policy_loss = super().compute_loss(model, inputs, *args, **kwargs)
         errors = clipped_value_loss(self._values.pop(), old_values, returns, self.args.cliprange_value)
         self.record("value_loss", float(self._of_everyone(errors.detach(), mask.bool()).mean()))
         return policy_loss + self.args.vf_coef * (errors * mask).sum() / self.tokens_in_a_step(

@@ -227,6 +227,12 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         self._buffered_inputs: list[Batch] = self.arrange_micro_batches(self._buffered_inputs)
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
+    def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        if inputs["advantages"].ndim == 2:
+            # TRL has cut the micro-batch's own tensors to its longest completion.
+            inputs = {**inputs, "advantages": inputs["advantages"][:, : inputs["completion_mask"].size(1)]}
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         # First, so that it is there when the checkpoint is pushed.
         checkpoint = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"

@@ -14,7 +14,8 @@ TINY_RECIPE = {
         "sft": {**_STEPS, "model_name_or_path": "untrained", "length_bins": 2, "max_summary_length": 12},
         "constrained": {
             **_STEPS,
-            "costs": {"length_bin": {"limit": 0, "initial_multiplier": 1}, "unfinished": 0.1},
+            "costs": {"length_bin": {"limit": 0, "initial_multiplier": 1}, "unfinished": 0.1, "fragments": 0},
+            "token_blame": 2,
             "num_generations": 2,
             "num_generations_eval": 1,
             "learning_rate": 1e-3,

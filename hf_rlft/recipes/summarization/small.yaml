@@ -30,7 +30,8 @@ stages:
     costs:
       length_bin: {limit: 0.005, initial_multiplier: 1}
       repeated_trigrams: {limit: 0.003, initial_multiplier: 1}
-      unfinished: {limit: 0.02}
+      fragments: {limit: 0.05, initial_multiplier: 1}
+    token_blame: 8
     freeze_embeddings: true
     # With no pull towards the references, the model learns to meet a length by ending mid-sentence with a full stop.
     likelihood_weight: 0.2

@@ -1,0 +1,65 @@
+"""Where a summary repeats itself or breaks off, so that RL can blame the very token."""
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from hf_rlft.summarization.text import is_finished, plain_words, sentences
+
+_FEWEST_WORDS_IN_A_SENTENCE = 3
+_FEWEST_USES = 50
+_MOST_ENDINGS = 0.02
+
+
+def find_open_words(references: Iterable[str]) -> list[str]:
+    """Return the common words that hardly ever end a reference's sentence, such as "the", in any language."""
+    uses: Counter[str] = Counter()
+    endings: Counter[str] = Counter()
+    for reference in references:
+        for words in map(plain_words, sentences(reference)):
+            uses.update(words)
+            endings.update(words[-1:])
+    return sorted(
+        word for word, count in uses.items() if count >= _FEWEST_USES and endings[word] <= _MOST_ENDINGS * count
+    )
+
+
+def repeats(summary: str) -> list[int]:
+    """Return the place of each word that completes a trigram which was there before."""
+    found = [(plain[0], word.start()) for word in re.finditer(r"\S+", summary) if (plain := plain_words(word[0]))]
+    seen, places = set(), []
+    for (first, _), (second, _), (third, place) in zip(found, found[1:], found[2:], strict=False):
+        places += [place] * ((first, second, third) in seen)
+        seen.add((first, second, third))
+    return places
+
+
+def breaks(open_words: Collection[str], summary: str) -> list[int]:
+    """Return the place of each full stop that comes too early, and the summary's length if it lacks its last."""
+    places, end = [], 0
+    for sentence in sentences(summary):
+        end, words = summary.index(sentence, end) + len(sentence), plain_words(sentence)
+        if is_finished(sentence) and (len(words) < _FEWEST_WORDS_IN_A_SENTENCE or words[-1] in open_words):
+            places.append(end - 1)
+    return places if is_finished(summary) else [*places, len(summary)]
+
+
+def tokens_at_fault(
+    tokenizer: PreTrainedTokenizerBase, ids: Tensor, mask: Tensor, finders: Sequence[Callable[[str], list[int]]]
+) -> Tensor:
+    """Return `(B, T, K)`: whether each token wrote a character that each finder names. Past the text is the last."""
+    faults = torch.zeros(*ids.shape, len(finders))
+    for row, (tokens, count) in enumerate(zip(ids.tolist(), mask.sum(dim=1).tolist(), strict=True)):
+        text = tokenizer.decode(tokens[:count], skip_special_tokens=True)
+        places = [(place, column) for column, find in enumerate(finders) for place in find(text)]
+        if places and count:
+            starts = tokenizer.batch_decode([tokens[: n + 1] for n in range(count)], skip_special_tokens=True)
+            ends = [len(start) for start in starts]
+            for place, column in places:
+                faults[row, min(bisect_right(ends, place), count - 1), column] = 1
+    return faults.to(ids.device)

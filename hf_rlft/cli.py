@@ -7,10 +7,12 @@ import logging
 import os
 import shlex
 import sys
+import textwrap
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from hf_rlft.catalog import SYSTEMS, generate_help
 from hf_rlft.errors import InputError, Stopped
 
 logger = logging.getLogger("hf_rlft")
@@ -18,11 +20,6 @@ logger = logging.getLogger("hf_rlft")
 _DATA_HELP = "raw files, prepared data or a Hub dataset id"
 _MODEL_HELP = "a run folder, a model folder or a Hub id"
 _SKIP_HELP = "go on without the examples that cannot be read, and list them"
-_GENERATE_FLAGS = (
-    "Motion also takes --temperature T, and --chain_of_motion with --rounds N and --candidates N. "
-    "Summarization takes --length N (in words), --length_bin N, --abstractiveness N, --entities 'A, B' and "
-    "--style NAME, as far as the model was trained with them."
-)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -36,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         # Libraries print too, and stdout is for data alone.
         with redirect_stdout(sys.stderr):
-            _hide_loading_bars()
+            if args.command is not _recipes:
+                _hide_loading_bars()
             output = args.command(args)
     except InputError as error:
         print(f"hf-rlft: {error}", file=sys.stderr)
@@ -87,6 +85,13 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hf-rlft", description="RL fine-tuning on the Hugging Face stack.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
+    recipes = commands.add_parser("recipes", help="list the packaged recipes, or copy one out to edit")
+    recipes.add_argument(
+        "recipe", nargs="?", help="the one to print, such as motion/small; or a system, to list its own"
+    )
+    recipes.add_argument("--output", type=Path, help="a new file to copy it to")
+    recipes.set_defaults(command=_recipes)
+
     run = commands.add_parser(
         "run",
         help="train and evaluate a recipe; the same command again resumes",
@@ -106,7 +111,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Any key of a recipe's `prepare` is a flag too, such as --mirror for motion, or --summary_column "
         "for summarization, whose lengths are in words.",
     )
-    prepare.add_argument("system", help="such as motion")
+    prepare.add_argument("system", help=", ".join(SYSTEMS))
     prepare.add_argument("source", help="the system's raw files")
     prepare.add_argument("--output_dir", "--output-dir", type=Path, required=True)
     prepare.add_argument("--skip_invalid", "--skip-invalid", action="store_true", help=_SKIP_HELP)
@@ -125,18 +130,16 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--skip_invalid", "--skip-invalid", action="store_true", help=_SKIP_HELP)
     evaluate.set_defaults(command=_evaluate)
 
-    generate = commands.add_parser("generate", help="use a model on one input", epilog=_GENERATE_FLAGS)
+    inputs = [textwrap.fill(f"{name}: {text}", 78, subsequent_indent="  ") for name, text in generate_help().items()]
+    generate = commands.add_parser(
+        "generate",
+        help="use a model on one input",
+        epilog="\n".join(inputs),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     generate.add_argument("model", help=_MODEL_HELP)
-    generate.add_argument(
-        "input",
-        help="motion: a sentence, or a .bvh or .npy file to caption; "
-        "summarization: a text, a file of them, or - for stdin; geo: an image",
-    )
-    generate.add_argument(
-        "--output",
-        type=Path,
-        help="its extension picks the format: .gif, .npy or .bvh for motion; .txt or .jsonl for summaries",
-    )
+    generate.add_argument("input", help="as below, by the model's system")
+    generate.add_argument("--output", type=Path, help="its extension picks the format")
     generate.add_argument("--seed", type=int, help="for the same output every time")
     generate.set_defaults(command=_generate)
 
@@ -147,8 +150,13 @@ def _parser() -> argparse.ArgumentParser:
     annotate.add_argument("--split", default="train")
     annotate.set_defaults(command=_annotate)
 
-    report = commands.add_parser("report", help="write a finished run's report.html again")
-    report.add_argument("directory", help="a run folder")
+    report = commands.add_parser("report", help="write a run's report.html again, or compare runs")
+    report.add_argument("directory", nargs="+", help="a run folder, or several")
+    report.add_argument(
+        "--output",
+        type=Path,
+        help="for a page without samples, of runs that need not have finished; for several runs, comparison.html",
+    )
     report.add_argument("--data", help="where the run's data is, if it has moved")
     report.set_defaults(command=_report)
 
@@ -158,6 +166,19 @@ def _parser() -> argparse.ArgumentParser:
     push.add_argument("--public", action="store_true", help="make a new repository public instead of private")
     push.set_defaults(command=_push)
     return parser
+
+
+def _recipes(args: argparse.Namespace) -> str:
+    from hf_rlft.runs.packaged import copy_recipe, find_recipe, list_recipes
+
+    if args.output is not None:
+        copy_recipe(args.recipe, args.output)
+        logger.info("Edit it, and then: hf-rlft run %s --output_dir DIR", shlex.quote(str(args.output)))
+        return str(args.output)
+    if args.recipe is None or args.recipe.lower() in SYSTEMS:
+        logger.info("To copy one out: hf-rlft recipes NAME --output mine.yaml")
+        return list_recipes(args.recipe)
+    return find_recipe(args.recipe).read_text(encoding="utf-8").rstrip()
 
 
 def _run(args: argparse.Namespace) -> str | None:
@@ -220,9 +241,14 @@ def _annotate(args: argparse.Namespace) -> str:
 
 
 def _report(args: argparse.Namespace) -> str:
-    from hf_rlft.systems import report
+    from hf_rlft.systems import compare, report
 
-    return str(report(args.directory, args.data).report)
+    if len(args.directory) == 1 and args.output is None:
+        return str(report(args.directory[0], args.data).report)
+    if args.data is not None:
+        raise InputError("A comparison has no samples, so reads no data. Leave out `--data`.")
+    compare(args.directory, output := args.output or Path("comparison.html"))
+    return str(output)
 
 
 def _push(args: argparse.Namespace) -> str:
@@ -287,6 +313,8 @@ def _set_up_logging() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # On import, DeepSpeed warns that it found no GPU, and sets its own logger's level.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())
     logger.handlers = [logging.StreamHandler(sys.stderr)]
     logger.setLevel(logging.INFO if _is_main_process() else logging.ERROR)
 

@@ -6,23 +6,22 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from hf_rlft.catalog import SYSTEMS
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.runs.configs import build_config, check_split
 from hf_rlft.runs.data import open_data, require_splits
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.pipeline import describe_results
-from hf_rlft.runs.report import write_report
+from hf_rlft.runs.report import compare_runs, write_report
 from hf_rlft.runs.saved import find_model
 from hf_rlft.runs.storage import FORMAT_VERSION, write_output
 from hf_rlft.runs.system import System
 
-SYSTEMS = ("motion", "summarization", "dialog", "online_dt", "geo")
-
 
 def get_system(name: object) -> System:
-    if str(name).lower() not in SYSTEMS:
+    if (plain := str(name).lower().replace("-", "_")) not in SYSTEMS:
         raise InputError(f"There is no system '{name}'. {suggest(str(name), SYSTEMS)}")
-    return import_module(f"hf_rlft.{str(name).lower()}.system").SYSTEM
+    return import_module(f"hf_rlft.{plain}.system").SYSTEM
 
 
 def load(model: str | Path) -> Callable[..., Any]:
@@ -96,5 +95,22 @@ def report(directory: str, data: str | None) -> RunFolder:
     system, recipe = get_system(saved.system), saved.recipe()
     splits = open_data(system, data or recipe.data, recipe.skip_invalid, recipe.prepare).splits
     require_splits(splits, {recipe.split}, data or recipe.data)
-    write_report(saved.run, recipe, system.samples(saved.run.models(recipe, system), splits[recipe.split]))
+    write_report(saved.run, system, system.samples(saved.run.models(recipe, system), splits[recipe.split]))
     return saved.run
+
+
+def compare(directories: list[str], output: Path) -> None:
+    """Write a page of some runs of one system. It needs neither their data nor their models."""
+    folders = [RunFolder(Path(directory).expanduser()) for directory in directories]
+    for folder in folders:
+        if not folder.recipe.exists():
+            raise InputError(
+                f"{folder.path} is not a run folder: it has no recipe.yaml. Name an `--output_dir` of a run."
+            )
+    if len({folder.path.resolve() for folder in folders}) < len(folders):
+        raise InputError("A run is named twice. Name each once.")
+    if len(names := {folder.recorded()["system"] for folder in folders}) > 1:
+        raise InputError(f"These are runs of {' and '.join(sorted(names))}. Compare runs of one system.")
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{output}: a report is a web page. Give `--output` a name that ends in .html.")
+    write_output(output, compare_runs(folders, get_system(*names)).encode())

@@ -13,7 +13,9 @@ from datasets import load_from_disk
 from peft import AutoPeftModelForCausalLM
 
 import hf_rlft
+from hf_rlft.catalog import SYSTEMS
 from hf_rlft.cli import main
+from hf_rlft.runs.recipe import packaged_recipes
 from tests.motion.clips import TINY_RECIPE, write_folder
 
 METRICS = {"fid", "r_precision_top1", "r_precision_top2", "r_precision_top3", "matching_score", "diversity"}
@@ -209,3 +211,18 @@ def test_help_imports_no_torch():
     )
 
     assert "generate" in shown.stdout and "torch" not in shown.stderr
+
+
+def test_recipes_are_listed_and_copied_out_but_never_over_a_file(tmp_path, capsys):
+    call("recipes")
+    listed = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    call("recipes", "Motion/Demo", "--output", tmp_path / "mine.yaml")
+
+    assert (
+        listed.keys()
+        == packaged_recipes().keys()
+        >= {f"{name}/{size}" for name in SYSTEMS for size in ("demo", "small")}
+    )
+    assert (tmp_path / "mine.yaml").read_bytes() == packaged_recipes()["motion/demo"].read_bytes()
+    assert "already" in refused(capsys, "recipes", "geo/demo", "--output", tmp_path / "mine.yaml")
+    assert "'motion/small'" in refused(capsys, "recipes", "motion/smal")

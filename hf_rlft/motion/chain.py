@@ -11,11 +11,12 @@ from hf_rlft.errors import InputError, suggest
 from hf_rlft.motion import rewards
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder
 from hf_rlft.motion.modeling.language import M2T, T2M, Layout, split_reasoning
-from hf_rlft.motion.modeling.lm import MotionLM, Subject, load_part
+from hf_rlft.motion.modeling.lm import MotionLM, Subject
 from hf_rlft.runs.configs import import_function
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.keys import key
 from hf_rlft.runs.scorers import Options, build_scorer
+from hf_rlft.runs.weights import load_model
 
 _DEFAULT_WEIGHTS = {T2M: {"consistency": 1.0, "foot": 0.1}, M2T: {"consistency": 1.0}}
 _NEED_THE_ANSWER = ("semantic", "cider")
@@ -102,7 +103,7 @@ def load_reward_encoder(model: Path | None) -> TextMotionEncoder:
             f"The reward 'consistency' needs a `{_ENCODER}`, and {model or 'the recipe'} has none. "
             "Name the model's run folder, or add that stage to the recipe."
         )
-    return load_part(TextMotionEncoder, home)
+    return load_model(TextMotionEncoder, home)
 
 
 def pack_reward_encoder(folder: Path, final_path: Path, source: Path | None = None) -> None:

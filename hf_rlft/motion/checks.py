@@ -14,7 +14,7 @@ from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
 from hf_rlft.motion.data.skeleton import skeleton_of
 from hf_rlft.motion.modeling.base import UNTRAINED, check_base, check_target_modules, untrained_base
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M
-from hf_rlft.motion.modeling.lm import MotionLM, base_of, check_length, find_adapter, load_part
+from hf_rlft.motion.modeling.lm import MotionLM, base_of, check_length, find_adapter
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.order import starting_stage
@@ -22,6 +22,7 @@ from hf_rlft.motion.reasoning.examples import reasoning_texts, training_texts
 from hf_rlft.motion.reasoning.records import check_codes, read_records
 from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity, bertscore_layer, entailment_label, read_config
 from hf_rlft.runs.saved import find_model
+from hf_rlft.runs.weights import load_model
 
 
 def check(data: DatasetDict, settings: dict[str, Any]) -> None:
@@ -65,11 +66,11 @@ def _check_reasoning_file(name: str, settings: dict[str, Any]) -> None:
     config, trained = settings[name], Path(settings[name].output_dir).parent / "vqvae/final"
     records = read_records(Path(config.reasoning), config.task)
     if starts := [own.start_from for own in settings.values() if getattr(own, "start_from", None)]:
-        vqvae = load_part(MotionVQVAE, find_model(starts[0]).folder / "vqvae")
+        vqvae = load_model(MotionVQVAE, find_model(starts[0]).folder / "vqvae")
     elif settings["vqvae"].pretrained:
         vqvae = import_vqvae(*settings["vqvae"].published_paths)
     elif trained.exists():
-        vqvae = load_part(MotionVQVAE, trained)
+        vqvae = load_model(MotionVQVAE, trained)
     else:
         raise InputError(
             f"{name}.reasoning: the file's codes cannot be of a VQ-VAE that is yet to be trained. "
@@ -94,7 +95,7 @@ def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: 
         saved = find_model(config.start_from)
         if saved.system != "motion":
             raise InputError(f"{name}.start_from: {config.start_from} is a {saved.system} model. Name a motion model.")
-        _check_width(f"{name}.start_from", load_part(MotionVQVAE, saved.folder / "vqvae"), width)
+        _check_width(f"{name}.start_from", load_model(MotionVQVAE, saved.folder / "vqvae"), width)
         return read_config(base_of(saved.folder)), AutoTokenizer.from_pretrained(saved.folder)
     if config.task == M2T and (name != "sft" or not earlier):
         raise InputError(

@@ -29,7 +29,7 @@ from hf_rlft.motion.evaluation.judge import Judge, measure_vqvae
 from hf_rlft.motion.modeling.base import UNTRAINED, load_base, untrained_base
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder, TextMotionEncoderConfig, vocabulary
 from hf_rlft.motion.modeling.language import M2T, T2M
-from hf_rlft.motion.modeling.lm import MotionLM, find_adapter, load_part, point_to_own_base
+from hf_rlft.motion.modeling.lm import MotionLM, find_adapter, point_to_own_base
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae, load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
 from hf_rlft.motion.order import starting_stage
@@ -37,6 +37,7 @@ from hf_rlft.motion.reasoning.examples import supervised_data, training_texts
 from hf_rlft.motion.trainer import MotionGRPOTrainer, MotionPPOTrainer, MotionSFTTrainer
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.saved import find_model
+from hf_rlft.runs.weights import load_model
 from hf_rlft.trainers.dropout import turn_off_dropout
 from hf_rlft.trainers.measuring import MeasuringTrainer
 from hf_rlft.trainers.sharding import trained_weights
@@ -181,7 +182,7 @@ def _supervised_policy(run: Run, config: SFTStageConfig, start: Path | None) -> 
         name = config.model_name_or_path
         name = str(Path(name).resolve()) if Path(name).exists() else name
         base, tokenizer = load_base(name, config.dtype), AutoTokenizer.from_pretrained(name)
-    codec = load_part(MotionVQVAE, run.output_of("vqvae")).to(config.device)
+    codec = load_model(MotionVQVAE, run.output_of("vqvae")).to(config.device)
     return MotionLM.from_base(base, tokenizer, codec, adapter, config.prompt_template)
 
 

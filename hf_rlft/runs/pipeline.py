@@ -87,7 +87,9 @@ def _finish(recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict
             system.finish_model(copy, folder.model)
             write_card(copy, recipe, system, read_json(folder.results))
     if not folder.report.exists():
-        write_report(folder, recipe, system.samples(models, data[recipe.split]))
+        logger.info("Making samples for the report.")
+        for sign in write_report(folder, system, system.samples(models, data[recipe.split])):
+            logger.warning("Warning sign in %s", sign)
     if recipe.push_to_hub:
         url = push_model(folder.model, recipe.hub_model_id or folder.path.name, recipe.hub_private_repo)
         logger.info("Pushed to %s", url)

@@ -9,7 +9,6 @@ import pytest
 import yaml
 
 from hf_rlft.cli import main
-from tests.conformance.runs import without_curves
 
 # Each case has a maker of a tiny recipe, the flags that fix its stages' data, and an input for `generate` with an
 # output's name.
@@ -40,12 +39,6 @@ class Case:
         return ["run", str(self.path), "--output_dir", str(folder), *map(str, flags)]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_reports():
-    with without_curves():
-        yield
-
-
 @pytest.fixture(scope="session")
 def cases(tmp_path_factory):
     @cache
@@ -58,11 +51,18 @@ def cases(tmp_path_factory):
     return make
 
 
-@pytest.fixture(scope="session", params=CASES)
+@pytest.fixture(scope="module", params=CASES)
 def name(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def case(cases, name):
     return cases(name)
+
+
+@pytest.fixture(scope="module")
+def chosen(request, cases):
+    """The cases that this module will be asked for, so that they can share processes, which are slow to start."""
+    items = [item for item in request.session.items if item.module is request.module and "chosen" in item.fixturenames]
+    return {name: cases(name) for name in dict.fromkeys(item.callspec.params["name"] for item in items)}

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from hf_rlft import cli
 from hf_rlft.runs.metrics import MetricsFile
-from tests.conformance.runs import without_curves
 
 # Forked from a process that has done the imports, so that each of the many lives of a run starts at once.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -53,8 +52,7 @@ def _live(command, mishap, scratch):
         event(f"named {Path(target).relative_to(folder)}")
 
     MetricsFile.append, Path.replace = logging, naming
-    with without_curves():
-        cli.main(command)
+    cli.main(command)
 
 
 def kill(event, folder):

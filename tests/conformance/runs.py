@@ -2,16 +2,10 @@
 
 import json
 import re
-from unittest import mock
 
 from safetensors.torch import load_file
 
 _VARIES = re.compile(r"(time|per_second|^cache/.*(hits|misses|hit_rate|size))$")
-
-
-def without_curves():
-    """Drawing them takes a third of a tiny run, and each system's own tests do it."""
-    return mock.patch("hf_rlft.runs.report._curves", return_value={})
 
 
 def final_weights(folder, stage="*"):

@@ -6,7 +6,9 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,49 +45,57 @@ def as_user(hub, home, steps, **variables):
     environment |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
     command = [sys.executable, "-c", DRIVER, json.dumps(steps, default=str)]
     finished = subprocess.run(
-        command, env=environment | variables, cwd=home, capture_output=True, text=True, timeout=300
+        command, env=environment | variables, cwd=home, capture_output=True, text=True, timeout=900
     )
     assert finished.returncode == 0, finished.stderr[-4000:]
     return json.loads(finished.stdout.splitlines()[-1])
 
 
-def test_a_model_and_its_data_make_the_round_trip_and_then_work_offline(case, hub, tmp_path):
-    run, (text, output) = shutil.copytree(case.unbroken, tmp_path / "run"), case.example
-    main(["prepare", case.system, case.recipe["data"], "--output_dir", str(tmp_path / "prepared")])
-    main(["generate", str(run), text, "--output", str(tmp_path / "local" / output), "--seed", "0"])
-    evaluate = ["evaluate", "user/model", "--data", "user/data"]
-    hub.failures_left = 1
+@pytest.fixture(scope="module")
+def round_trips(chosen, tmp_path_factory):
+    """Push and evaluate each case; then, with the server emptied, use it offline. Returns what each step gave."""
+    home, online, offline = tmp_path_factory.mktemp("hub"), {}, {}
+    for name, case in chosen.items():
+        main(["prepare", case.system, case.recipe["data"], "--output_dir", str(home / name / "prepared")])
+        online[name] = [
+            ["push", case.unbroken, f"user/{name}"],
+            ["push", home / name / "prepared", f"user/{name}-data", "--public"],
+            ["evaluate", f"user/{name}", "--data", f"user/{name}-data"],
+        ]
+    with local_hub() as hub:
+        outcomes = in_threes(online, as_user(hub, home, list(chain(*online.values()))))
+        repos = dict(hub.repos)
+        hub.repos.clear()
+        for name, case in chosen.items():
+            card, (text, output) = repos.get(f"user/{name}", {}).get("README.md", b"").decode(), case.example
+            generate = ["generate", f"user/{name}", text, "--output", home / name / output, "--seed", "0"]
+            offline[name] = ["".join(re.findall(r"```python\n(.*?)```", card, re.DOTALL)), generate, online[name][-1]]
+        later = in_threes(offline, as_user(hub, home, list(chain(*offline.values())), HF_HUB_OFFLINE="1"))
+    return SimpleNamespace(home=home, url=hub.url, private=hub.private, repos=repos, online=outcomes, offline=later)
 
-    failed, pushed, pushed_data, evaluated = as_user(
-        hub,
-        tmp_path,
-        [
-            case.command(run, "--push_to_hub", "--hub_model_id", "user/model"),
-            ["push", run, "user/model"],
-            ["push", tmp_path / "prepared", "user/data", "--public"],
-            evaluate,
-        ],
-    )
 
-    assert failed[0] == 1 and "hf-rlft push" in failed[2] and results(run) == results(case.unbroken)
-    assert [pushed[:2], pushed_data[:2]] == [[0, f"{hub.url}/user/model\n"], [0, f"{hub.url}/datasets/user/data\n"]]
-    assert hub.private == {"user/model": True, "datasets/user/data": False}
-    files = hub.repos["user/model"]
-    assert {Path(name).suffix for name in files} == {".json", ".md", ".safetensors"}
+def in_threes(names, outcomes):
+    return {name: outcomes[3 * n : 3 * n + 3] for n, name in enumerate(names)}
+
+
+def test_a_model_and_its_data_make_the_round_trip_and_then_work_offline(name, case, round_trips, tmp_path):
+    trip, repo, data_repo = round_trips, f"user/{name}", f"datasets/user/{name}-data"
+    (pushed, pushed_data, evaluated), offline, (text, output) = trip.online[name], trip.offline[name], case.example
+    main(["generate", str(case.unbroken), text, "--output", str(tmp_path / output), "--seed", "0"])
+
+    assert [pushed[:2], pushed_data[:2]] == [[0, f"{trip.url}/{repo}\n"], [0, f"{trip.url}/{data_repo}\n"]]
+    assert [trip.private[repo], trip.private[data_repo]] == [True, False]
+    files = trip.repos[repo]
+    assert {Path(path).suffix for path in files} == {".json", ".md", ".safetensors"}
     assert not any(str(case.path.parent).encode() in content for content in files.values()), "a local path got out"
     assert evaluated[0] == 0, evaluated[2]
     row, metrics = list(json.loads(evaluated[1])["results"].items())[-1]
-    assert all(cell["value"] == results(run)["results"][row][name]["value"] for name, cell in metrics.items())
+    assert all(cell["value"] == results(case.unbroken)["results"][row][key]["value"] for key, cell in metrics.items())
 
     card = files["README.md"].decode()
-    snippet = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
-    assert '"user/model"' in snippet and "## Results" in card and "## Recipe" in card
-    hub.repos.clear()
-    generate = ["generate", "user/model", text, "--output", output, "--seed", "0"]
-    offline = as_user(hub, tmp_path, [snippet, generate, evaluate], HF_HUB_OFFLINE="1")
-
+    assert re.search(rf'```python\n[^`]*"{repo}"', card) and "## Results" in card and "## Recipe" in card
     assert [outcome[0] for outcome in offline] == [0, 0, 0], offline
-    assert (tmp_path / output).read_bytes() == (tmp_path / "local" / output).read_bytes()
+    assert (trip.home / name / output).read_bytes() == (tmp_path / output).read_bytes()
     assert offline[2][1] == evaluated[1]
 
 
@@ -93,10 +103,12 @@ def test_the_token_is_checked_before_training_and_a_recipe_pushes_when_it_ends(c
     case = cases("motion")
     new, finished = tmp_path / "new", shutil.copytree(case.unbroken, tmp_path / "finished")
     steps = [case.command(new, "--push_to_hub"), "os.environ['HF_TOKEN'] = 'wrong'", case.command(new, "--push_to_hub")]
-    steps += [f"os.environ['HF_TOKEN'] = {TOKEN!r}", case.command(finished, "--push_to_hub")]
+    steps += [f"os.environ['HF_TOKEN'] = {TOKEN!r}", *[case.command(finished, "--push_to_hub")] * 2]
+    hub.failures_left = 1
 
-    missing, _, wrong, _, pushed = as_user(hub, tmp_path, steps, HF_TOKEN="")
+    missing, _, wrong, _, failed, pushed = as_user(hub, tmp_path, steps, HF_TOKEN="")
 
     assert missing[0] == wrong[0] == 2 and not new.exists()
     assert "needs a token" in missing[2] and "did not accept" in wrong[2]
+    assert failed[0] == 1 and "hf-rlft push" in failed[2] and results(finished) == results(case.unbroken)
     assert pushed[0] == 0 and "hf_rlft.json" in hub.repos["user/finished"]

@@ -1,5 +1,4 @@
 import json
-import shutil
 from functools import cache
 
 import pytest
@@ -12,6 +11,8 @@ from hf_rlft.systems import get_system
 from tests.conformance.runs import final_weights, results, untimed_metrics
 from tests.launching import launch
 
+LIVES = ("unbroken", "resumed")
+
 
 def fixed_data_flags(case, batch_size):
     """Plain SGD, since Adam would blow rounding up and hide a gradient of the wrong scale."""
@@ -21,10 +22,20 @@ def fixed_data_flags(case, batch_size):
 
 
 def run_on_two(cases, config, home, on_gpu=False):
-    """Run the cases in one launch, since starting its processes takes longer than a run. Returns each one's notes."""
-    commands = [case.command(home / name / "run", *fixed_data_flags(case, 2)) for name, case in cases.items()]
-    launch(config, "tests.conformance.witness", json.dumps(commands), on_gpu=on_gpu)
-    return {name: [json.loads((home / name / f"notes-{n}.json").read_text()) for n in range(2)] for name in cases}
+    """Run each case, and resume a copy from its last stage's first checkpoint. Returns both, with their notes."""
+    jobs = [
+        {
+            "commands": [case.command(home / name / life / "run", *fixed_data_flags(case, 2)) for life in LIVES],
+            "last_stage": list(case.recipe["stages"])[-1],
+        }
+        for name, case in cases.items()
+    ]
+    launch(config, "tests.conformance.witness", json.dumps(jobs), on_gpu=on_gpu)
+    return {name: [with_notes(home / name / life) for life in LIVES] for name in cases}
+
+
+def with_notes(home):
+    return home / "run", [json.loads((home / f"notes-{n}.json").read_text()) for n in range(2)]
 
 
 def assert_in_step(case, run, first, second):
@@ -36,23 +47,8 @@ def assert_in_step(case, run, first, second):
 
 
 @pytest.fixture(scope="module")
-def on_two(request, cases, tmp_path_factory):
-    """For a config: a folder of runs with their notes, and the same after their last stages were resumed."""
-    items = [item for item in request.session.items if "on_two" in item.fixturenames]
-    chosen = {name: cases(name) for name in dict.fromkeys(item.callspec.params["name"] for item in items)}
-
-    @cache
-    def run(config):
-        home, unbroken = tmp_path_factory.mktemp(config), tmp_path_factory.mktemp("unbroken")
-        notes = run_on_two(chosen, config, home)
-        shutil.copytree(home, unbroken, dirs_exist_ok=True)
-        # Back to the first checkpoint, as a kill would have left it.
-        for name, case in chosen.items():
-            for part in ("final", "checkpoint-5"):
-                shutil.rmtree(home / name / "run" / list(case.recipe["stages"])[-1] / part)
-        return (unbroken, notes), (home, run_on_two(chosen, config, home))
-
-    return run
+def on_two(chosen, tmp_path_factory):
+    return cache(lambda config: run_on_two(chosen, config, tmp_path_factory.mktemp(config)))
 
 
 @pytest.fixture(scope="module")
@@ -67,11 +63,10 @@ def test_two_processes_give_the_update_of_one_with_twice_the_batch_and_resume(
 ):
     if engine:
         pytest.importorskip("deepspeed")
-    (home, notes), (resumed_home, resumed_notes) = on_two(f"deepspeed_{engine}" if engine else "multi_cpu")
-    run, resumed = home / name / "run", resumed_home / name / "run"
+    (run, notes), (resumed, resumed_notes) = on_two(f"deepspeed_{engine}" if engine else "multi_cpu")[name]
 
-    assert_in_step(case, run, *notes[name])
-    for stage, noted in notes[name][0]["stages"].items():
+    assert_in_step(case, run, *notes)
+    for stage, noted in notes[0]["stages"].items():
         shards = get_system(case.system).stages[stage].shards
         assert noted["engine"] == (engine if shards else "")
         assert bool(noted["fallbacks"]) == (shards and engine == "zero3")
@@ -84,7 +79,7 @@ def test_two_processes_give_the_update_of_one_with_twice_the_batch_and_resume(
     main(["evaluate", str(resumed)])
     assert json.loads(capsys.readouterr().out) == results(run)
 
-    assert [noted["started_at"] for noted in resumed_notes[name][0]["stages"].values()] == [3]
+    assert [noted["started_at"] for noted in resumed_notes[0]["stages"].values()] == [3]
     assert_close(final_weights(resumed), final_weights(run), atol=0, rtol=0)
     assert untimed_metrics(resumed) == untimed_metrics(run)
 
@@ -93,6 +88,6 @@ def test_two_processes_give_the_update_of_one_with_twice_the_batch_and_resume(
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("config", ["multi_gpu", "fsdp2", "deepspeed_zero2", "deepspeed_zero3"])
 def test_on_two_gpus(config, name, case, tmp_path):
-    notes = run_on_two({name: case}, config, tmp_path, on_gpu=True)
+    (run, notes), _ = run_on_two({name: case}, config, tmp_path, on_gpu=True)[name]
 
-    assert_in_step(case, tmp_path / name / "run", *notes[name])
+    assert_in_step(case, run, *notes)

@@ -1,19 +1,20 @@
-"""Commands in turn, with each process noting beside each run what it printed and held. Usage: witness JSON_COMMANDS"""
+"""Commands in turn, with each process noting beside each run what it printed and held. Usage: witness JSON_JOBS"""
 
 import hashlib
 import io
 import json
 import os
+import shutil
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from accelerate import PartialState
 from transformers import TrainerCallback
 
 from hf_rlft import cli
 from hf_rlft.runs.run import Run
 from hf_rlft.trainers.sharding import trained_weights
-from tests.conformance.runs import without_curves
 
 
 class _Start(TrainerCallback):
@@ -43,13 +44,29 @@ def main():
         notes["wrote"] += 1
         return replace(path, target)
 
-    Run.train, Path.replace = noting, counting
-    for command in json.loads(sys.argv[1]):
+    def watch(command):
         notes.update(stages={}, wrote=0)
-        with redirect_stdout(io.StringIO()) as printed, without_curves():
+        with redirect_stdout(io.StringIO()) as printed:
             cli.main(command)
-        home = Path(command[command.index("--output_dir") + 1]).parent
-        (home / f"notes-{os.environ['RANK']}.json").write_text(json.dumps({**notes, "printed": printed.getvalue()}))
+        path = _folder(command).parent / f"notes-{os.environ['RANK']}.json"
+        path.write_text(json.dumps({**notes, "printed": printed.getvalue()}))
+        PartialState().wait_for_everyone()
+
+    Run.train, Path.replace = noting, counting
+    for job in json.loads(sys.argv[1]):
+        unbroken, resumed = job["commands"]
+        watch(unbroken)
+        if PartialState().is_main_process:
+            # Back to the first checkpoint, as a kill would have left it.
+            shutil.copytree(_folder(unbroken), _folder(resumed))
+            for part in ("final", "checkpoint-5"):
+                shutil.rmtree(_folder(resumed) / job["last_stage"] / part)
+        PartialState().wait_for_everyone()
+        watch(resumed)
+
+
+def _folder(command):
+    return Path(command[command.index("--output_dir") + 1])
 
 
 if __name__ == "__main__":

@@ -20,18 +20,19 @@ from hf_rlft.motion.evaluation.captions import CaptionJudge
 from hf_rlft.motion.evaluation.judge import Judge, measure_vqvae
 from hf_rlft.motion.evaluation.sampling import Sampler
 from hf_rlft.motion.modeling.language import M2T
-from hf_rlft.motion.modeling.lm import MotionLM, Subject, load_part, task_of
+from hf_rlft.motion.modeling.lm import MotionLM, Subject, task_of
 from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rewards.text_models import BERTScore
 from hf_rlft.runs.results import Measure, Results, summarize
+from hf_rlft.runs.weights import load_model
 
 
 def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
     """Measure the models of one task beside its baselines, and then the last one under Chain-of-Motion if asked."""
     device, last = PartialState().device, list(models.values())[-1]
     task, evaluator = config.task or task_of(last), load_encoder(last / "evaluator").to(device)
-    vqvae, train = load_part(MotionVQVAE, last / "vqvae").to(device), data["train" if "train" in data else split]
+    vqvae, train = load_model(MotionVQVAE, last / "vqvae").to(device), data["train" if "train" in data else split]
     found, known = skeleton_of(next(iter_features(data[split]))), skeleton_for(vqvae.config.num_features)
     if found is not known:
         raise InputError(f"The clips have {found.name}'s skeleton, but the model has {known.name}'s. Name other data.")

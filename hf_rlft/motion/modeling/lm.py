@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
@@ -22,7 +22,8 @@ from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rollouts.batches import SamplingSettings
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.runs.saved import find_model
-from hf_rlft.runs.storage import MANIFEST, check_version, read_json, write_json
+from hf_rlft.runs.storage import MANIFEST, read_json, write_json
+from hf_rlft.runs.weights import load_model
 from hf_rlft.tokens.codebook import add_codebook_tokens
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import mend_token_rows
@@ -31,7 +32,6 @@ _ADAPTER_CONFIG = "adapter_config.json"
 _BASE = "base"
 _CAPTIONING = "captioning"
 Subject = str | Sequence[int]
-Part = TypeVar("Part", bound=PreTrainedModel)
 
 
 @dataclass
@@ -90,7 +90,7 @@ class MotionLM:
             base.resize_token_embeddings(len(tokenizer))
         lm = PeftModel.from_pretrained(base, str(home), is_trainable=is_trainable)
         mend_token_rows(lm)
-        vqvae, layout = load_part(MotionVQVAE, folder / "vqvae"), Layout(**settings.get("layout", {}))
+        vqvae, layout = load_model(MotionVQVAE, folder / "vqvae"), Layout(**settings.get("layout", {}))
         return cls(lm, tokenizer, vqvae, settings["prompt_template"], own_base, layout, folder)
 
     def with_new_adapter(self, peft_config: LoraConfig) -> "MotionLM":
@@ -225,16 +225,6 @@ def check_length(caption: Subject, prompt_length: int, config: Any, layout: Layo
         raise InputError(
             f"{what} takes {prompt_length} tokens, but the model has room for {room - reserved}. Shorten it."
         )
-
-
-def load_part(kind: type[Part], folder: Path) -> Part:
-    """Load a VQ-VAE or an encoder from its folder."""
-    for name in ("config.json", "model.safetensors"):
-        if not (folder / name).exists():
-            raise InputError(f"{folder / name}: the file is missing. Copy the model's folder whole.")
-    model = kind.from_pretrained(folder, dtype=torch.float32)
-    check_version(model.config.format_version, folder / "config.json")
-    return model
 
 
 def point_to_own_base(folder: Path, final_path: Path) -> None:

@@ -11,10 +11,10 @@ from hf_rlft.errors import InputError
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.data.skeleton import skeleton_of
-from hf_rlft.motion.modeling.lm import load_part
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.reasoning.records import codebook_digest
 from hf_rlft.runs.storage import FORMAT_VERSION
+from hf_rlft.runs.weights import load_model
 
 # By the number of joints: the neck, then the left and the right wrist.
 _LANDMARKS = {22: (12, 20, 21), 21: (3, 10, 7)}
@@ -52,7 +52,7 @@ def describe(features: np.ndarray) -> str:
 
 def annotate(model: Path, clips: Dataset) -> list[dict[str, Any]]:
     """Return a line of chain-of-thought JSONL for each caption. It names no task, so serves both."""
-    vqvae, features = load_part(MotionVQVAE, model / "vqvae"), list(iter_features(clips))
+    vqvae, features = load_model(MotionVQVAE, model / "vqvae"), list(iter_features(clips))
     if features[0].shape[1] != vqvae.config.num_features:
         raise InputError(
             f"The clips have {features[0].shape[1]} features, but {model} has {vqvae.config.num_features}."

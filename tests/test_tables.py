@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_rlft import tables, textfiles
 from hf_rlft.errors import InputError
-from hf_rlft.tables import read_table
+from hf_rlft.tables import iter_table, read_table
 
 ROWS = [{"file": "a", "caption_text": "walks, then; stops"}, {"file": "b", "caption_text": "é"}]
 
@@ -57,11 +58,36 @@ def test_a_quote_in_unquoted_tsv_is_text(read):
         ('a,b\n1,2\n3,"open\n5,6\n', "line 3: a cell's quotes"),
         ("a,A\n1,2\n", "two columns are called 'a'"),
         ("\n\n", "empty"),
+        pytest.param("a," * 20_000, "line 1: has over 16,384 columns", id="wide"),
     ],
 )
 def test_a_broken_table_names_its_line(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def test_tsv_is_unquoted_throughout_if_a_late_quote_is_text(read):
+    rows = read('a\tb\n1\t"hi"\n' + "2\tx\n" * 300 + '3\t"hi" he waves\n')
+
+    assert (rows[0][1]["b"], rows[-1][1]["b"], len(rows)) == ('"hi"', '"hi" he waves', 302)
+
+
+def test_a_quote_left_open_is_refused_at_the_limit_of_a_row(read, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_LINE_LENGTH", 50)
+
+    with pytest.raises(InputError, match="line 32: a row runs past 50 characters"):
+        read("a,b\n" + "1,2\n" * 30 + '3,"open\n' + "5,6\n" * 30)
+
+
+def test_a_row_is_given_before_the_files_end_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(textfiles, "_CHUNK_LENGTH", 100)
+    (tmp_path / "table.csv").write_text("a,b\n" + "1,2\n" * 500 + "\0")
+
+    rows = iter_table(tmp_path / "table.csv")
+
+    assert next(rows) == (2, {"a": "1", "b": "2"})
+    with pytest.raises(InputError, match="line 502"):
+        list(rows)
 
 
 CELLS = st.text('ab ,;|\t"\n', max_size=6).map(lambda text: f"x{text}y")

@@ -1,9 +1,9 @@
 """Finding a recipe, and applying flags to it."""
 
-import copy
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,14 @@ _PACKAGED = Path(__file__).parent.parent / "recipes"
 # A run adds these to its copy of the recipe, and that copy is a recipe too.
 RECORDED_KEYS = ("format_version", "versions", "world_size", "data_fingerprint")
 _SECTIONS = ("prepare", "evaluation")
+
+MAX_YAML_BYTES = 256 * 2**10
+MAX_YAML_DEPTH = 50
+# In characters, with each alias written out: a few lines of aliases to aliases can stand for terabytes.
+MAX_YAML_LENGTH = 1_000_000
+_TOO_DEEP = f"values are nested more than {MAX_YAML_DEPTH} deep, or an alias is inside its own anchor"
+# A line's indentation and its key, in which text from a web page has no-break spaces.
+_LINE_START = re.compile(r"^[ \xa0-]*(?:[\w.-]+:[ \xa0]+)?", re.MULTILINE)
 
 
 @dataclass
@@ -56,12 +64,45 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else []:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _length(node, depth=0)
+        return super().construct_document(node)
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        """Under YAML 1.1, `010` is 8 and `1:30` is 90."""
+        if ":" in node.value:
+            return node.value
+        if node.tag.endswith(":float"):
+            return self.construct_yaml_float(node)
+        return int(node.value) if re.fullmatch(r"[-+]?[0-9]+", node.value) else self.construct_yaml_int(node)
+
+
+class _TextLoader(_Loader):
+    """Reads every plain word as text."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        return super().resolve(kind, value, (False, False))
+
+
+def _length(node: yaml.Node, depth: int) -> int:
+    """Return a node's length with its aliases written out, and stop as soon as it is past a limit."""
+    if isinstance(node, yaml.ScalarNode):
+        return 1 + len(node.value)
+    if depth >= MAX_YAML_DEPTH:
+        raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=node.start_mark)
+    length = 1
+    for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:
+        if (length := length + _length(child, depth + 1)) > MAX_YAML_LENGTH:
+            problem = f"with its aliases written out, this has over {MAX_YAML_LENGTH:,} characters"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+    return length
 
 
 # Under YAML 1.1, `1e-4` is text, and the `no` of `eval_strategy: no` is false.
@@ -73,16 +114,31 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"^(true|fals
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 
 
-def parse_yaml(text: str, source: object) -> Any:
+def parse_yaml(text: str, source: object, as_text: bool = False) -> Any:
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _TextLoader if as_text else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{source}{line}: {error.problem}. Fix the YAML there; indent with spaces.") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{source}: not valid YAML ({error}).") from None
+        advice = "Indent with spaces" if "'\\t'" in str(error.problem) else "Fix the YAML there"
+        raise InputError(f"{source}{line}: {error.problem}. {advice}.") from None
+    except yaml.reader.ReaderError as error:
+        number = text.count("\n", 0, error.position) + 1
+        raise InputError(
+            f"{source}, line {number}: holds the control character {text[error.position]!r}. Delete it."
+        ) from None
+    except RecursionError:
+        raise InputError(f"{source}: {_TOO_DEEP}. Flatten it.") from None
+    except (yaml.YAMLError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # PyYAML does not check that a value suits its tag, as in `!!bool maybe`.
+        raise InputError(f"{source}: holds a value that YAML cannot read ({error!s:.200}). Put it in quotes.") from None
+
+
+def read_yaml_text(path: Path) -> str:
+    return _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), read_text(path, MAX_YAML_BYTES))
 
 
 def packaged_recipes() -> dict[str, Path]:
@@ -95,26 +151,36 @@ def read_recipe(name: str, flags: Mapping[str, str] | None = None) -> Recipe:
     path = Path(name) if Path(name).is_file() else packaged.get(name.removesuffix(".yaml").lower())
     if path is None:
         raise InputError(f"The recipe '{name}' is neither a file nor a packaged recipe. {suggest(name, packaged)}")
-    content = parse_yaml(read_text(path), path)
+    content = parse_yaml(read_yaml_text(path), path)
     if not isinstance(content, dict):
         raise InputError(f"{name}: a recipe is a YAML mapping with the keys `system` and `stages`.")
 
     keys = [setting.name for setting in fields(Recipe)]
-    content = {str(key): value for key, value in content.items() if key not in RECORDED_KEYS}
+    content = {key: value for key, value in _in_lower_case(content, name).items() if key not in RECORDED_KEYS}
     for key in content.keys() - set(keys):
         raise InputError(f"{name}: '{key}' is not a key of a recipe. {suggest(key, keys)}")
     if not isinstance(content.get("stages"), dict) or not content["stages"] or "system" not in content:
         raise InputError(f"{name}: a recipe needs `system`, and `stages` with the settings of each stage by its name.")
-    content["stages"] = {str(stage): copy.copy(settings) or {} for stage, settings in content["stages"].items()}
-    content["note"] = content.get("note") or ""
-    content.update({section: content.get(section) or {} for section in _SECTIONS})
-    for section, settings in _sections(content).items():
-        if not isinstance(settings, dict):
-            raise InputError(f"{name}: '{section}' must hold `key: value` lines, but is {settings!r}.")
+    content["stages"], content["note"] = _in_lower_case(content["stages"], name), content.get("note") or ""
+    for holder, sections in ((content["stages"], list(content["stages"])), (content, _SECTIONS)):
+        for section in sections:
+            if not isinstance(settings := holder.get(section) or {}, dict):
+                raise InputError(f"{name}: '{section}' must hold `key: value` lines, but is {settings!r:.200}.")
+            # Also a copy, since a YAML anchor may share the mapping with another stage.
+            holder[section] = _in_lower_case(settings, name)
 
     for flag, text in (flags or {}).items():
         _apply_flag(content, flag, text, keys)
     return Recipe(**content)
+
+
+def _in_lower_case(settings: dict[Any, Any], source: str) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in settings.items():
+        if (own := str(key).lower()) in lowered:
+            raise InputError(f"{source}: '{own}' is set twice, in two letter cases. Keep one.")
+        lowered[own] = value
+    return lowered
 
 
 def _sections(content: dict[str, Any]) -> dict[str, Any]:
@@ -124,6 +190,8 @@ def _sections(content: dict[str, Any]) -> dict[str, Any]:
 def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) -> None:
     sections = _sections(content)
     first, *rest = flag.removeprefix("stages.").split(".")
+    # Deeper keys are the user's own names.
+    first, rest[:1] = first.lower(), [key.lower() for key in rest[:1]]
     if not rest:
         if first not in keys or first in ("stages", *_SECTIONS):
             choices = [f"--{key}" for key in keys] + [f"--{stage}.{first}" for stage in sections]

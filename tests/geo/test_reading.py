@@ -22,7 +22,9 @@ from hf_rlft.geo.data.atlas import Atlas
 from hf_rlft.geo.data.config import EmbeddingConfig, GeoDataConfig
 from hf_rlft.geo.data.embedding import Embedder, settings_of
 from hf_rlft.geo.data.encoders import four_sides
+from hf_rlft.geo.data.goals import read_goals
 from hf_rlft.geo.data.images import Lattice, read_image
+from hf_rlft.geo.data.layout import ImageNames
 from hf_rlft.geo.data.sources import read_raw
 from hf_rlft.geo.data.tasks import described_tasks
 from tests.geo.scenes import PATCH, landscape, save_clip, save_encoder, write_folder
@@ -200,6 +202,23 @@ def test_a_table_splits_as_the_papers_code_does(tmp_path):
 
     assert ids(data) == {"train": ["0.png"], "validation": ["1.png"], "test": ["2.png"]}
     assert data.left_out == ["1 in no split: 3.png"]
+
+
+def test_a_tables_names_and_numbers_are_read_as_a_spreadsheet_or_macos_respells_them(tmp_path):
+    names = ImageNames({name: tmp_path / name for name in ("007.png", "8.png", "08.png", "cafe\u0301 2.png")})
+    table = "image;x;y;text\n7;1\xa0200;3,5;a\xa0pond\n8;;;b\nCafé 2;;;c\n"
+    (tmp_path / "goals.csv").write_text(table, encoding="utf-8")
+
+    goals = read_goals(tmp_path / "goals.csv", names)
+
+    assert list(goals) == ["007.png", "8.png", "cafe\u0301 2.png"]
+    assert (goals["007.png"][0].point, goals["007.png"][0].content) == ((1200, 3.5), "a pond")
+
+
+def test_edges_that_fill_no_patch_are_counted(folder):
+    landscape(0, 6 * PATCH + 3).save(folder / "train/0.png")
+
+    assert read(folder).left_out == ["the right or bottom edge of 1, which fills no whole patch: train/0.png"]
 
 
 @pytest.mark.parametrize(

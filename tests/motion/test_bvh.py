@@ -77,6 +77,9 @@ def test_channels_apply_in_their_order_and_positions_replace_offsets(tmp_path, s
         ("  }\n}", "  }", "`}` is missing"),
         ("Frames: 2", "Frames: 3", "`Frames: 3`, but holds 2"),
         ("Frames: 2", "Frames: 99999999", "frames × joints"),
+        ("Frames: 2", "Frames: 1", "`Frames: 1`, but holds 2"),
+        ("Frames: 2", "Frames: 3000000", "more than 2,000,000 frames"),
+        pytest.param("OFFSET 9 9 9", "OFFSET 9 9 9 " * 400_000, "line 4: no MOTION in the first", id="long"),
         (".04", "0", "line 12: MOTION needs"),
         ("90 90 5", "90 90", "line 16: has 5 values for 6 channels"),
         ("90 90 5", "90 nan 5", "line 16: 'nan'"),
@@ -126,6 +129,27 @@ def test_a_damaged_file_gives_finite_features_or_an_input_error(read):
             usable += 1
 
     assert 10 < usable < 190
+
+
+@pytest.mark.filterwarnings("error")
+def test_damaged_bytes_give_finite_positions_or_an_error_that_names_the_file(tmp_path):
+    generator, path, usable = random.Random(0), tmp_path / "arm.bvh", 0
+    for _ in range(500):
+        content = ARM.encode(generator.choice(["utf-8", "utf-8", "utf-16"]))
+        start, end = sorted(generator.sample(range(len(content)), 2))
+        before, part, after = content[:start], content[start:end], content[end:]
+        overwritten = before + generator.randbytes(1) + content[start + 1 :]
+        digit = before + generator.choice([b"0", b"9" * 12, b"-", b"e9", b".", b"\n"]) + part + after
+        path.write_bytes(generator.choice([before, before + after, before + part * 2 + after, overwritten, digit]))
+        try:
+            capture = bvh.read_bvh(path)
+        except InputError as error:
+            assert str(error).startswith(str(path))
+        else:
+            assert np.isfinite(capture.positions).all() and capture.positions.shape == (2, len(capture.names), 3)
+            usable += 1
+
+    assert 10 < usable < 250
 
 
 @pytest.mark.parametrize("skeleton", [HUMANML3D, KIT], ids=["humanml3d", "kit"])

@@ -65,6 +65,18 @@ def test_a_table_reads_alike_however_it_was_written(read, table):
     assert fingerprint(read(table, "a").splits) == fingerprint(plain.splits)
 
 
+def test_a_name_is_found_as_a_spreadsheet_or_macos_respells_it(read):
+    table = "file,caption,split\n7,a,train\n8,cafe\u0301,train\ncafé\xa02,c,train\n"
+
+    clips = read(table, ("007", "x/8", "x/08", "cafe\u0301 2")).splits["train"]
+
+    assert dict(zip(clips["id"], clips["captions"], strict=True)) == {
+        "007": ["a"],
+        "x/8": ["café"],
+        "cafe\u0301 2": ["c"],
+    }
+
+
 def test_the_drawn_split_is_seeded_and_keeps_mirrors_together(read):
     names = [*"abcdefgh", "Ma", "b_mirror"]
     rows = [f"{name},turns left\n" for name in names]

@@ -31,6 +31,7 @@ def test_clips_come_back_as_they_were_written(folder):
         lambda text: text.replace("\n", "\r").rstrip().encode(),
         lambda text: text.replace("#0.0#0.0", "#nan#nan").encode(),
         lambda text: text.replace("#0.0#0.0", "#0,0#0,0").encode(),
+        lambda text: text.replace(" ", "\xa0").encode(),
     ],
 )
 def test_text_files_read_alike_however_they_were_saved(folder, save):
@@ -52,6 +53,26 @@ def test_a_time_range_is_a_clip_of_its_own_and_short_ones_are_listed(folder):
     assert whole["captions"] == ["all of #1", "plain"]
     assert (part["captions"], part["features"][0][0], len(part["features"])) == (["part"], 20, 50)
     assert "test-0:0-10" in data.left_out[0]
+
+
+def test_a_range_past_its_clips_end_and_a_clip_on_no_list_are_counted(folder):
+    for name in ("test-0", "spare"):
+        np.save(folder / f"new_joint_vecs/{name}.npy", np.zeros((100, 263)))
+    (folder / "texts/test-0.txt").write_text("cut#t#2.0#9.0\nrounded#t#1.0#5.1\n")
+
+    assert read_humanml3d(folder).left_out == [
+        "the end of 1 time ranges, which run past their clips: test-0:40-180",
+        "1 on no split's list: spare",
+    ]
+
+
+@pytest.mark.parametrize("written", ["12", "000012.npy", '"000012"'])
+def test_a_list_may_come_from_a_spreadsheet_or_from_ls(folder, written):
+    for path in list(folder.glob("*/test-0.*")):
+        path.rename(path.with_stem("000012"))
+    (folder / "test.txt").write_text(written)
+
+    assert list(read_humanml3d(folder).splits["test"]["id"]) == ["000012"]
 
 
 def with_value(value):
@@ -76,7 +97,7 @@ BAD_CLIPS = [
 
 
 @pytest.mark.parametrize(("name", "damage", "message"), BAD_CLIPS)
-def test_a_bad_clip_is_named_or_skipped_and_listed(folder, name, damage, message):
+def test_a_bad_clip_is_named_or_skipped_and_listed(folder, name, damage, message, caplog):
     damage(folder / name)
 
     with pytest.raises(InputError, match=rf"(?s){name}.*{message}.*--skip_invalid"):
@@ -85,6 +106,7 @@ def test_a_bad_clip_is_named_or_skipped_and_listed(folder, name, damage, message
 
     assert len(data.splits["train"]) == 12
     assert [name in line for line in data.left_out] == [True]
+    assert "Skipped 1 of the clips" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -94,6 +116,8 @@ def test_a_bad_clip_is_named_or_skipped_and_listed(folder, name, damage, message
         ("Mtrain-2", "mirror"),
         ("../x", "is a path"),
         ("", "lists no clip"),
+        ("train-2.npy", "List each clip once"),
+        pytest.param("test-1," * 50, "line 1: .* too long for an id", id="one line"),
     ],
 )
 def test_lists_that_leak_or_are_empty_are_refused(folder, content, message):

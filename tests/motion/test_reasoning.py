@@ -71,6 +71,7 @@ def test_the_task_filter_keeps_lines_with_no_task_and_a_null_score_gives_way_to_
         ({**LINE, "motion_tokens": []}, "has 0 codes"),
         ({**LINE, "motion_tokens": "1 2 x 4"}, "whole numbers"),
         ({**LINE, "task": "t2t"}, "task"),
+        ({**LINE, "reasoning": "up \ud83d"}, "half of a character"),
         ({**LINE, "reward": "high"}, "reward"),
         ({**LINE, "motion_tokens": [1, 2, 3, 8]}, "VQ-VAE"),
         ({**LINE, "codebook": "another"}, "VQ-VAE"),

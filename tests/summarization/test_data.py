@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import unicodedata
 
 import pytest
 from datasets import Dataset, DatasetDict
@@ -52,6 +53,8 @@ FORMS = {
     "utf16.jsonl": jsonl(ROWS).encode("utf-16"),
     "plain.csv": table(ROWS),
     "semicolons.csv": "My chats\n\n" + table(ROWS, delimiter=";").replace("document", "Document"),
+    "macos.csv": unicodedata.normalize("NFD", table(ROWS)),
+    "joined.csv": "".join("\ufeff" + table([row]) for row in ROWS),
     "tabs.tsv": table(ROWS, delimiter="\t"),
     "news.jsonl": jsonl(ROWS).replace("document", "article").replace("summary", "highlights"),
 }
@@ -80,12 +83,13 @@ def test_the_papers_folders_are_read_in_numeric_order(tmp_path):
             json.dumps({**row, "reference_entity_list_non_numerical": ["tom", "al"]}),
         )
     write(tmp_path / "notes.csv", "a,b")
+    write(tmp_path / "test2.xlsx", "")
 
     data = read(tmp_path)
 
     assert list(data.splits["train"]["document"]) == ["tom is 2 .\nyes .", "tom is 10 .\nyes ."]
     assert data.splits["validation"][0].items() >= {"style": "bbc", "entities": ["tom"], "length": 4}.items()
-    assert "notes.csv" in data.left_out[0]
+    assert "notes.csv" in data.left_out[0] and "test2.xlsx, whose format" in data.left_out[1]
 
 
 def test_a_lone_file_is_split_with_a_documents_repeats_together(tmp_path):
@@ -107,17 +111,21 @@ def test_a_lone_file_is_split_with_a_documents_repeats_together(tmp_path):
         ('{"document": "x"}', "the summary is empty"),
         ('{"document": 3, "summary": "x"}', "must be text"),
         ('{"document": "\\ud83d", "summary": "x"}', "half of a character"),
+        ('{"document": "x", "summary": "x", "id": "\\ud83d"}', "the id holds half"),
+        ('{"document": "x", "summary": "x", "style": "\\ud83d"}', "the style holds half"),
+        ('{"document": "x", "summary": "x", "entities": ["\\ud83d"]}', "an entity holds half"),
         ('{"document": "x", ', "not JSON"),
         ("[1]", "object"),
     ],
 )
-def test_a_bad_row_is_named_and_skipped_only_when_asked(line, message, tmp_path):
+def test_a_bad_row_is_named_and_skipped_only_when_asked(line, message, tmp_path, caplog):
     path = write(tmp_path / "train.jsonl", f"{jsonl(ROWS)}\n{line}")
 
     with pytest.raises(InputError, match=f"train.jsonl, line 3: .*{message}"):
         read(path)
     data = read(path, skip_invalid=True)
     assert len(data.splits["train"]) == 2 and message in data.left_out[0]
+    assert "Skipped 1 of 3 rows" in caplog.text
 
 
 def test_two_forms_of_one_split_are_an_ambiguity(tmp_path):

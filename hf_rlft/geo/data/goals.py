@@ -8,9 +8,11 @@ from pathlib import Path
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.layout import ImageNames
 from hf_rlft.tables import read_table
+from hf_rlft.textfiles import plain_phrase
 
 GOAL_KINDS = ("photo", "text")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")
+_THOUSANDS_SPACE = re.compile(r"(?<=\d)[ \xa0\u202f](?=\d{3}(?!\d))")
 # 1,200 and 1.200 each mean two things, by the writer's country.
 _AMBIGUOUS = re.compile(r"[1-9]\.\d{3}|\d+,\d{3}")
 
@@ -36,6 +38,8 @@ def read_goals(path: Path, names: ImageNames) -> dict[str, list[Goal]]:
             raise InputError(f"{where}: has neither a photo nor a text. Add one, or delete the line.")
         if "photo" in contents:
             contents["photo"] = str(path.parent / contents["photo"].replace("\\", "/"))
+        if "text" in contents:
+            contents["text"] = plain_phrase(contents["text"], where)
         point = _point(row.get("x", ""), row.get("y", ""), where)
         goals[names.find(image, where)] += [Goal(kind, content, point, where) for kind, content in contents.items()]
     if not goals:
@@ -46,6 +50,7 @@ def read_goals(path: Path, names: ImageNames) -> dict[str, list[Goal]]:
 def _point(x: str, y: str, where: str) -> tuple[float, float] | None:
     if not x and not y:
         return None
+    x, y = (_THOUSANDS_SPACE.sub("", cell) for cell in (x, y))
     if not all(_NUMBER.fullmatch(cell) and not _AMBIGUOUS.fullmatch(cell) for cell in (x, y)):
-        raise InputError(f"{where}: x is '{x}' and y is '{y}'. Write both in pixels, such as 1200 or 37.5.")
+        raise InputError(f"{where}: x is '{x[:40]}' and y is '{y[:40]}'. Write both in pixels, such as 1200 or 37.5.")
     return float(x.replace(",", ".")), float(y.replace(",", "."))

@@ -11,13 +11,13 @@ from hf_rlft.geo.data.config import GeoDataConfig
 from hf_rlft.geo.data.images import SUFFIXES
 from hf_rlft.runs.system import SPLITS
 from hf_rlft.tables import read_table
+from hf_rlft.textfiles import name_key
 
 _SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "val", "valid", "dev"], "validation"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-_PARTITIONS = {**_SPLIT_NAMES, **{f"{number}{end}": split for number, split in enumerate(SPLITS) for end in ("", ".0")}}
 # Notes, tables and georeferencing, which nobody expects to be searched.
 _COMPANIONS = ("", ".md", ".txt", ".csv", ".tsv", ".json", ".yaml", ".xml", ".tfw", ".jgw", ".pgw", ".prj", ".db")
 _MOST_NAMED = 5
@@ -66,16 +66,17 @@ class ImageNames:
     """Finds the image that a table means: by its path or its file name, with or without the extension."""
 
     def __init__(self, images: dict[str, Path]) -> None:
-        self._images, self._meanings = images, defaultdict(set)
+        self._images, self._meanings, self._loose_meanings = images, defaultdict(set), defaultdict(set)
         for name, path in images.items():
             for alias in (name, name.removesuffix(path.suffix), path.name, path.stem):
                 self._meanings[alias.lower()].add(name)
+                self._loose_meanings[name_key(alias)].add(name)
 
     def find(self, cell: str, where: str) -> str:
         written = cell.replace("\\", "/").removeprefix("./")
-        names = {written} if written in self._images else self._meanings.get(written.lower(), set())
-        if not names:
-            raise InputError(f"{where}: there is no image '{cell}'. {suggest(cell, self._images)}")
+        names = {written} if written in self._images else self._meanings.get(written.lower())
+        if not (names := names or self._loose_meanings.get(name_key(written))):
+            raise InputError(f"{where}: there is no image '{cell[:200]}'. {suggest(cell[:200], self._images)}")
         if len(names) > 1:
             raise InputError(f"{where}: '{cell}' could be {some(sorted(names))}. Write its path within the folder.")
         return min(names)
@@ -102,13 +103,22 @@ def _from_table(path: Path, names: ImageNames) -> dict[str, str]:
         image, partition = row.get("image_id", row.get("image")), row.get("partition", row.get("split"))
         if image is None or partition is None:
             raise InputError(f"{path}: has the columns {', '.join(row)}. It needs `image_id` and `partition`.")
-        if (split := _PARTITIONS.get(partition.lower())) is None:
-            raise InputError(f"{where}: the partition is '{partition}'. Write train, validation or test, or 0, 1 or 2.")
+        if (split := _partition(partition)) is None:
+            raise InputError(
+                f"{where}: the partition is '{partition[:40]}'. Write train, validation or test, or 0, 1 or 2."
+            )
         if splits.setdefault(name := names.find(image, where), split) != split:
             raise InputError(f"{where}: {name} is in both {splits[name]} and {split}. Keep one of its lines.")
     if not splits:
         raise InputError(f"{path}: has no rows. Write a line for each image.")
     return splits
+
+
+def _partition(cell: str) -> str | None:
+    try:
+        return dict[float, str](enumerate(SPLITS)).get(float(cell.replace(",", ".")))
+    except ValueError:
+        return _SPLIT_NAMES.get(cell.lower())
 
 
 def _at_random(images: dict[str, Path], config: GeoDataConfig) -> list[Source]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from datasets import DatasetDict
+from PIL import Image
 from torch import Tensor
 
 from hf_rlft.errors import InputError
@@ -18,6 +19,7 @@ from hf_rlft.geo.data.goals import Goal, read_goals
 from hf_rlft.geo.data.images import Lattice, clear_windows, read_image
 from hf_rlft.geo.data.layout import ImageNames, Source, assign_splits, find_images, find_table, some
 from hf_rlft.geo.data.rows import COLUMNS, image_row
+from hf_rlft.runs.progress import track
 from hf_rlft.runs.rows import stream_to_dataset
 from hf_rlft.runs.system import SPLITS, Data
 
@@ -44,8 +46,8 @@ def read_raw(source: Path, skip_invalid: bool, config: GeoDataConfig) -> Data:
     embedder, placed = Embedder(config.embedding), set[Goal]()
 
     def rows(split: str) -> Iterator[dict[str, Any]]:
-        for own in (own for own in sources if own.split == split):
-            lattice, patches = _cut(own, goals.get(own.name, []), config)
+        for own in track([own for own in sources if own.split == split], f"Embedding {split}"):
+            lattice, patches = _cut(own, read_image(own.path), goals.get(own.name, []), config)
             blank = lattice.blank(config.max_blank_share)
             patches = {goal: at for goal, at in patches.items() if _in_an_area(at, blank, config.grid_size)}
             placed.update(patches)
@@ -66,9 +68,11 @@ def _usable(
     """Return the sources that have an area, and lines about the rest and about blank ground."""
     usable, invalid, all_blank, ground = [], [], [], _Ground(config.grid_size)
     blank_patches = lost_areas = areas = 0
-    for source in sources:
+    trimmed = set()
+    for source in track(sources, "Checking images"):
         try:
-            lattice, _ = _cut(source, goals.get(source.name, []), config)
+            image = read_image(source.path)
+            lattice, _ = _cut(source, image, goals.get(source.name, []), config)
         except InputError as error:
             invalid.append(str(error))
             continue
@@ -78,6 +82,8 @@ def _usable(
         if clear.any():
             ground.claim(source, lattice.pixels[~blank])
             usable.append(source)
+            if any((config.image_size or side) % config.patch_size for side in image.size):
+                trimmed.add(source.name)
         else:
             all_blank.append(source.name)
 
@@ -88,16 +94,21 @@ def _usable(
             "\n  ".join([f"{len(lines)} of the images cannot be used:", *lines[:_MOST_SHOWN], *more])
             + "\nFix them, or add `--skip_invalid` to go on without them."
         )
+    if lines:
+        logger.warning("Skipped %d of the images, which cannot be used.", len(lines))
     if blank_patches:
         lines.append(f"{blank_patches} blank patches, and the {lost_areas} of {areas} areas that hold one")
     if all_blank:
         lines.append(f"{len(all_blank)} with a blank patch in every area: {some(all_blank)}")
+    if trimmed:
+        lines.append(f"the right or bottom edge of {len(trimmed)}, which fills no whole patch: {some(sorted(trimmed))}")
     return usable, lines
 
 
-def _cut(source: Source, goals: list[Goal], config: GeoDataConfig) -> tuple[Lattice, dict[Goal, int]]:
+def _cut(
+    source: Source, image: Image.Image, goals: list[Goal], config: GeoDataConfig
+) -> tuple[Lattice, dict[Goal, int]]:
     """Return a source's patches, and the patch of each goal that lies on one."""
-    image = read_image(source.path)
     lattice = Lattice.cut(image, config.patch_size, config.image_size)
     lattice.require_area(config.grid_size, source.path)
     spans = [range(count) for count in lattice.shape]

@@ -5,10 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from hf_rlft.errors import InputError
+from hf_rlft.textfiles import require_size
 
 
 def read_array(path: Path, if_missing: str = "Check the path.") -> np.ndarray:
     """Return a file's numbers as float32, in which one that is too large is infinite."""
+    require_size(path, advice="Save one clip in each file.")
     try:
         with path.open("rb") as file:
             array = np.lib.format.read_array(file, allow_pickle=False)

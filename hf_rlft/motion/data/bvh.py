@@ -5,7 +5,9 @@ pybvh refuses files with position channels below the root, which are common, so 
 
 import math
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,19 +15,23 @@ from scipy.spatial.transform import Rotation
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.capture import END_SITE, Capture
-from hf_rlft.textfiles import read_text
+from hf_rlft.textfiles import iter_lines, require_size
 
 MAX_BYTES = 256 * 2**20
 MAX_JOINTS = 1000
 MAX_DEPTH = 100
+MAX_HIERARCHY_LENGTH = 4_000_000
+MAX_FRAMES = 2_000_000
 MAX_POSITIONS = 20_000_000
 MAX_VALUE = 1e9
 
 _CHANNEL = re.compile(r"[xyz](position|rotation|scale)")
-_MOTION = re.compile(r"^[ \t]*MOTION[ \t]*$", re.IGNORECASE | re.MULTILINE)
-_TIMING = re.compile(r"\s*Frames\s*:?\s*(\d{1,12})\s+Frame\s*Time\s*:?\s*(\S+)", re.IGNORECASE)
+_TIMING = re.compile(r"Frames(?:\s*:)?\s*(\d{1,12})\s+Frame\s*Time\s*:?+\s*(\S+)", re.IGNORECASE)
+_TIMING_WORDS = 7
 # A joint's name runs to the end of its line, since 3ds Max puts spaces in it.
 _TOKEN = re.compile(r"(?:ROOT|JOINT|End\s?Site)(?![^\s{])[^{}]*|[{}]|[^\s{}]+", re.IGNORECASE)
+
+_Line = tuple[int, str]
 
 
 @dataclass
@@ -37,8 +43,7 @@ class _Joint:
 
 
 class _Tokens:
-    def __init__(self, path: Path, text: str) -> None:
-        lines = enumerate(text.split("\n"), start=1)
+    def __init__(self, path: Path, lines: Iterable[_Line]) -> None:
         self._tokens = ((number, match[0].strip()) for number, line in lines for match in _TOKEN.finditer(line))
         self._path, self._line = path, 1
 
@@ -53,32 +58,53 @@ class _Tokens:
 
 def read_bvh(path: Path) -> Capture:
     """Read every joint and end site. A joint's position channels replace its `OFFSET`."""
-    if path.is_file() and path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path}: is larger than {MAX_BYTES // 2**20} MiB. Export the take in parts.")
-    text = read_text(path)
-    if not text.lstrip()[:9].upper().startswith(("HIERARCHY", "ROOT")) or not (motion := _MOTION.search(text)):
-        raise InputError(f"{path}: not a whole BVH file, which has HIERARCHY and then MOTION. Export it again as BVH.")
-    joints = _read_hierarchy(_Tokens(path, text[: motion.start()]))
+    require_size(path, MAX_BYTES, "Export the take in parts.")
+    lines = ((number, text) for number, line in iter_lines(path) if (text := line.strip()))
+    hierarchy, motion_line = _up_to_motion(path, lines)
+    joints = _read_hierarchy(_Tokens(path, hierarchy))
 
-    timing = _TIMING.match(text, motion.end())
-    if not timing or not 1e-4 <= (frame_time := _number(timing[2])) <= 1000:
-        line = text.count("\n", 0, motion.end()) + 1
-        raise InputError(f"{path}, line {line}: MOTION needs `Frames: N`, then `Frame Time: SECONDS` above 0.")
-    if int(timing[1]) * len(joints) > MAX_POSITIONS:
+    count, frame_time, frames = _read_timing(path, lines, motion_line)
+    if count * len(joints) > MAX_POSITIONS:
         raise InputError(f"{path}: frames × joints is more than {MAX_POSITIONS:,}. Export the take in parts.")
-    first_line = text.count("\n", 0, timing.end()) + 1
-    values = _read_frames(path, text[timing.end() :], first_line, sum(len(joint.channels) for joint in joints))
-    if len(values) != int(timing[1]):
-        raise InputError(
-            f"{path}: says `Frames: {timing[1]}`, but holds {len(values)}. "
-            "Export it again if it was cut short, or else correct that line."
-        )
+    if count > MAX_FRAMES:
+        raise InputError(f"{path}: has more than {MAX_FRAMES:,} frames. Export the take in parts.")
+    values = _read_frames(path, frames, count, sum(len(joint.channels) for joint in joints))
 
     parents = [joint.parent for joint in joints]
     zero_pose = np.array([joint.offset for joint in joints], dtype=float)
     for index, parent in enumerate(parents):
         zero_pose[index] += zero_pose[parent] if parent >= 0 else 0
     return Capture(path, [joint.name for joint in joints], parents, _play(joints, values), zero_pose, 1 / frame_time)
+
+
+def _up_to_motion(path: Path, lines: Iterator[_Line]) -> tuple[list[_Line], int]:
+    """Return the lines above MOTION, and its own number."""
+    hierarchy: list[_Line] = []
+    length = 0
+    for number, line in lines:
+        if not hierarchy and not line[:9].upper().startswith(("HIERARCHY", "ROOT")):
+            break
+        if line.upper() == "MOTION":
+            return hierarchy, number
+        if (length := length + len(line) + 1) > MAX_HIERARCHY_LENGTH:
+            raise InputError(
+                f"{path}, line {number}: no MOTION in the first {MAX_HIERARCHY_LENGTH:,} characters. "
+                "Export it again as BVH."
+            )
+        hierarchy.append((number, line))
+    raise InputError(f"{path}: not a whole BVH file, which has HIERARCHY and then MOTION. Export it again as BVH.")
+
+
+def _read_timing(path: Path, lines: Iterator[_Line], motion_line: int) -> tuple[int, float, Iterator[_Line]]:
+    """Return the number of frames, the seconds of one, and the lines that are left."""
+    text = ""
+    for number, line in islice(lines, _TIMING_WORDS):
+        if timing := _TIMING.match(text := f"{text} {line}".lstrip()):
+            if not 1e-4 <= (frame_time := _number(timing[2])) <= 1000:
+                break
+            rest = text[timing.end() :]
+            return int(timing[1]), frame_time, chain([(number, rest)] if rest else [], lines)
+    raise InputError(f"{path}, line {motion_line}: MOTION needs `Frames: N`, then `Frame Time: SECONDS` above 0.")
 
 
 def _read_hierarchy(tokens: _Tokens) -> list[_Joint]:
@@ -109,7 +135,7 @@ def _read_hierarchy(tokens: _Tokens) -> list[_Joint]:
                 raise tokens.error(f"CHANNELS needs {count} names such as Xposition or Zrotation")
         elif open_joints and keyword == "}":
             if (joint := joints[open_joints.pop()]).offset is None:
-                raise tokens.error(f"'{joint.name}' has no OFFSET")
+                raise tokens.error(f"'{joint.name[:40]}' has no OFFSET")
         else:
             raise tokens.error(f"'{token[:40]}' does not belong here")
     if open_joints or not joints:
@@ -117,12 +143,11 @@ def _read_hierarchy(tokens: _Tokens) -> list[_Joint]:
     return joints
 
 
-def _read_frames(path: Path, text: str, first_line: int, width: int) -> np.ndarray:
-    frames = []
-    # Some exporters write the decimal comma of their machine's language.
-    for number, line in enumerate(text.replace(",", ".").split("\n"), start=first_line):
-        if not (words := line.split()):
-            continue
+def _read_frames(path: Path, lines: Iterator[_Line], count: int, width: int) -> np.ndarray:
+    frames, found = np.empty((count, width)), 0
+    for number, line in islice(lines, count):
+        # Some exporters write the decimal comma of their machine's language.
+        words = line.replace(",", ".").split(maxsplit=MAX_JOINTS * 9)
         if len(words) != width:
             raise InputError(f"{path}, line {number}: has {len(words)} values for {width} channels. Export it again.")
         try:
@@ -132,10 +157,15 @@ def _read_frames(path: Path, text: str, first_line: int, width: int) -> np.ndarr
         if not (usable := np.abs(frame) <= MAX_VALUE).all():
             word = words[usable.argmin()][:40]
             raise InputError(f"{path}, line {number}: '{word}' is not a position or an angle. Export it again.")
-        frames.append(frame)
-    if not frames:
+        frames[found], found = frame, found + 1
+    if not (found := found + sum(1 for _ in islice(lines, MAX_FRAMES))):
         raise InputError(f"{path}: holds no frame. Export it again with its animation.")
-    return np.stack(frames)
+    if found != count:
+        raise InputError(
+            f"{path}: says `Frames: {count}`, but holds {found}{' or more' if found == count + MAX_FRAMES else ''}. "
+            "Export it again if it was cut short, or else correct that line."
+        )
+    return frames
 
 
 def _play(joints: list[_Joint], values: np.ndarray) -> np.ndarray:

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import combinations
@@ -24,7 +23,9 @@ from hf_rlft.motion.data.mirror import mirror_joints, mirror_words
 from hf_rlft.motion.data.omissions import MOST_SHOWN, Omissions
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT
 from hf_rlft.motion.data.takes import to_take
+from hf_rlft.runs.progress import track
 from hf_rlft.runs.system import SPLITS, Data
+from hf_rlft.textfiles import name_key
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def read_bvh_folder(folder: Path, table: Path, skip_invalid: bool, config: Motio
             yield from rows
 
     def every_clip() -> Iterator[dict[str, Any]]:
-        for name in by_file:
+        for name in track(by_file, "Reading BVH files"):
             try:
                 yield from clips_of(name)
             except InputError as error:
@@ -83,8 +84,7 @@ def read_bvh_folder(folder: Path, table: Path, skip_invalid: bool, config: Motio
     clips = to_dataset(every_clip())
     if joint_names:
         check_joint_map(joint_map, joint_names, folder)
-    if not skip_invalid:
-        omissions.refuse_invalid()
+    omissions.refuse_invalid(skip_invalid)
     left_out = omissions.lines(skeleton, advice=". Cut a long take with `start` and `end` columns.")
     if uncaptioned := [name for name in files if name not in by_file]:
         left_out.append(f"{len(uncaptioned)} with no caption in {table.name}: {', '.join(uncaptioned)}")
@@ -111,10 +111,10 @@ def _row(path: Path, clip_id: str, captions: list[str], joints: np.ndarray) -> d
 
 
 def _by_file(entries: list[Entry], files: dict[str, Path], omissions: Omissions) -> dict[str, list[Entry]]:
-    """Match rows to files by path or by name alone, whatever the case, the slashes and the extension."""
+    """Match rows to files by path or by name alone, whatever the spelling, the slashes and the extension."""
 
     def key(name: str) -> str:
-        return unicodedata.normalize("NFC", name).lower()
+        return "/".join(map(name_key, name.split("/")))
 
     by_path, by_name = defaultdict(list), defaultdict(list)
     for name in files:
@@ -128,6 +128,9 @@ def _by_file(entries: list[Entry], files: dict[str, Path], omissions: Omissions)
             # A path may begin above the folder, but must not name another subfolder.
             same_name = by_name.get(key(written).rpartition("/")[2], [])
             names = [name for name in same_name if "/" not in written or key(written).endswith(f"/{key(name)}")]
+        if len(names) > 1:
+            # `7` is `007` only where there is no `7`.
+            names = [name for name in names if f"/{name}".lower().endswith(f"/{written}".lower())] or names
         if len(names) == 1:
             matched[names[0]].append(entry)
         elif names:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hf_rlft.errors import InputError
 from hf_rlft.tables import read_table
+from hf_rlft.textfiles import plain_phrase
 
 # The names that each column goes by, the likeliest first.
 _FILE = ["file", "filename", "file_name", "bvh", "bvh_file", "file_path", "filepath", "path", "clip", "motion", "take"]
@@ -67,7 +68,7 @@ def read_entries(path: Path) -> tuple[list[Entry], list[str]]:
             raise InputError(f"{path}: the column '{column}' is not read. Give times in seconds, as `start` and `end`.")
 
     def entry(where: str, row: dict[str, str]) -> Entry:
-        texts = [" ".join(row[column].split()) for column in captions if row[column]]
+        texts = [" ".join(plain_phrase(row[column], where).split()) for column in captions if row[column]]
         if not row[file] or not texts:
             raise InputError(
                 f"{where}: the {'caption' if row[file] else 'file'} is empty. Write one, or delete the row."
@@ -76,7 +77,7 @@ def read_entries(path: Path) -> tuple[list[Entry], list[str]]:
         if 0 < ends <= begins:
             raise InputError(f"{where}: ends at {ends:g} seconds, but starts at {begins:g}. Correct the times.")
         if split and row[split].lower() not in _SPLIT_NAMES:
-            raise InputError(f"{where}: '{row[split]}' is not a split. Write train, validation or test.")
+            raise InputError(f"{where}: '{row[split][:40]}' is not a split. Write train, validation or test.")
         return Entry(where, row[file], texts, begins, ends or None, _SPLIT_NAMES[row[split].lower()] if split else None)
 
     entries, invalid = [], []

@@ -1,6 +1,7 @@
 """Reading a folder in HumanML3D's layout, which KIT-ML shares."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,12 +18,20 @@ from hf_rlft.motion.data.features import features_of_every_frame, features_to_jo
 from hf_rlft.motion.data.mirror import mirror_joints, mirror_words
 from hf_rlft.motion.data.omissions import MOST_SHOWN, Omissions
 from hf_rlft.motion.data.skeleton import FPS, HUMANML3D, SKELETONS, Skeleton, skeleton_of
+from hf_rlft.runs.progress import track
 from hf_rlft.runs.system import Data
-from hf_rlft.textfiles import read_lines
+from hf_rlft.textfiles import name_key, plain_phrase, read_lines
 
-_LISTS = {"train": ("train.txt",), "validation": ("val.txt", "validation.txt"), "test": ("test.txt",)}
+_LISTS = {
+    "train": ("train.txt",),
+    "validation": ("val.txt", "validation.txt", "valid.txt", "dev.txt"),
+    "test": ("test.txt",),
+}
 _LAYOUT = "HumanML3D's layout has train.txt, val.txt, test.txt, new_joint_vecs/ID.npy and texts/ID.txt."
 _FILES_POLLED = 25
+_LONGEST_ID = 250
+# A time may overshoot its clip by this many frames unremarked, as people round.
+_END_SLACK = 2
 
 
 class Caption(NamedTuple):
@@ -33,17 +42,35 @@ class Caption(NamedTuple):
 
 
 class _Folder:
-    """Finds a folder's files whatever their letter case."""
+    """Finds a folder's files however their names are spelled."""
 
     def __init__(self, path: Path) -> None:
         if not path.is_dir():
             raise InputError(f"{path}: the folder is missing. {_LAYOUT}")
         self.path = path
-        self._by_lowercase = {child.name.lower(): child for child in sorted(path.iterdir())}
+        self.names = sorted(child.name for child in path.iterdir() if not child.name.startswith("."))
+        self._exact, self._by_lowercase = set(self.names), {name.lower(): name for name in self.names}
+        self._by_key = defaultdict(list)
+        for name in self.names:
+            self._by_key[self._key(name)].append(name)
 
     def __truediv__(self, name: str) -> Path:
-        exact = self.path / name
-        return exact if exact.exists() else self._by_lowercase.get(name.lower(), exact)
+        if name in self._exact:
+            return self.path / name
+        alike = self._by_key.get(self._key(name), [])
+        return self.path / self._by_lowercase.get(name.lower(), alike[0] if len(alike) == 1 else name)
+
+    def clip_id(self, written: str) -> str:
+        """Return the id that a list means by `000012`, by `000012.npy`, or by the `12` of a spreadsheet."""
+        if f"{written}.npy".lower() in self._by_lowercase:
+            return written
+        found = self / (re.sub(r"(?i)\.(npy|txt)$", "", written.strip('"')) + ".npy")
+        return found.stem if found.name in self._exact else written
+
+    @staticmethod
+    def _key(name: str) -> tuple[str, str]:
+        stem, _, suffix = name.rpartition(".")
+        return name_key(stem), suffix.lower()
 
 
 def read_humanml3d(path: Path, skip_invalid: bool = False, mirror: bool = False) -> Data:
@@ -54,18 +81,20 @@ def read_humanml3d(path: Path, skip_invalid: bool = False, mirror: bool = False)
         mirror: Whether to add the mirror of each clip whose mirror is not listed.
     """
     root = _Folder(path)
-    ids = _read_lists(root)
     vectors, texts = _Folder(root / "new_joint_vecs"), _Folder(root / "texts")
+    ids = _read_lists(root, vectors)
     every_id = [clip_id for clip_ids in ids.values() for clip_id in clip_ids]
     listed = {clip_id.lower() for clip_id in every_id}
     skeleton = _usual_skeleton([vectors / f"{name}.npy" for name in every_id[:: len(every_id) // _FILES_POLLED + 1]])
-    omissions = Omissions()
+    omissions, cut_short = Omissions(), list[str]()
 
     def read(clip_id: str) -> list[dict[str, Any]]:
         file = vectors / f"{clip_id}.npy"
         features = read_features(file, skeleton)
         captions = read_captions(texts / f"{clip_id}.txt", skeleton.fps)
         rows = list(_cut(clip_id, features, captions))
+        spans = dict.fromkeys(caption.span for caption in captions if caption.span)
+        cut_short.extend(f"{clip_id}:{start}-{end}" for start, end in spans if start < len(features) < end - _END_SLACK)
         if mirror and len(features) and listed.isdisjoint(_mirror_ids(clip_id.lower())):
             try:
                 features = features_of_every_frame(mirror_joints(features_to_joints(features)))
@@ -75,17 +104,21 @@ def read_humanml3d(path: Path, skip_invalid: bool = False, mirror: bool = False)
             rows += _cut(f"M{clip_id}", features, captions)
         return rows
 
-    def usable_rows(clip_ids: list[str]) -> Iterator[dict[str, Any]]:
-        for clip_id in clip_ids:
+    def usable_rows(split: str) -> Iterator[dict[str, Any]]:
+        for clip_id in track(ids[split], f"Reading {split}"):
             try:
                 yield from (row for row in read(clip_id) if omissions.fits(row["id"], row["features"]))
             except InputError as error:
                 omissions.invalid.append(str(error))
 
-    splits = DatasetDict({split: to_dataset(usable_rows(clip_ids)) for split, clip_ids in ids.items()})
-    if not skip_invalid:
-        omissions.refuse_invalid()
+    splits = DatasetDict({split: to_dataset(usable_rows(split)) for split in ids})
+    omissions.refuse_invalid(skip_invalid)
     left_out = omissions.lines(skeleton)
+    if cut_short:
+        left_out.append(f"the end of {len(cut_short)} time ranges, which run past their clips: {_some(cut_short)}")
+    stems = (name[:-4] for name in vectors.names if name.lower().endswith(".npy"))
+    if unlisted := [stem for stem in stems if stem.lower() not in listed]:
+        left_out.append(f"{len(unlisted)} on no split's list: {_some(unlisted)}")
     for split, clips in splits.items():
         if len(clips) == 0:
             raise InputError("\n  ".join([f"{path}: no clip of the '{split}' split is left.", *left_out[:MOST_SHOWN]]))
@@ -114,6 +147,7 @@ def read_captions(path: Path, fps: float = FPS) -> list[Caption]:
     """Read lines of `caption#lemma/POS ...#start#end`. A line with no `#` is a caption of the whole clip."""
     captions = []
     for number, line in read_lines(path):
+        line = plain_phrase(line, f"{path}, line {number}")
         # From the right, since a caption may hold a `#` of its own.
         parts = [part.strip() for part in line.rsplit("#", 3)] if "#" in line else [line, "", "0", "0"]
         try:
@@ -142,6 +176,10 @@ def _usual_skeleton(files: list[Path]) -> Skeleton:
     return max(SKELETONS, key=lambda skeleton: found[skeleton])
 
 
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:MOST_SHOWN]) + (f" and {len(names) - MOST_SHOWN} more" if names[MOST_SHOWN:] else "")
+
+
 def _mirror_ids(lowercase_id: str) -> list[str]:
     return [f"m{lowercase_id}", *([lowercase_id[1:]] if lowercase_id.startswith("m") else [])]
 
@@ -159,7 +197,7 @@ def _cut(clip_id: str, features: np.ndarray, captions: list[Caption]) -> Iterato
         }
 
 
-def _read_lists(root: _Folder) -> dict[str, list[str]]:
+def _read_lists(root: _Folder, vectors: _Folder) -> dict[str, list[str]]:
     ids: dict[str, list[str]] = {}
     seen: dict[str, tuple[str, str]] = {}
     for split, names in _LISTS.items():
@@ -169,8 +207,11 @@ def _read_lists(root: _Folder) -> dict[str, list[str]]:
         ids[split] = []
         for number, clip_id in read_lines(path):
             here = f"{path}, line {number}"
+            if len(clip_id) > _LONGEST_ID:
+                raise InputError(f"{here}: '{clip_id[:40]}…' is too long for an id. Write one id on each line.")
             if "/" in clip_id or "\\" in clip_id:
                 raise InputError(f"{here}: '{clip_id}' is a path. Write only the clip's id, such as 000123.")
+            clip_id = vectors.clip_id(clip_id)
             if clip_id.lower() in seen:
                 raise InputError(f"{here}: '{clip_id}' is also at {seen[clip_id.lower()][1]}. List each clip once.")
             mirror = clip_id[1:] if clip_id[0] in "Mm" else f"M{clip_id}"

@@ -4,11 +4,10 @@ import logging
 import re
 from pathlib import Path
 
-import yaml
-
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.motion.data.capture import END_SITE, Capture
-from hf_rlft.textfiles import read_text
+from hf_rlft.runs.recipe import parse_yaml, read_yaml_text
+from hf_rlft.textfiles import name_key
 
 logger = logging.getLogger(__name__)
 
@@ -51,16 +50,14 @@ def read_joint_map(source: dict[str, str] | str | None) -> dict[str, str]:
     where, entries = "joint_map", source or {}
     if isinstance(entries, str | Path):
         where = str(entries)
-        try:
-            entries = yaml.load(read_text(Path(entries).expanduser()).expandtabs(2), yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError) as error:
-            raise InputError(f"{where}: not YAML or JSON ({error}).") from None
+        # JSON may be indented with tabs, which YAML forbids.
+        entries = parse_yaml(read_yaml_text(Path(entries).expanduser()).expandtabs(2), where, as_text=True)
     if not isinstance(entries, dict) or not all(isinstance(name, str) and name for name in entries.values()):
         raise InputError(f"{where}: needs lines such as `LeftHand: NAME_IN_YOUR_FILES`.")
     ours = {name.lower(): name for name in (*REQUIRED, *OPTIONAL, *_TORSO)}
     joint_map = {}
     for key, name in entries.items():
-        if (own := ours.get("".join(_words(key)))) is None:
+        if (own := ours.get("".join(_words(str(key))))) is None:
             raise InputError(
                 f"{where}: '{key}' is not one of our joints, which go on the left. {suggest(key, REQUIRED + OPTIONAL)}"
             )
@@ -72,17 +69,17 @@ def read_joint_map(source: dict[str, str] | str | None) -> dict[str, str]:
 
 def check_joint_map(joint_map: dict[str, str], names: set[str], where: Path) -> None:
     """Refuse a name that no file has, since a guess would otherwise hide the slip."""
-    known = {name.lower() for name in names}
+    known = {name_key(name) for name in names}
     for own, name in joint_map.items():
-        if name.lower() not in known:
+        if name_key(name) not in known:
             raise InputError(f"joint_map: {own} is '{name}', but {where} has no such joint. {suggest(name, names)}")
 
 
 def find_joints(capture: Capture, joint_map: dict[str, str]) -> dict[str, int]:
     """Return the index of each `REQUIRED` joint, and of the toes where the rig has them."""
-    by_name = {name.lower(): joint for joint, name in reversed(list(enumerate(capture.names)))}
+    by_name = {name_key(name): joint for joint, name in reversed(list(enumerate(capture.names)))}
     # A folder may hold several rigs, so an entry applies to the files that have its joint.
-    found = {own: by_name[name.lower()] for own, name in joint_map.items() if name.lower() in by_name}
+    found = {own: by_name[name_key(name)] for own, name in joint_map.items() if name_key(name) in by_name}
     endings = {joint: _endings(name) for joint, name in enumerate(capture.names) if not name.endswith(END_SITE)}
 
     def seek(own: str, spellings: list[str], among: list[int]) -> None:

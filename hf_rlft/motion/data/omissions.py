@@ -1,9 +1,12 @@
 """Keeping account of what a reader cannot use, so that nothing is dropped unsaid."""
 
+import logging
 from typing import Any
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.skeleton import Skeleton, skeleton_of
+
+logger = logging.getLogger(__name__)
 
 MOST_SHOWN = 10
 
@@ -19,8 +22,10 @@ class Omissions:
             self._wrong_length.append(f"{name} ({len(motion)})")
         return fits
 
-    def refuse_invalid(self) -> None:
-        if self.invalid:
+    def refuse_invalid(self, skip: bool = False) -> None:
+        if self.invalid and skip:
+            logger.warning("Skipped %d of the clips, which cannot be used.", len(self.invalid))
+        elif self.invalid:
             # Files of one rig share the long advice that follows a message's first line.
             shown, advised = [], set()
             for message in self.invalid[:MOST_SHOWN]:

@@ -11,7 +11,9 @@ from hf_rlft.errors import InputError
 from hf_rlft.jsonrows import read_json_rows
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
+from hf_rlft.runs.progress import track
 from hf_rlft.runs.storage import check_version
+from hf_rlft.textfiles import plain_phrase
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +40,9 @@ class Record:
 
 def read_records(path: Path, task: str) -> list[Record]:
     """Read the lines that are for a task, or for no task in particular."""
-    records, lines = [], list(read_json_rows(path))
-    for origin, row in lines:
+    records, lines = [], 0
+    for origin, row in track(read_json_rows(path), f"Reading {path.name}"):
+        lines += 1
         if isinstance(row, InputError):
             raise row
         if not isinstance(row, dict):
@@ -47,13 +50,15 @@ def read_records(path: Path, task: str) -> list[Record]:
         row = {name.strip().lower(): value for name, value in row.items()}
         check_version(row.get("format_version", 1), origin)
         if (own_task := str(row.get("task") or task).strip().lower()) not in (T2M, M2T):
-            raise InputError(f"{origin}: `task` is {row['task']!r}. Write {T2M} or {M2T}, or leave it out.")
+            raise InputError(f"{origin}: `task` is {row['task']!r:.40}. Write {T2M} or {M2T}, or leave it out.")
         if own_task == task:
             records.append(_record(row, origin))
+    if not lines:
+        raise InputError(f"{path}: is empty. Write a JSON object with `caption` and `motion_tokens` on each line.")
     if not records:
         raise InputError(f"{path}: no line is for the task {task}. Add some, or change the stage's `task`.")
-    if len(records) < len(lines):
-        logger.info("%s: %d of %d lines are for the other task.", path, len(lines) - len(records), len(lines))
+    if len(records) < lines:
+        logger.info("%s: %d of %d lines are for the other task.", path, lines - len(records), lines)
     return records
 
 
@@ -83,7 +88,11 @@ def _record(row: dict[str, Any], origin: str) -> Record:
         raise InputError(f'{origin}: `motion_tokens` must be whole numbers from 0, as [3, 17] or "3 17".')
     if not MIN_CODES <= len(codes) <= MAX_CODES:
         raise InputError(f"{origin}: `motion_tokens` has {len(codes)} codes, but needs {MIN_CODES} to {MAX_CODES}.")
-    return Record(origin, caption.strip(), codes, reasoning.strip(), _score(row, origin), row.get("codebook"))
+    caption, reasoning = (
+        plain_phrase(caption, f"{origin}: `caption`"),
+        plain_phrase(reasoning, f"{origin}: `reasoning`"),
+    )
+    return Record(origin, caption, codes, reasoning, _score(row, origin), row.get("codebook"))
 
 
 def _score(row: dict[str, Any], origin: str) -> float | None:

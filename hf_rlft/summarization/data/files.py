@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from hf_rlft.errors import InputError
 from hf_rlft.jsonrows import read_json_rows
-from hf_rlft.tables import read_table
+from hf_rlft.tables import iter_table
 
 # Where a row came from, and the row.
 Located = tuple[str, Any]
@@ -52,13 +52,19 @@ def find_splits(path: Path) -> tuple[dict[str, list[Path]], list[Path]]:
     return splits, others
 
 
+def unreadable_splits(path: Path) -> list[Path]:
+    """Return the files that are named for a split but in no format of ours, such as `test.xlsx`."""
+    children = _in_order(path) if path.is_dir() else []
+    return [child for child in children if split_named(child.name) and child.is_file() and not _is_data(child)]
+
+
 def read_rows(path: Path, columns: Collection[str]) -> Iterator[Located]:
     """Yield a file's rows. One that cannot be parsed is an `InputError` in its place."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{path}: '{suffix}' files cannot be read. Use one of {', '.join(SUFFIXES)}.")
     if suffix in (".csv", ".tsv"):
-        yield from ((f"{path}, line {line}", row) for line, row in read_table(path, columns))
+        yield from ((f"{path}, line {line}", row) for line, row in iter_table(path, columns))
     elif suffix == ".parquet":
         yield from _parquet_rows(path)
     else:
@@ -67,8 +73,8 @@ def read_rows(path: Path, columns: Collection[str]) -> Iterator[Located]:
 
 def _parquet_rows(path: Path) -> Iterator[Located]:
     try:
-        with pq.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(batch_size=1024) for row in batch.to_pylist())
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path}: not a Parquet file that can be read ({error}). Save it again.") from None

@@ -3,19 +3,24 @@
 import hashlib
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import DatasetDict, Features, List, Value
 
 from hf_rlft.errors import InputError, suggest
+from hf_rlft.runs.progress import track
 from hf_rlft.runs.rows import stream_to_dataset
 from hf_rlft.runs.system import Data
 from hf_rlft.summarization.data.config import SummaryDataConfig
 from hf_rlft.summarization.data.entities import capitalized_names, opening, tagger
-from hf_rlft.summarization.data.files import Located, find_splits, read_rows, split_named
+from hf_rlft.summarization.data.files import Located, find_splits, read_rows, split_named, unreadable_splits
 from hf_rlft.summarization.text import count_mentions, count_words, fragment_density
+from hf_rlft.textfiles import composed, plain_phrase
 
 logger = logging.getLogger(__name__)
 
@@ -50,16 +55,20 @@ def read_raw(path: Path, skip_invalid: bool, config: SummaryDataConfig) -> Data:
     def rows(files: list[Path]) -> Iterator[Located]:
         return (row for file in files for row in read_rows(file, known))
 
-    for files in splits.values():
-        if next(rows(files), None) is None:
+    # A first pass finds a file that cannot be read before the slow work starts, and gives the bars their lengths.
+    by_split: dict[str, Iterator[Located]] = {}
+    sizes: Counter[str] = Counter()
+    for split, files in splits.items():
+        checked = track(rows(files), f"Checking {split}")
+        counts = Counter((_own_split(*row) or split) if len(splits) == 1 else split for row in checked)
+        if not counts:
             raise InputError(f"{files[0]}: holds no row. Write a document and its summary on each.")
-    by_split = {split: rows(files) for split, files in splits.items()}
-    if len(splits) == 1:
-        [(split, files)] = splits.items()
-        names = dict.fromkeys(_own_split(*row) or split for row in rows(files))
-        by_split = {name: _only(name, split, rows(files)) for name in names} or by_split
-    data = to_pairs(by_split, skip_invalid, config)
-    return Data(data.splits, [*(f"{other}, whose name is of no split" for other in others), *data.left_out])
+        by_split |= {name: _only(name, split, rows(files)) if len(counts) > 1 else rows(files) for name in counts}
+        sizes += counts
+    data = to_pairs(by_split, skip_invalid, config, sizes)
+    left_out = [f"{other}, whose name is of no split" for other in others]
+    left_out += [f"{other}, whose format cannot be read" for other in unreadable_splits(path)]
+    return Data(data.splits, left_out + data.left_out)
 
 
 def _own_split(origin: str, row: Any) -> str | None:
@@ -84,7 +93,8 @@ def convert(splits: DatasetDict, skip_invalid: bool, config: SummaryDataConfig) 
     others = [f"the split '{name}'" for name in groups.pop(None, [])]
     if not groups:
         raise InputError(f"The dataset has only the splits {list(splits)}, but needs one called train.")
-    data = to_pairs({str(split): rows(names) for split, names in groups.items()}, skip_invalid, config)
+    sizes = {str(split): sum(len(splits[name]) for name in names) for split, names in groups.items()}
+    data = to_pairs({str(split): rows(names) for split, names in groups.items()}, skip_invalid, config, sizes)
     return Data(data.splits, others + data.left_out)
 
 
@@ -103,9 +113,17 @@ def read_documents(path: Path) -> list[str]:
     return documents
 
 
-def to_pairs(splits: Mapping[str, Iterable[Located]], skip_invalid: bool, config: SummaryDataConfig) -> Data:
-    reader = _Reader(config)
-    pairs = DatasetDict({split: stream_to_dataset(reader.pairs(rows), COLUMNS) for split, rows in splits.items()})
+def to_pairs(
+    splits: Mapping[str, Iterable[Located]],
+    skip_invalid: bool,
+    config: SummaryDataConfig,
+    sizes: Mapping[str, int] | None = None,
+) -> Data:
+    reader, pairs = _Reader(config), DatasetDict()
+    for split, rows in splits.items():
+        pairs[split] = stream_to_dataset(
+            reader.pairs(track(rows, f"Reading {split}", (sizes or {}).get(split))), COLUMNS
+        )
     if reader.invalid and not skip_invalid:
         more = [f"and {len(reader.invalid) - _MOST_SHOWN} more"] * (len(reader.invalid) > _MOST_SHOWN)
         raise InputError(
@@ -115,6 +133,9 @@ def to_pairs(splits: Mapping[str, Iterable[Located]], skip_invalid: bool, config
     for split, own in pairs.items():
         if len(own) == 0:
             raise InputError("\n  ".join([f"The '{split}' split has no usable row.", *reader.invalid[:_MOST_SHOWN]]))
+    if reader.invalid:
+        kept = sum(pairs.num_rows.values())
+        logger.warning("Skipped %d of %d rows, which cannot be used.", len(reader.invalid), len(reader.invalid) + kept)
     return Data(_with_held_out(pairs, config), reader.invalid)
 
 
@@ -136,10 +157,8 @@ class _Reader:
             try:
                 values = {role: self._cell(role, cells, origin, must_be_there=not has_columns) for role in _USUAL_NAMES}
                 has_columns = True
-                yield {
-                    "id": str(number if cells.get("id") in (None, "") else cells["id"]),
-                    **self._pair(origin, **values),
-                }
+                own_id = str(number if cells.get("id") in (None, "") else cells["id"])
+                yield {"id": composed(own_id, f"{origin}: the id"), **self._pair(origin, **values)}
             except InputError as error:
                 # A column that the first row lacks is a wrong name, which skipping rows would not mend.
                 if not has_columns:
@@ -166,7 +185,8 @@ class _Reader:
             entities = entities.split(";")
         if not isinstance(entities, list) or not all(isinstance(entity, str) for entity in entities):
             raise InputError(f"{origin}: the entities must be a list of names, or names between semicolons.")
-        entities = [name for name in dict.fromkeys(map(str.strip, entities)) if name and count_mentions(name, start)]
+        names = (composed(entity, f"{origin}: an entity").strip() for entity in entities)
+        entities = [name for name in dict.fromkeys(names) if name and count_mentions(name, start)]
         return {
             "document": document,
             "summary": summary,
@@ -174,7 +194,7 @@ class _Reader:
             "density": fragment_density(document, summary),
             "entities": entities,
             "document_entities": self.find_entities(start, start) or entities,
-            "style": "" if style is None else str(style).strip(),
+            "style": "" if style is None else plain_phrase(str(style), f"{origin}: the style"),
         }
 
 
@@ -186,9 +206,7 @@ def _text(value: Any, role: str, origin: str) -> str:
         raise InputError(f"{origin}: the {role} is {value!r:.40}, but must be text.")
     if not (text := (value or "").replace("\r\n", "\n").replace("\r", "\n").strip()):
         raise InputError(f"{origin}: the {role} is empty. Write it, or delete the row.")
-    if re.search("[\ud800-\udfff]", text):
-        raise InputError(f"{origin}: the {role} holds half of a character, such as a cut emoji. Remove it.")
-    return text
+    return composed(text, f"{origin}: the {role}")
 
 
 def _with_held_out(pairs: DatasetDict, config: SummaryDataConfig) -> DatasetDict:
@@ -197,15 +215,15 @@ def _with_held_out(pairs: DatasetDict, config: SummaryDataConfig) -> DatasetDict
     if "train" not in pairs or not shares:
         return pairs
     train = pairs["train"]
-    digests = [hashlib.sha256(document.encode()).digest() for document in train["document"]]
-    pool = sorted(set(digests))
-    homes: dict[bytes, str] = {}
+    documents = (text for batch in train.select_columns("document").iter(256) for text in batch["document"])
+    digests = np.fromiter((hashlib.sha256(document.encode()).digest() for document in documents), "S32", len(train))
+    distinct, ranks = np.unique(digests, return_inverse=True)
+    spans, taken = {}, 0
     for split, share in shares.items():
-        count = min(max(2, round(share * len(set(digests)))), len(pool) - 1) if share else 0
-        homes |= dict.fromkeys(pool[:count], split)
-        pool = pool[count:]
-    for split in ("train", *shares):
-        if rows := [row for row, digest in enumerate(digests) if homes.get(digest, "train") == split]:
+        count = min(max(2, round(share * len(distinct))), len(distinct) - taken - 1) if share else 0
+        spans[split], taken = (taken, taken + count), taken + count
+    for split, (start, end) in {"train": (taken, len(distinct)), **spans}.items():
+        if len(rows := np.flatnonzero((start <= ranks) & (ranks < end))):
             pairs[split] = train.select(rows)
             if split != "train":
                 logger.warning(
@@ -214,5 +232,6 @@ def _with_held_out(pairs: DatasetDict, config: SummaryDataConfig) -> DatasetDict
     return pairs
 
 
+@lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", name.lower()))

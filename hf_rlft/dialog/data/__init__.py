@@ -1,0 +1,1 @@
+"""From VisDial files and image features to prepared data."""

@@ -1,0 +1,1 @@
+"""Ranking answers and images, and counting questions."""

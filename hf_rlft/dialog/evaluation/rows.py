@@ -1,0 +1,75 @@
+"""The rows of the results: the prior, and each stage's bots."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+from accelerate import PartialState
+from datasets import DatasetDict
+
+from hf_rlft.dialog.configs import EvaluationConfig
+from hf_rlft.dialog.data.corpus import Corpus
+from hf_rlft.dialog.data.rows import RegionSettings, settings_of, targets_of
+from hf_rlft.dialog.evaluation.answers import measure_answers, score_options
+from hf_rlft.dialog.evaluation.games import questions_of, ranks_by_round, self_play
+from hf_rlft.dialog.evaluation.prior import guess_from_captions, score_by_frequency
+from hf_rlft.dialog.evaluation.questions import Questions, measure_novelty, measure_overlap, measure_repeats
+from hf_rlft.dialog.evaluation.ranks import percentile_ranks
+from hf_rlft.dialog.modeling.saving import load_bots
+from hf_rlft.dialog.rewards import plain
+from hf_rlft.runs.results import RATE, Measure, Results, ResultsWithTables, summarize
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
+    dialogs, train = splits[split], splits.get("train")
+    settings, targets = settings_of(dialogs), targets_of(dialogs)
+    ranked = len(dialogs) if config.ranked_dialogs is None else min(config.ranked_dialogs, len(dialogs))
+    all_bots = {name: load_bots(folder).to(PartialState().device) for name, folder in models.items()}
+    for bots in all_bots.values():
+        settings.require_same(RegionSettings(**bots.config.regions), "The data", "the model")
+
+    rows: dict[str, dict[str, Measure]] = {}
+    by_round: dict[str, np.ndarray] = {}
+    known, prior = None, None
+    if train:
+        known = {plain(question) for questions in train["questions"] for question in questions}
+        prior = percentile_ranks(guess_from_captions(train, dialogs["caption"]), targets)
+        rows["prior"] = {
+            "percentile_rank": Measure.mean(prior, RATE),
+            # The prior asks nothing, so it shows the humans' figures.
+            **_measure_questions(list(dialogs["questions"]), known),
+            **measure_answers(dialogs, score_by_frequency(train, dialogs, ranked, seed), settings.categories),
+        }
+    else:
+        logger.warning("The data has no train split, so there is no `prior` and no `novel_questions`.")
+
+    for name, bots in all_bots.items():
+        corpus = Corpus(dialogs, bots.vocabulary)
+        games = self_play(bots, corpus, config.batch_size)
+        played, human = (ranks_by_round(bots, own, targets, config.batch_size) for own in (games, corpus.dialogs))
+        by_round |= {f"{name}, self-play": played, f"{name}, human dialogs": human}
+        rows[name] = {
+            "percentile_rank": Measure.mean(played[:, -1], RATE),
+            **({} if prior is None else {"percentile_rank_over_prior": Measure.mean(played[:, -1] - prior, (-1, 1))}),
+            "caption_percentile_rank": Measure.mean(played[:, 0], RATE),
+            "human_percentile_rank": Measure.mean(human[:, -1], RATE),
+            **_measure_questions(questions_of(bots, games), known),
+            **measure_answers(dialogs, score_options(bots, corpus, ranked, seed), settings.categories),
+        }
+    if ranked and not any("mrr" in row for row in rows.values()):
+        logger.warning("No round of the %s split has options with a known answer, so there is no `mrr`.", split)
+    results = {name: summarize(row, rows.get("sft") if name == "rl" else None) for name, row in rows.items()}
+    return ResultsWithTables(results, {"Percentile rank by round": _table(by_round)})
+
+
+def _measure_questions(questions: Questions, known: set[str] | None) -> dict[str, Measure]:
+    novelty = {} if known is None else {"novel_questions": measure_novelty(questions, known)}
+    return {**measure_repeats(questions), **novelty, "question_overlap": measure_overlap(questions)}
+
+
+def _table(by_round: dict[str, np.ndarray]) -> list[list[str]]:
+    means = np.stack([ranks.mean(axis=0) for ranks in by_round.values()], axis=1)
+    lines = [[str(number or "caption"), *(f"{mean:.3f}" for mean in own)] for number, own in enumerate(means)]
+    return [["round", *by_round], *lines]

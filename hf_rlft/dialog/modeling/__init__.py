@@ -1,0 +1,1 @@
+"""The two bots and their parts."""

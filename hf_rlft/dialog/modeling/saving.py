@@ -1,0 +1,39 @@
+"""The bots' model folder."""
+
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoTokenizer
+
+from hf_rlft.dialog.modeling.bots import DialogBots
+from hf_rlft.dialog.modeling.vocabulary import Vocabulary
+from hf_rlft.errors import InputError
+from hf_rlft.runs.storage import MANIFEST, read_json, write_json
+
+_VOCABULARY = "vocabulary.json"
+
+
+def save_bots(bots: DialogBots, folder: Path, stage: str) -> None:
+    bots.save_pretrained(folder)
+    # The bots have no use for one, and it would be a file of its own kind.
+    bots.vocabulary.tokenizer.chat_template = None
+    bots.vocabulary.tokenizer.save_pretrained(folder / "tokenizer")
+    write_json(folder / _VOCABULARY, {"token_ids": bots.vocabulary.token_ids})
+    write_json(folder / MANIFEST, {"system": "dialog", "stage": stage})
+
+
+def load_bots(folder: Path) -> DialogBots:
+    read_json(folder / "config.json")
+    token_ids, advice = read_json(folder / _VOCABULARY)["token_ids"], "Copy the model's folder whole."
+    try:
+        bots, report = DialogBots.from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+        )
+        tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer", local_files_only=True, trust_remote_code=False)
+    except (OSError, RuntimeError, SafetensorError, ValueError) as error:
+        raise InputError(f"{folder}: cannot be loaded ({str(error).splitlines()[0]}). {advice}") from None
+    if report["missing_keys"]:
+        raise InputError(f"{folder / 'model.safetensors'}: lacks '{min(report['missing_keys'])}'. {advice}")
+    bots.vocabulary = Vocabulary(tokenizer, token_ids)
+    return bots

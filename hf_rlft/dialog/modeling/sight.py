@@ -1,0 +1,95 @@
+"""How the answerer looks at an image."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hf_rlft.dialog.turns import PADDING
+
+_MOST_COUNTED = 8
+# A region counts as named by a word once their cosine passes this, and the score is this steep there.
+_MATCH_THRESHOLD, _MATCH_SHARPNESS = 0.35, 15.0
+
+
+class Scene(NamedTuple):
+    """Images as the answerer keeps them through a game. Each has shape `(B, K, ...)`."""
+
+    regions: Tensor
+    names: Tensor
+    real: Tensor
+
+    def select(self, rows: Tensor) -> "Scene":
+        return Scene(*(part[rows] for part in self))
+
+
+def real_regions(regions: Tensor) -> Tensor:
+    return (regions != 0).any(dim=-1)
+
+
+def mean_region(regions: Tensor) -> Tensor:
+    """Return what the questioner must guess, `(B, D)`, from unit regions `(B, K, D)`."""
+    return regions.sum(dim=-2) / real_regions(regions).sum(dim=-1, keepdim=True)
+
+
+class Sight(nn.Module):
+    """The paper's additive attention, plus how well each region matches a word of the question.
+
+    Attention sums to 1, so cannot say "none" or "three". The same scores therefore also gate a sum and a count.
+    """
+
+    def __init__(self, vocab_size: int, feature_size: int, state_size: int, size: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(vocab_size, state_size)
+        self.naming = nn.Linear(feature_size, state_size, bias=False)
+        self.region = nn.Linear(feature_size, size)
+        self.from_region = nn.Linear(size, size, bias=False)
+        self.from_state = nn.Linear(state_size, size)
+        self.score = nn.Linear(size, 1, bias=False)
+        self.context = nn.Sequential(nn.Linear(state_size + 3 * size + 2 * _MOST_COUNTED, size), nn.GELU())
+        self.fusion = nn.Sequential(nn.Linear(state_size + size, size), nn.GELU(), nn.Linear(size, state_size))
+        # Regions have length 1, however many features they have.
+        nn.init.normal_(self.region.weight, std=0.7)
+        nn.init.normal_(self.naming.weight, std=0.1 * state_size**-0.5)
+        # The answerer starts as its LM.
+        for weight in self.fusion[-1].parameters():
+            nn.init.zeros_(weight)
+
+    def see(self, regions: Tensor) -> Scene:
+        names = functional.normalize(self.naming(regions), dim=-1)
+        return Scene(self.region(regions).tanh(), names, real_regions(regions))
+
+    def attend(self, scene: Scene, states: Tensor, questions: Tensor) -> tuple[Tensor, Tensor]:
+        """Look once for each row.
+
+        Args:
+            states: Shape `(B, H)`: the LM's after the question, so of the question and the history.
+            questions: Shape `(B, L)`: its tokens, padded.
+
+        Returns:
+            The attention `(B, K)`, and a context to answer from.
+        """
+        states = functional.layer_norm(states, states.shape[-1:])
+        cosines = functional.normalize(self.words(questions.clamp(min=0)), dim=-1) @ scene.names.mT
+        matches = cosines.masked_fill((questions == PADDING)[..., None], -1).amax(dim=1)
+        scores = self.score((self.from_region(scene.regions) + self.from_state(states)[:, None]).tanh()).squeeze(-1)
+        scores = (scores + _MATCH_SHARPNESS * (matches - _MATCH_THRESHOLD)).float().masked_fill(~scene.real, -torch.inf)
+        attention, gates, everything = scores.softmax(dim=-1), scores.sigmoid(), scene.real.float()
+        # The root keeps the sum of a crowd in range.
+        summed = [own / own.sum(dim=-1, keepdim=True).clamp(min=1).sqrt() for own in (gates, everything)]
+        pooled = torch.stack([attention, *summed], dim=1) @ scene.regions
+        parts = [states, pooled.flatten(1), _thermometer(gates), _thermometer(everything)]
+        return attention, self.context(torch.cat(parts, dim=-1))
+
+    def fuse(self, states: Tensor, contexts: Tensor) -> Tensor:
+        """Return the LM's states within an answer, moved by what was seen."""
+        move = self.fusion(torch.cat([functional.layer_norm(states, states.shape[-1:]), contexts], dim=-1))
+        # In the states' own unit, which differs tenfold between LMs.
+        return states + states.detach().square().mean(dim=-1, keepdim=True).sqrt() * move
+
+
+def _thermometer(gates: Tensor) -> Tensor:
+    """Return, for each of 1, 2, 3 and so on, whether the gates add up to that much, from −2 to 2."""
+    steps = torch.arange(_MOST_COUNTED, device=gates.device)
+    return 4 * (gates.sum(dim=-1, keepdim=True) - steps).clamp(0, 1) - 2

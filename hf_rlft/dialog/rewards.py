@@ -1,0 +1,63 @@
+"""What a round earns: the drop in feature error, the two explicit concerns, and the cost of asking twice.
+
+`attention` has shape `(B, T, K)`, over `K` regions, and `real` has shape `(B, K)` and is false on padding.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MARKED_FROM = 0.7
+
+
+def feature_errors(guesses: Tensor, targets: Tensor) -> Tensor:
+    """Return the squared distances `(B, T + 1)` of guesses `(B, T + 1, D)` from targets `(B, D)`."""
+    return (guesses - targets[:, None]).square().sum(dim=-1)
+
+
+def task_rewards(errors: Tensor) -> Tensor:
+    """Return e_{t−1} − e_t, shape `(B, T)`."""
+    return errors[:, :-1] - errors[:, 1:]
+
+
+def diversity_rewards(attention: Tensor, real: Tensor) -> Tensor:
+    """Return KL(α_t ‖ α_{t−1}) / the number of real regions, shape `(B, T)`. α_0 is uniform."""
+    count = real.sum(dim=-1, keepdim=True)
+    before = torch.cat([(real / count)[:, None], attention[:, :-1]], dim=1)
+    # The floor is for a weight that has underflowed. `xlogy` makes 0 · log 0 nothing.
+    ratio = attention / before.clamp(min=torch.finfo(attention.dtype).tiny)
+    return torch.xlogy(attention, ratio).sum(dim=-1) / count
+
+
+def marked_regions(attention: Tensor, real: Tensor) -> Tensor:
+    """Scale each round's attention to [0, 1] over the real regions, and return those near the top, `(B, T, K)`."""
+    lowest = attention.masked_fill(~real[:, None], torch.inf).amin(dim=-1, keepdim=True)
+    scaled = (attention - lowest) / (attention.amax(dim=-1, keepdim=True) - lowest + 1e-8)
+    return (scaled >= MARKED_FROM) & real[:, None]
+
+
+def informativity_rewards(attention: Tensor, real: Tensor) -> Tensor:
+    """Return 1 for a round that marks a region that no earlier round marked, else 0. Shape `(B, T)`."""
+    marked = marked_regions(attention, real)
+    return (marked & (marked.cumsum(dim=1) == 1)).any(dim=-1).to(attention.dtype)
+
+
+def updated_baseline(baseline: float, mean_reward: float, dialogs: int) -> float:
+    return (dialogs * baseline + mean_reward) / (dialogs + 1)
+
+
+def plain(text: str) -> str:
+    """Return a text as it is compared with others: in lower case, and with no punctuation."""
+    return " ".join(re.sub(r"[^\w\s]", "", text.lower()).split())
+
+
+def repeated_questions(completions: list[str], earlier_questions: list[list[str]], **columns: Any) -> list[float]:
+    """Return 1 for a question that its dialog has asked before, else 0."""
+    pairs = zip(completions, earlier_questions, strict=True)
+    return [float(plain(question) in map(plain, earlier)) for question, earlier in pairs]
+
+
+COSTS: dict[str, Callable[..., Any]] = {"repeated_questions": repeated_questions}

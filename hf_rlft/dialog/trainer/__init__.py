@@ -1,0 +1,1 @@
+"""Learning from human dialogs, and then from self-play."""

@@ -1,0 +1,103 @@
+"""Both bots' supervised losses: all of the first stage, and the human rounds and the guesses of the second."""
+
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hf_rlft.dialog.data.corpus import Corpus
+from hf_rlft.dialog.evaluation.games import measure_games, self_play
+from hf_rlft.dialog.losses import cosine_penalty, huber_penalty
+from hf_rlft.dialog.modeling.bots import DialogBots, DialogBotsOutput
+from hf_rlft.dialog.modeling.sight import mean_region
+from hf_rlft.dialog.rewards import feature_errors
+from hf_rlft.dialog.trainer.optimizing import TwoBotTrainer
+from hf_rlft.dialog.turns import pad
+from hf_rlft.trainers.measuring import MeasuringTrainer
+
+
+def _places(corpus: Corpus) -> Dataset:
+    """The lengths are for `train_sampling_strategy: group_by_length`."""
+    return Dataset.from_dict({"place": range(len(corpus)), "length": list(map(len, corpus.dialogs))})
+
+
+def _collate(rows: list[dict[str, int]]) -> dict[str, Tensor]:
+    return {"places": torch.tensor([row["place"] for row in rows])}
+
+
+class DialogTrainer(MeasuringTrainer, TwoBotTrainer):
+    """A batch is the `places` of its dialogs in the corpus.
+
+    Attributes:
+        unlogged_metrics: The sum and count of each metric since the last log. A run keeps them in its checkpoints.
+    """
+
+    def __init__(self, model: DialogBots, args: Any, corpus: Corpus, validation: Corpus) -> None:
+        self.corpus, self.validation = corpus, validation
+        self.unlogged_metrics: dict[str, list[float]] = {}
+        super().__init__(
+            model=model,
+            args=args,
+            data_collator=_collate,
+            train_dataset=_places(corpus),
+            eval_dataset=_places(validation),
+            measure=self._validate,
+        )
+        if args.freeze_feature_head:
+            model.questioner.head.requires_grad_(False)
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        corpus, places = self.corpus if model.training else self.validation, inputs["places"].tolist()
+        regions = corpus.regions(places).to(self.args.device)
+        output = model(pad([corpus.dialogs[place] for place in places], self.args.device), regions)
+        return self.supervised_loss(output, mean_region(regions), output.layout.rounds)
+
+    @torch.no_grad()
+    def prediction_step(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        return self.compute_loss(model, inputs), None, None
+
+    def supervised_loss(self, output: DialogBotsOutput, targets: Tensor, human: Tensor) -> Tensor:
+        """Return the mean over dialogs of the sum over rounds, divided by the rounds of a game.
+
+        Args:
+            human: Shape `(B, T)`: the rounds whose words are to be imitated.
+        """
+        args, bots, rounds = self.args, self.model, output.layout.rounds
+        guesses, cross_entropies = output.guesses, -output.layout.by_turn(output.log_probs)
+        if args.feature_dropout and bots.training and not bots.reads_words:
+            guesses = bots.questioner.head(functional.dropout(output.states, args.feature_dropout))
+        errors = feature_errors(guesses, targets)
+        terms = {
+            "question_loss": (args.question_weight, cross_entropies[:, 1::2][human]),
+            "answer_loss": (1.0, cross_entropies[:, 2::2][human]),
+            "feature_error": (args.feature_weight, torch.cat([errors[:, 0], errors[:, 1:][rounds]])),
+            "cosine_penalty": (args.cosine_penalty, cosine_penalty(output.states)[rounds]),
+            "huber_penalty": (args.huber_penalty, huber_penalty(output.states)[rounds]),
+        }
+        if bots.training:
+            self.note(**{name: values for name, (_, values) in terms.items()})
+        total = torch.stack([weight * values.sum() for weight, values in terms.values()]).sum()
+        return total / (len(targets) * bots.config.rounds)
+
+    def note(self, **metrics: Tensor) -> None:
+        """Count every number towards its metric's mean in the next log."""
+        for name, values in metrics.items():
+            totals = self.unlogged_metrics.setdefault(name, [0.0, 0])
+            totals[0] += float(values.detach().double().sum())
+            totals[1] += values.numel()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            processes = gather_object([self.unlogged_metrics])
+            for name in sorted(self.unlogged_metrics):
+                total, count = map(sum, zip(*(metrics[name] for metrics in processes), strict=True))
+                logs |= {name: total / count} if count else {}
+            self.unlogged_metrics = {}
+        super().log(logs, *args, **kwargs)
+
+    def _validate(self) -> dict[str, Any]:
+        games = self_play(self.model, self.validation, self.args.eval_batch_size)
+        return measure_games(self.model, games, self.validation.targets, self.args.eval_batch_size)

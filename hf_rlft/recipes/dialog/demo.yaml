@@ -1,0 +1,38 @@
+# Visual dialog in a made-up world, with tiny bots and no download.
+#   hf-rlft run dialog/demo --output_dir DIR
+system: dialog
+data: drawn
+seed: 0
+note: >-
+  A made-up world of ten kinds of thing, whose scripted dialogs are mostly small talk. Its regions are categories and
+  boxes, not a vision model's features, and its options are its 16 possible answers.
+stages:
+  sft:
+    model: untrained
+    hidden_size: 48
+    sight_size: 48
+    shared_lm: true
+    feature_head: words
+    dialog_ridge: 3
+    rounds: 5
+    max_turn_tokens: 8
+    cosine_penalty: 0.1
+    huber_penalty: 0.007
+    max_steps: 400
+    per_device_train_batch_size: 16
+    learning_rate: 4e-3
+    warmup_steps: 20
+    max_grad_norm: 1
+    logging_steps: 50
+  rl:
+    most_human_rounds: 2
+    fewest_human_rounds: 0
+    curriculum_steps: 10
+    refit_steps: 50
+    questioner: {policy_weight: 2}
+    answerer: {learning_rate: 1e-4}
+    costs: {repeated_questions: 0.02}
+    max_steps: 150
+    per_device_train_batch_size: 32
+    learning_rate: 1e-3
+    logging_steps: 10

@@ -1,0 +1,38 @@
+# Visual dialog with two 14M-parameter bots, sized for a CPU and about 10,000 dialogs.
+#   hf-rlft run dialog/small --data PATH --output_dir DIR
+system: dialog
+seed: 0
+note: >-
+  Where the regions are COCO's object boxes, not a vision model's features, and the answer options are rebuilt, as in
+  the data of our docs, these figures do not compare with published ones. `prior` asks nothing, so its question figures
+  are the humans'.
+stages:
+  sft:
+    model: EleutherAI/pythia-14m
+    shared_lm: true
+    min_token_count: 4
+    feature_head: words
+    cosine_penalty: 0.1
+    huber_penalty: 0.007
+    num_train_epochs: 2
+    per_device_train_batch_size: 8
+    train_sampling_strategy: group_by_length
+    learning_rate: 5e-4
+    answerer: {learning_rate: 2e-3}
+    warmup_steps: 30
+    max_grad_norm: 1
+    logging_steps: 100
+  rl:
+    most_human_rounds: 2
+    fewest_human_rounds: 0
+    curriculum_steps: 5
+    refit_steps: 40
+    questioner: {policy_weight: 10, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
+    answerer: {policy_weight: 10, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
+    costs: {repeated_questions: 0.02}
+    max_steps: 240
+    per_device_train_batch_size: 32
+    learning_rate: 1e-4
+    logging_steps: 10
+    eval_strategy: steps
+    eval_steps: 80

@@ -17,6 +17,7 @@ from hf_rlft.runs.system import System
 
 # An upload replaces this with the name of the repository.
 MODEL_PLACEHOLDER = "path/to/this/folder"
+_SECTIONS = ("stages", "prepare", "evaluation")
 
 
 def write_card(folder: Path, recipe: Recipe, system: System, results: dict[str, Any]) -> None:
@@ -24,7 +25,7 @@ def write_card(folder: Path, recipe: Recipe, system: System, results: dict[str, 
     if recipe.data is not None and Path(recipe.data).is_absolute():
         # Models get shared, and a path on the machine that trained one is of no use to anyone else.
         recipe = replace(recipe, data=None)
-    recipe = replace(recipe, stages=_without_paths(recipe.stages))
+    recipe = replace(recipe, **{part: _without_paths(getattr(recipe, part)) for part in _SECTIONS})
     write_json(folder / "recipe.json", recipe.as_dict())
 
     adapter = folder / "adapter_config.json"
@@ -48,5 +49,7 @@ def write_card(folder: Path, recipe: Recipe, system: System, results: dict[str, 
 def _without_paths(setting: Any) -> Any:
     if isinstance(setting, dict):
         return {name: _without_paths(value) for name, value in setting.items()}
+    if isinstance(setting, list):
+        return [*map(_without_paths, setting)]
     is_path = isinstance(setting, str) and os.path.isabs(setting) and os.path.exists(setting)  # noqa: PTH110, PTH117
     return Path(setting).name if is_path else setting

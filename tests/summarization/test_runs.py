@@ -57,6 +57,7 @@ def test_results_have_their_rows_gains_and_tables(home, capsys):
     assert [line[:2] for line in tables["Each cost beside its limit"][1:]] == [
         ["length_bin", "0"],
         ["unfinished", "0.1"],
+        ["fragments", "0"],
     ]
     assert "Each cost beside its limit" in (home / "run/report.html").read_text()
     call("evaluate", home / "run")
@@ -189,6 +190,26 @@ def test_at_a_likelihood_weight_of_one_the_loss_is_the_references_own(home, tmp_
         count += labels.numel()
     first = next(line for line in read_metrics(tmp_path) if line["stage"] == "constrained")
     assert first["loss"] == pytest.approx(total / count, rel=1e-4)
+
+
+def test_blame_lowers_the_advantage_of_the_token_at_fault_and_of_no_other(home, tmp_path, monkeypatch):
+    noted, with_blame = [], ConstrainedTrainer._with_blame
+
+    def noting(trainer, advantages):
+        noted.append((trainer.rollout_batch, trainer.text_tokenizer, advantages, with_blame(trainer, advantages)))
+        return noted[-1][-1]
+
+    monkeypatch.setattr(ConstrainedTrainer, "_with_blame", noting)
+    costs = {"unfinished": {"limit": 0, "initial_multiplier": 1}, "fragments": {"limit": 0, "initial_multiplier": 3}}
+
+    call("run", home / "tiny.yaml", "--output_dir", tmp_path, "--constrained.costs", json.dumps(costs))
+
+    batch, tokenizer, of_rows, of_tokens = noted[0]
+    texts = tokenizer.batch_decode(batch["completion_ids"], skip_special_tokens=True)
+    row = next(row for row, text in enumerate(texts) if not set(text) & set(".!?"))
+    length = int(batch["completion_mask"][row].sum())
+    # With no full stop, only the last token is at fault: 2 × 3 / (1 + 1 + 3).
+    assert_close(of_tokens[row, :length] - of_rows[row], torch.tensor([0.0] * (length - 1) + [-1.2]))
 
 
 def test_the_model_folder_is_a_plain_model_beside_its_countdown(home):

@@ -87,7 +87,8 @@ class MotionLM:
         own_base = copy.deepcopy(base) if keeps_base else None
         tokenizer = AutoTokenizer.from_pretrained(folder)
         if len(tokenizer) > base.get_input_embeddings().weight.size(0):
-            base.resize_token_embeddings(len(tokenizer))
+            # The adapter holds the added rows, so how they start here is of no account.
+            base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         lm = PeftModel.from_pretrained(base, str(home), is_trainable=is_trainable)
         mend_token_rows(lm)
         vqvae, layout = load_model(MotionVQVAE, folder / "vqvae"), Layout(**settings.get("layout", {}))

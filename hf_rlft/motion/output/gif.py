@@ -13,6 +13,8 @@ from hf_rlft.motion.data.skeleton import skeleton_of
 _LEFT, _RIGHT, _MIDDLE = "#1f77d0", "#e8590c", "#343a40"
 _COLORS = (_RIGHT, _LEFT, _MIDDLE, _RIGHT, _LEFT)
 _AZIMUTH, _ELEVATION = np.radians(35), np.radians(15)
+# From metres to right, down and towards the camera.
+_VIEW = turn(np.eye(3), _AZIMUTH) @ [[1, 0, 0], [0, -np.cos(_ELEVATION), 0], [0, np.sin(_ELEVATION), 1]]
 _METRES_IN_VIEW = 2.7
 _TILE = 0.5
 # Drawn larger and then shrunk, for smooth lines.
@@ -34,8 +36,8 @@ def _draw(joints: np.ndarray, frame: int, title: str, size: int) -> Image.Image:
     centre = joints[frame, 0] * [1, 0, 1]
 
     def project(points: np.ndarray) -> list[tuple[float, float]]:
-        x, y, depth = turn(points - centre, _AZIMUTH).T * size / _METRES_IN_VIEW
-        return list(zip(size / 2 + x, 0.84 * size - y * np.cos(_ELEVATION) + depth * np.sin(_ELEVATION), strict=True))
+        on_screen = (points - centre) @ _VIEW[:, :2] * size / _METRES_IN_VIEW + [size / 2, 0.84 * size]
+        return [(x, y) for x, y in on_screen.tolist()]
 
     image = Image.new("RGB", (size, size), "white")
     pen, thin = ImageDraw.Draw(image), max(1, size // 300)
@@ -47,14 +49,13 @@ def _draw(joints: np.ndarray, frame: int, title: str, size: int) -> Image.Image:
     pen.line(project(joints[: frame + 1, 0] * [1, 0, 1]), "#74b816", 2 * thin)
 
     pose, skeleton = joints[frame], skeleton_of(joints)
-    limbs = [
-        (pose[[a, b]], color) for chain, color in zip(skeleton.chains, _COLORS, strict=True) for a, b in pairwise(chain)
-    ]
-    for ends, color in sorted(limbs, key=lambda limb: turn(limb[0], _AZIMUTH)[:, 2].sum()):
-        pen.line(project(ends), color, size // 60)
-        for point in project(ends):
-            pen.circle(point, size / 120, color)
+    points, depths = project(pose), (pose @ _VIEW[:, 2]).tolist()
+    limbs = [(a, b, color) for chain, color in zip(skeleton.chains, _COLORS, strict=True) for a, b in pairwise(chain)]
+    for a, b, color in sorted(limbs, key=lambda limb: depths[limb[0]] + depths[limb[1]]):
+        pen.line([points[a], points[b]], color, size // 60)
+        for joint in (a, b):
+            pen.circle(points[joint], size / 120, color)
     pen.circle(project(pose[[skeleton.joint("Head")]] + [0, 0.04, 0])[0], size / 30, _MIDDLE)
-    caption = "\n".join(textwrap.wrap(title, 44, max_lines=2))
-    pen.multiline_text((size / 40, size / 60), caption, _MIDDLE, ImageFont.load_default(size / 24))
+    if caption := "\n".join(textwrap.wrap(title, 44, max_lines=2)):
+        pen.multiline_text((size / 40, size / 60), caption, _MIDDLE, ImageFont.load_default(size / 24))
     return image

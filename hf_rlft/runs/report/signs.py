@@ -28,7 +28,10 @@ def _flat_rewards(curves: Curves) -> Iterator[str]:
     spreads = {f"The reward '{name}'": f"rewards/{name}/std" for name in names_under(curves, "rewards")}
     for subject, name in (spreads or {"The reward": "reward_std"}).items():
         if name in curves and all(value <= _NO_SPREAD for _, value in curves[name]):
-            yield f"{subject} never varied, so taught nothing. Check that it can tell samples apart, or remove it."
+            yield (
+                f"{subject} never varied, so taught nothing. That is harmless for a check that every sample passes; "
+                "any other reward must tell samples apart."
+            )
 
 
 def _broken_limits(curves: Curves) -> Iterator[str]:

@@ -1,0 +1,107 @@
+"""The manual's snippets, with each system's tiny run for a model and tiny stand-ins for the Hub's.
+
+Python runs as it stands, and so do commands, except that `hf-rlft run` is checked as far as training would begin.
+"""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from hf_rlft import systems
+from hf_rlft.cli import main
+from hf_rlft.runs import pipeline
+from hf_rlft.runs.configs import build_configs
+from hf_rlft.tokens.untrained import learn_tokenizer
+from tests import tiny
+from tests.conformance.conftest import CASES
+from tests.geo import scenes
+from tests.launching import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Any other page is of the system that it is named for, or else of motion.
+CASE_OF = {"motion-language": "motion_captioning"}
+
+
+def save_lm(path, case):
+    tokenizer = learn_tokenizer(["The weather is", "My dog"], lowercase=False)
+    tokenizer.save_pretrained(path)
+    tiny.model("gpt2", vocab_size=len(tokenizer), pad_token_id=0).save_pretrained(path)
+
+
+def copy_run(path, case):
+    shutil.copytree(case.unbroken, path)
+
+
+def run_with_clip(path, case):
+    reading = {"encoder": "openai/clip-vit-base-patch32", "encoder_features": "pooled", "edge_depth": 0}
+    main(case.command(path, "--gasp.sight_size", 0, *(f"--prepare.{key}={value}" for key, value in reading.items())))
+
+
+def link_data(path, case):
+    path.symlink_to(case.recipe["data"])
+
+
+STAND_INS = {
+    r"outputs/(?!with_clip)[\w-]+": copy_run,
+    r"path/to/\w+|my_takes": link_data,
+    r"(?<=load_from_disk\(\")prepared": lambda path, case: main(
+        ["prepare", case.system, case.recipe["data"], "--output_dir", str(path)]
+    ),
+    r"distilbert/distilgpt2": save_lm,
+    r"openai/clip-vit-base-patch32": lambda path, case: scenes.save_clip(path),
+    r"outputs/with_clip": run_with_clip,
+    r"aerial\.tif": lambda path, case: scenes.landscape(0, 320).save(path),
+    r"photo\.jpg": lambda path, case: Image.effect_noise((32, 32), 50).save(path),
+    r"documents\.csv": lambda path, case: path.write_text("document\nAda: Shall we meet?\n"),
+}
+
+
+def blocks(page, *languages):
+    return re.findall(rf"^```({'|'.join(languages)})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(block):
+    for line in block.replace("\\\n", " ").splitlines():
+        if found := re.search(r"(?:^hf-rlft|-m hf_rlft) (.*?)'?$" if "SBATCH" in block else r"hf.rlft (\w+.*)", line):
+            yield shlex.split(found[1], comments=True)
+
+
+def check_only(recipe, system, output_dir, overwrite):
+    build_configs(recipe, system, output_dir)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python", "bash")], ids=lambda page: page.stem)
+def test_the_snippets_of_a_page_work(page, cases, tmp_path, monkeypatch):
+    case = cases(CASE_OF.get(page.stem, page.stem if page.stem in CASES else "motion"))
+    monkeypatch.chdir(tmp_path)
+    snippets = blocks(page, "python", "bash")
+    for pattern, make in STAND_INS.items():
+        for name in set(re.findall(pattern, "".join(block for _, block in snippets))):
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            make(tmp_path / name, case)
+    monkeypatch.setattr(pipeline, "run_recipe", check_only)
+
+    names = {"__name__": "__main__"}
+    for language, block in snippets:
+        if language == "python":
+            exec(compile(block, str(page), "exec"), names)
+        for words in commands(block) if language == "bash" else []:
+            main([word.replace("RECIPE", f"{case.system}/small") for word in words])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_page_links_only_to_what_is_there(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], path
+
+
+@pytest.mark.parametrize("system", systems.SYSTEMS)
+def test_the_readme_leads_to_each_systems_page(system):
+    assert f"(docs/{system}.md)" in Path(PAGES[0]).read_text()

@@ -1,13 +1,13 @@
-"""Which systems there are. It imports nothing heavy, so that `--help` can ask."""
+"""Which systems there are. It imports none of them, so `--help` is quick and needs no extra."""
 
-from importlib import import_module
+import ast
 from pathlib import Path
 
-SYSTEMS = tuple(
-    sorted(path.parent.name for path in Path(__file__).parent.glob("*/system.py") if path.parent.name != "runs")
-)
+_PACKAGE = Path(__file__).parent
+SYSTEMS = tuple(sorted({path.parent.name for path in _PACKAGE.glob("*/system.py")} - {"runs"}))
 
 
 def generate_help() -> dict[str, str]:
-    """Return what each system says of its input, output and flags for `hf-rlft generate`."""
-    return {name: getattr(import_module(f"hf_rlft.{name}"), "GENERATE_HELP", "") for name in SYSTEMS}
+    """Return what `hf-rlft generate` takes for each system: all but the first paragraph of its package's docstring."""
+    modules = {name: ast.parse((_PACKAGE / name / "__init__.py").read_bytes()) for name in SYSTEMS}
+    return {name: (ast.get_docstring(module) or "").partition("\n\n")[2] for name, module in modules.items()}

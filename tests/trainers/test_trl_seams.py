@@ -34,6 +34,10 @@ ATTRIBUTES = [
     "_tokenizer",
     "_total_train_tokens",
 ]
+OF_TRANSFORMERS = {
+    "extra_parts.py": {"_load_from_checkpoint", "_load_best_model"},
+    "extra_state.py": {"_save_rng_state", "_load_optimizer_and_scheduler"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +73,7 @@ def test_no_other_trainer_file_uses_a_private_name_of_trl(stock):
     private = {name for name in dir(stock) if re.match("_[a-z]", name)}
 
     for path in set((Path(hf_rlft.__file__).parent / "trainers").glob("*.py")) - {Path(trl_seams.__file__)}:
-        of_transformers = {"_load_from_checkpoint", "_load_best_model"} if path.name == "extra_parts.py" else set()
+        of_transformers = OF_TRANSFORMERS.get(path.name, set())
         assert of_transformers <= private - vars(trl.GRPOTrainer).keys()
         assert not (private - of_transformers) & set(
             re.findall(r"(?:self\.|trainer\.|def )(_\w+)", path.read_text())

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -23,12 +22,14 @@ from hf_rlft.objectives.ppo import (
     whiten,
 )
 from hf_rlft.trainers.buffer import load_buffer, save_buffer
+from hf_rlft.trainers.extra_state import ExtraStateTrainer
+from hf_rlft.trainers.noting import from_everyone
 from hf_rlft.trainers.rates import OwnRatesTrainer
 
 Batch = dict[str, Tensor]
 
 
-class GeoPPOTrainer(EpisodeTrainer, OwnRatesTrainer):
+class GeoPPOTrainer(EpisodeTrainer, OwnRatesTrainer, ExtraStateTrainer):
     """Plays a round of episodes, then learns from it for `num_ppo_epochs` × `num_mini_batches` optimiser steps.
 
     The agent's sight stays as it was pretrained, so its beliefs stay probabilities, and are worked out only once.
@@ -96,12 +97,13 @@ class GeoPPOTrainer(EpisodeTrainer, OwnRatesTrainer):
         # The agent knows how many moves are left, so nothing lies beyond its budget to bootstrap from.
         advantages, returns = generalized_advantages(rewards, values, mask, args.gamma, args.lam)
         if args.whiten == "returns":
-            returns = whiten(returns, _from_everyone(returns[mask]))
+            returns = whiten(returns, from_everyone(returns[mask]))
             advantages = returns - values
         elif args.whiten == "advantages":
-            advantages = whiten(advantages, _from_everyone(advantages[mask]))
-        all_values, all_returns = _from_everyone(values[mask]), _from_everyone(returns[mask])
+            advantages = whiten(advantages, from_everyone(advantages[mask]))
+        all_values, all_returns = from_everyone(values[mask]), from_everyone(returns[mask])
         self.note(reward=rewards.sum(dim=1), success_ratio=episodes.terminated, truncated_ratio=episodes.truncated)
+        self.note(reward_std=from_everyone(rewards.sum(dim=1)).std(correction=0))
         self.note(episode_length=episodes.moves, explained_variance=explained_variance(all_values, all_returns))
 
         columns = {"areas": tasks.areas, "goals": tasks.goals, "cells": episodes.cells[:, :-1], "mask": mask}
@@ -124,23 +126,15 @@ class GeoPPOTrainer(EpisodeTrainer, OwnRatesTrainer):
         shown = self._prepare_input({"goal": goal, "patches": self.atlas.look(areas, cells)})
         return model(**shown, cells=batch["cells"], log_beliefs=batch["log_beliefs"])
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        """Every process calls this for each checkpoint, so it saves its round here."""
-        super()._save_rng_state(output_dir)
-        save_buffer(self._round_path(output_dir), self._round, self._round_number)
+    def save_extra_state(self, checkpoint: Path) -> None:
+        save_buffer(self._round_path(checkpoint), self._round, self._round_number)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
-            self._round, self._round_number = load_buffer(self._round_path(checkpoint), self.args.device)
+    def load_extra_state(self, checkpoint: Path) -> None:
+        self._round, self._round_number = load_buffer(self._round_path(checkpoint), self.args.device)
 
-    def _round_path(self, checkpoint: str) -> Path:
-        return Path(checkpoint) / f"rollouts-{self.args.process_index}.safetensors"
+    def _round_path(self, checkpoint: Path) -> Path:
+        return checkpoint / f"rollouts-{self.args.process_index}.safetensors"
 
 
 def _taken(output: GeoAgentOutput, batch: Batch) -> Tensor:
     return output.log_probs.gather(-1, batch["actions"][..., None]).squeeze(-1)
-
-
-def _from_everyone(values: Tensor) -> Tensor:
-    return torch.cat(gather_object([values]))

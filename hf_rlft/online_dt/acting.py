@@ -101,8 +101,12 @@ def run_episodes(environment: Environment, seeds: Sequence[int], act: Act) -> li
                     going.append(row)
             _require_finite(rewards, environment)
             rows = going
-    columns = [[np.array(column, np.float32) for column in zip(*own, strict=True)] for own in steps]
-    return [Episode(own[0], own[1], own[2], *rest) for own, *rest in zip(columns, terminated, seeds, strict=True)]
+    return list(map(_episode, steps, terminated, seeds))
+
+
+def _episode(steps: list[tuple[np.ndarray, np.ndarray, float]], terminated: bool, seed: int) -> Episode:
+    states, actions, rewards = (np.array(column, np.float32) for column in zip(*steps, strict=True))
+    return Episode(states, actions, rewards, terminated, seed)
 
 
 def _require_finite(values: Any, environment: Environment) -> None:

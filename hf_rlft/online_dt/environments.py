@@ -96,7 +96,7 @@ _ADAPTER = TypeAdapter(Environment)
 
 
 def uses_mujoco(env: gymnasium.Env) -> bool:
-    return "mujoco" in sys.modules and isinstance(getattr(env.unwrapped, "model", None), sys.modules["mujoco"].MjModel)
+    return type(getattr(env.unwrapped, "model", None)).__name__ == "MjModel"
 
 
 def names_environment(name: str) -> bool:

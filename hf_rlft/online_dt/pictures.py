@@ -55,7 +55,8 @@ def _replay(episode: Episode, environment: Environment) -> tuple[list[Image.Imag
         if "rgb_array" not in env.metadata.get("render_modes", ()):
             raise RuntimeError("it has no `rgb_array` mode")
         variables = {"MUJOCO_GL": _working_gl(os.environ.get("MUJOCO_GL"))} if uses_mujoco(env) else _QUIET_PYGAME
-    with patch_environment(**variables), environment.make(render_mode="rgb_array") as env:
+        camera = _following_camera(env)
+    with patch_environment(**variables), environment.make(render_mode="rgb_array", **camera) as env:
         env.reset(seed=episode.seed)
         for step, action in enumerate(episode.actions):
             env.step(environment.spaces.to_action(action.copy()))
@@ -65,7 +66,15 @@ def _replay(episode: Episode, environment: Environment) -> tuple[list[Image.Imag
                 caption = f"step {step + 1}, return {returns[step]:.0f}"
                 ImageDraw.Draw(frame).text((6, 4), caption, "black", stroke_width=2, stroke_fill="white")
                 frames.append(frame.quantize(128, Image.Quantize.FASTOCTREE))
-        return frames, stride / env.metadata.get("render_fps", 30)
+    return frames, stride / env.metadata.get("render_fps", 30)
+
+
+def _following_camera(env: Any) -> dict[str, str]:
+    """In Gymnasium 1.4 the default camera stands still, and a runner soon leaves the picture."""
+    if not hasattr(env.unwrapped, "mujoco_renderer") or {"camera_id", "camera_name"} & env.spec.kwargs.keys():
+        return {}
+    scene = env.unwrapped.model
+    return {"camera_name": "track"} if any(scene.camera(index).name == "track" for index in range(scene.ncam)) else {}
 
 
 @cache
@@ -99,6 +108,7 @@ def plot_curve(curve: Curve, environment: Environment) -> bytes:
     axes: Any = figure.subplots()
     axes.plot([point["environment_steps"] for point in curve], [point["return"] for point in curve], marker=".")
     axes.set(xlabel=f"steps in {environment.id}", ylabel="validation return")
+    axes.locator_params(axis="x", nbins=4)
     if environment.reference_scores:
         axes.twinx().set(ylim=environment.normalize(np.array(axes.get_ylim())), ylabel="normalized")
     return _png(figure)

@@ -15,6 +15,9 @@ from gymnasium import spaces
 
 from hf_rlft.errors import InputError
 
+# These hold all the steps of each part. Anything else holds the steps one by one.
+_BY_PART: Any = (Mapping, tuple)
+
 
 @dataclass(frozen=True)
 class Part:
@@ -44,8 +47,7 @@ class Part:
         for key in self.path:
             name = f"{name}[{key!r}]"
             try:
-                # A tuple or a dict holds all the steps of each part. Anything else holds the steps one by one.
-                steps = steps[key] if isinstance(steps, Mapping | tuple) else [step[key] for step in steps]
+                steps = steps[key] if isinstance(steps, _BY_PART) else [step[key] for step in steps]
             except (IndexError, KeyError, TypeError):
                 raise InputError(f"{name} is missing, but the environment has it") from None
         try:

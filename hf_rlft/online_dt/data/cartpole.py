@@ -16,7 +16,7 @@ _EPISODES = 100
 # On the pole's angle and its rate. The controller never looks at the cart.
 _GAINS = np.array([0.0, 0.0, 20.0, 3.0])
 # It holds the pole this far from upright, so the cart speeds up and leaves the track, with or without the noise.
-_LEAN = 0.05
+_LEAN = 0.12
 
 
 def drifting_cartpole() -> DatasetDict:

@@ -49,7 +49,7 @@ def _from_rows(rows: Rows, source: object, skip_invalid: bool, config: EpisodeDa
             raise InputError(f"{place} is of {row.get('env_id')}, but the first row is of {named}. Keep to one.")
         if not isinstance(row["rewards"], list | None):
             raise InputError(f"{place} holds a single step. Group the steps, so that each row is a whole episode.")
-        endings = next((row[name] for name in _ENDINGS if name in row), [])
+        endings = next((row[name] for name in _ENDINGS if name in row), False)
         return Logged(place, row["observations"], row["actions"], row["rewards"] or [], bool(np.any(endings)))
 
     def episodes() -> Iterator[Logged]:

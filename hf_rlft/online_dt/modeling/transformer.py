@@ -94,9 +94,14 @@ class OnlineDT(PreTrainedModel):
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        super()._init_weights(module)
         if isinstance(module, _Head):
             initialization.orthogonal_(module.weight)
+            initialization.zeros_(module.bias)
+        elif isinstance(module, nn.Linear | nn.Embedding):
+            # As torch starts them. With transformers' zero bias, the norm would erase the size of a return.
+            module.reset_parameters()
+        else:
+            super()._init_weights(module)
 
     def fit_statistics(self, states: Tensor) -> None:
         std, mean = torch.std_mean(states, dim=0, correction=0)

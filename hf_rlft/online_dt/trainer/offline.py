@@ -129,7 +129,7 @@ class OfflineTrainer(MeasuringTrainer):
     def hand_over(self, path: Path) -> None:
         """Save what `take_over` needs."""
         moments = self.optimizer.state_dict()["state"]
-        records = [self.temperature.state_dict(), {"optim": self._optimizer_name}]
+        records: list[dict[str, Any]] = [self.temperature.state_dict(), {"optim": self._optimizer_name}]
         save_buffer(path, records + [moments[index] for index in sorted(moments)], self.state.global_step)
 
     def take_over(self, path: Path) -> None:

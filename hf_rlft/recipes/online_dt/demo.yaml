@@ -29,6 +29,7 @@ stages:
   online:
     <<: *after_offline
     eval_on_start: true
-    replay_size: 16
-    episodes_per_round: 8
+    replay_size: 64
+    episodes_per_round: 32
     updates_per_round: 50
+    online_rtg: 600

@@ -1,0 +1,18 @@
+import copy
+
+from hf_rlft.online_dt.system import SYSTEM
+from hf_rlft.runs.data import prepare
+from tests.online_dt.toys import TINY_RECIPE
+
+
+def _recipe(home):
+    # One of Gymnasium's own environments, which every process knows.
+    settings = {"episodes": 6, "max_episode_steps": 5, "held_out_episodes": 4}
+    prepare(SYSTEM, "Pendulum-v1", home / "episodes", False, False, settings)
+    return copy.deepcopy({**TINY_RECIPE, "data": str(home / "episodes")})
+
+
+# Windows, noise and episodes follow from the seed and the step, so even the online stage's data is fixed.
+# Unclipped, SGD needs a low rate for a likelihood this steep.
+_FIXED_DATA = {"offline": {"learning_rate": 1e-3}, "online": {"learning_rate": 1e-3}}
+CASES = {"online_dt": (_recipe, _FIXED_DATA, ("default", "episode.gif"))}

@@ -26,8 +26,10 @@ MAX_POSITIONS = 20_000_000
 MAX_VALUE = 1e9
 
 _CHANNEL = re.compile(r"[xyz](position|rotation|scale)")
-_TIMING = re.compile(r"Frames(?:\s*:)?\s*(\d{1,12})\s+Frame\s*Time\s*:?+\s*(\S+)", re.IGNORECASE)
+_TIMING = re.compile(r"Frames(?:\s*:)?\s*(\d{1,12})\s+Frame\s*Time\s*+:?+\s*(\S+)", re.IGNORECASE)
+# The most that it has, each of which may stand on a line of its own.
 _TIMING_WORDS = 7
+_MOST_CHANNELS = 9 * MAX_JOINTS
 # A joint's name runs to the end of its line, since 3ds Max puts spaces in it.
 _TOKEN = re.compile(r"(?:ROOT|JOINT|End\s?Site)(?![^\s{])[^{}]*|[{}]|[^\s{}]+", re.IGNORECASE)
 
@@ -147,9 +149,10 @@ def _read_frames(path: Path, lines: Iterator[_Line], count: int, width: int) -> 
     frames, found = np.empty((count, width)), 0
     for number, line in islice(lines, count):
         # Some exporters write the decimal comma of their machine's language.
-        words = line.replace(",", ".").split(maxsplit=MAX_JOINTS * 9)
+        words = line.replace(",", ".").split(maxsplit=_MOST_CHANNELS)
         if len(words) != width:
-            raise InputError(f"{path}, line {number}: has {len(words)} values for {width} channels. Export it again.")
+            values = len(words) if len(words) <= _MOST_CHANNELS else f"over {_MOST_CHANNELS}"
+            raise InputError(f"{path}, line {number}: has {values} values for {width} channels. Export it again.")
         try:
             frame = np.array(words, dtype=float)
         except ValueError:

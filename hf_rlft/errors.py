@@ -1,7 +1,9 @@
 """Endings that need a message, and no traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+MOST_SHOWN = 10
 
 
 class InputError(ValueError):
@@ -23,3 +25,19 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean '{by_lowercase[nearest[0]]}'?"
     return f"Choose from: {', '.join(by_lowercase.values())}."
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:MOST_SHOWN]) + (f" and {len(names) - MOST_SHOWN} more" if names[MOST_SHOWN:] else "")
+
+
+def listing(headline: str, lines: Sequence[str]) -> str:
+    """Return a headline, with the first of the lines indented below it."""
+    more = [f"and {len(lines) - MOST_SHOWN} more"] if lines[MOST_SHOWN:] else []
+    return "\n  ".join([headline, *lines[:MOST_SHOWN], *more])
+
+
+def unusable(things: str, problems: Sequence[str]) -> InputError:
+    """Return the error for the examples, such as "rows", that `--skip_invalid` would pass over."""
+    listed = listing(f"{len(problems)} of the {things} cannot be used:", problems)
+    return InputError(f"{listed}\nFix them, or add `--skip_invalid` to go on without them.")

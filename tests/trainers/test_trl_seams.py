@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import transformers
 import trl
 
 import hf_rlft
@@ -74,7 +75,7 @@ def test_no_other_trainer_file_uses_a_private_name_of_trl(stock):
 
     for path in set((Path(hf_rlft.__file__).parent / "trainers").glob("*.py")) - {Path(trl_seams.__file__)}:
         of_transformers = OF_TRANSFORMERS.get(path.name, set())
-        assert of_transformers <= private - vars(trl.GRPOTrainer).keys()
+        assert all(hasattr(transformers.Trainer, name) for name in of_transformers)
         assert not (private - of_transformers) & set(
             re.findall(r"(?:self\.|trainer\.|def )(_\w+)", path.read_text())
         ), path.name

@@ -1,17 +1,14 @@
 """Frozen Hub models: one that embeds patches, and a dual encoder for goals that are photos or text."""
 
-from typing import Any
-
 import torch
-import transformers
-from accelerate import PartialState
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
-from transformers import AutoConfig, AutoModel, AutoTokenizer, ImageProcessingMixin
+from transformers import AutoTokenizer
 
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.config import EmbeddingConfig
+from hf_rlft.vision import as_maps, load_vision_model, pixel_statistics
 
 _PIXELS_IN_A_BATCH = 2**20
 
@@ -31,30 +28,12 @@ def four_sides(maps: Tensor, depth: int, bins: int) -> Tensor:
     )
 
 
-def _load(name: str, key: str) -> tuple[Any, bool]:
-    """Return a model, and whether its pooling layer was trained."""
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        # AutoModel would leave out the projection that aligns a lone CLIP tower with its text model.
-        towers = [kind for kind in config.architectures or [] if kind.endswith("WithProjection")]
-        kind = getattr(transformers, towers[0], AutoModel) if towers else AutoModel
-        model, report = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
-    except (ImportError, OSError, ValueError) as error:
-        raise InputError(f"{key}: '{name}' cannot be loaded: {str(error).strip().splitlines()[0]}") from None
-    if model.main_input_name != "pixel_values" and not hasattr(model, "vision_model"):
-        raise InputError(f"{key}: '{name}' takes no images. Name a vision model, such as microsoft/resnet-18.")
-    # What a checkpoint lacks is random, and would differ at the next loading.
-    if missing := [weight for weight in report["missing_keys"] if "pooler" not in weight]:
-        raise InputError(f"{key}: '{name}' has no weights for '{min(missing)}'. Name a whole model.")
-    return model.eval().to(PartialState().device), not report["missing_keys"]
-
-
 class PatchEncoder:
     """Patches are resized whole, since the crop of an image processor would cut their edges off."""
 
     def __init__(self, config: EmbeddingConfig, key: str = "encoder") -> None:
         self.config, self.name, self.key = config, str(config.encoder), key
-        self.model, self._has_pooler = _load(self.name, key)
+        self.model, self._has_pooler = load_vision_model(self.name, key)
         self._tower = getattr(self.model, "vision_model", self.model)
         named = getattr(self._tower.config, "image_size", None)
         self.input_size = config.encoder_input_size or (named if isinstance(named, int) else config.patch_size)
@@ -63,12 +42,9 @@ class PatchEncoder:
     def _statistics(self) -> tuple[list[float], list[float]]:
         if self.config.image_mean and self.config.image_std:
             return self.config.image_mean, self.config.image_std
-        try:
-            processor = ImageProcessingMixin.get_image_processor_dict(self.name)[0]
-            return self.config.image_mean or processor["image_mean"], self.config.image_std or processor["image_std"]
-        except (KeyError, OSError):
-            fix = "Set `image_mean` and `image_std`" if self.key == "encoder" else "Save its image processor with it"
-            raise InputError(f"{self.key}: '{self.name}' does not say how to normalise images. {fix}.") from None
+        fix = "Set `image_mean` and `image_std`" if self.key == "encoder" else "Save its image processor with it"
+        mean, std = pixel_statistics(self.name, self.key, fix)
+        return self.config.image_mean or mean, self.config.image_std or std
 
     @torch.no_grad()
     def __call__(self, patches: Tensor) -> Tensor:
@@ -90,7 +66,7 @@ class PatchEncoder:
         layer, bins = self.config.encoder_layer, self.config.encoder_bins
         if not -len(states) <= layer < len(states):
             raise InputError(f"encoder_layer: '{self.name}' has hidden states 0 to {len(states) - 1}, but not {layer}.")
-        maps = _as_maps(states[layer])
+        maps = as_maps(states[layer])
         if self.config.encoder_features == "grid":
             return functional.adaptive_avg_pool2d(maps, bins)
         return four_sides(maps, 1, bins)
@@ -104,15 +80,7 @@ class PatchEncoder:
             return functional.normalize(output.image_embeds)
         if self._has_pooler and "pooler_output" in output:
             return output.pooler_output
-        return _as_maps(output.last_hidden_state).mean(dim=(2, 3))
-
-
-def _as_maps(states: Tensor) -> Tensor:
-    """Lay a vision transformer's tokens out as `(B, channels, H, W)`, without the class and register tokens."""
-    if states.ndim == 4:
-        return states
-    side = int(states.size(1) ** 0.5)
-    return states[:, -(side**2) :].mT.unflatten(2, (side, side))
+        return as_maps(output.last_hidden_state).mean(dim=(2, 3))
 
 
 class GoalEncoder:

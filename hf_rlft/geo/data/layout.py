@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_rlft.errors import InputError, suggest
+from hf_rlft.errors import InputError, first_few, suggest
 from hf_rlft.geo.data.config import GeoDataConfig
 from hf_rlft.geo.data.images import SUFFIXES
 from hf_rlft.runs.system import SPLITS
@@ -20,7 +20,6 @@ _SPLIT_NAMES = {
 }
 # Notes, tables and georeferencing, which nobody expects to be searched.
 _COMPANIONS = ("", ".md", ".txt", ".csv", ".tsv", ".json", ".yaml", ".xml", ".tfw", ".jgw", ".pgw", ".prj", ".db")
-_MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -31,10 +30,6 @@ class Source:
     name: str
     split: str
     strip: tuple[float, float] | None = None
-
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else "")
 
 
 def find_images(source: Path) -> tuple[dict[str, Path], list[str]]:
@@ -54,7 +49,7 @@ def find_images(source: Path) -> tuple[dict[str, Path], list[str]]:
                 others.append(path.relative_to(source).as_posix())
     if not images:
         raise InputError(f"{source}: holds no PNG, JPEG or TIFF image. Give a folder of aerial images.")
-    return images, [f"{len(others)} not of an image type that can be read: {some(others)}"] if others else []
+    return images, [f"{len(others)} not of an image type that can be read: {first_few(others)}"] if others else []
 
 
 def find_table(name: str, source: Path) -> Path:
@@ -78,7 +73,9 @@ class ImageNames:
         if not (names := names or self._loose_meanings.get(name_key(written))):
             raise InputError(f"{where}: there is no image '{cell[:200]}'. {suggest(cell[:200], self._images)}")
         if len(names) > 1:
-            raise InputError(f"{where}: '{cell}' could be {some(sorted(names))}. Write its path within the folder.")
+            raise InputError(
+                f"{where}: '{cell}' could be {first_few(sorted(names))}. Write its path within the folder."
+            )
         return min(names)
 
 
@@ -93,7 +90,7 @@ def assign_splits(source: Path, images: dict[str, Path], config: GeoDataConfig) 
         return _at_random(images, config), []
     unused = [name for name in images if name not in splits]
     sources = [Source(path, name, splits[name]) for name, path in images.items() if name in splits]
-    return sources, [f"{len(unused)} in no split: {some(unused)}"] if unused else []
+    return sources, [f"{len(unused)} in no split: {first_few(unused)}"] if unused else []
 
 
 def _from_table(path: Path, names: ImageNames) -> dict[str, str]:

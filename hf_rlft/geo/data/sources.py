@@ -12,12 +12,12 @@ from datasets import DatasetDict
 from PIL import Image
 from torch import Tensor
 
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, first_few, listing, unusable
 from hf_rlft.geo.data.config import GeoDataConfig
 from hf_rlft.geo.data.embedding import Embedder
 from hf_rlft.geo.data.goals import Goal, read_goals
 from hf_rlft.geo.data.images import Lattice, clear_windows, read_image
-from hf_rlft.geo.data.layout import ImageNames, Source, assign_splits, find_images, find_table, some
+from hf_rlft.geo.data.layout import ImageNames, Source, assign_splits, find_images, find_table
 from hf_rlft.geo.data.rows import COLUMNS, image_row
 from hf_rlft.runs.progress import track
 from hf_rlft.runs.rows import stream_to_dataset
@@ -25,7 +25,6 @@ from hf_rlft.runs.system import SPLITS, Data
 
 logger = logging.getLogger(__name__)
 
-_MOST_SHOWN = 10
 # Water and sand can match pixel for pixel by chance. Patches whose brightness spans less than this are not compared.
 _LEAST_CONTRAST = 32
 
@@ -41,7 +40,7 @@ def read_raw(source: Path, skip_invalid: bool, config: GeoDataConfig) -> Data:
     sources, lines = _usable(sources, goals, skip_invalid, config)
     left_out += unused + lines
     if not sources:
-        raise InputError("\n  ".join([f"{source}: no image has an area to search.", *left_out[:_MOST_SHOWN]]))
+        raise InputError(listing(f"{source}: no image has an area to search.", left_out))
 
     embedder, placed = Embedder(config.embedding), set[Goal]()
 
@@ -58,7 +57,7 @@ def read_raw(source: Path, skip_invalid: bool, config: GeoDataConfig) -> Data:
     logger.info("Embedding %s images.", ", ".join(f"{counts[split]} {split}" for split in SPLITS))
     splits = DatasetDict({split: stream_to_dataset(rows(split), COLUMNS) for split in SPLITS if counts[split]})
     if lost := [goal.where for own in goals.values() for goal in own if goal not in placed]:
-        left_out.append(f"{len(lost)} goals in no area: {some(lost)}")
+        left_out.append(f"{len(lost)} goals in no area: {first_few(lost)}")
     return Data(splits, left_out)
 
 
@@ -89,19 +88,17 @@ def _usable(
 
     lines = list(dict.fromkeys(invalid))
     if lines and not skip_invalid:
-        more = [f"and {len(lines) - _MOST_SHOWN} more"] if lines[_MOST_SHOWN:] else []
-        raise InputError(
-            "\n  ".join([f"{len(lines)} of the images cannot be used:", *lines[:_MOST_SHOWN], *more])
-            + "\nFix them, or add `--skip_invalid` to go on without them."
-        )
+        raise unusable("images", lines)
     if lines:
         logger.warning("Skipped %d of the images, which cannot be used.", len(lines))
     if blank_patches:
         lines.append(f"{blank_patches} blank patches, and the {lost_areas} of {areas} areas that hold one")
     if all_blank:
-        lines.append(f"{len(all_blank)} with a blank patch in every area: {some(all_blank)}")
+        lines.append(f"{len(all_blank)} with a blank patch in every area: {first_few(all_blank)}")
     if trimmed:
-        lines.append(f"the right or bottom edge of {len(trimmed)}, which fills no whole patch: {some(sorted(trimmed))}")
+        lines.append(
+            f"the right or bottom edge of {len(trimmed)}, which fills no whole patch: {first_few(sorted(trimmed))}"
+        )
     return usable, lines
 
 

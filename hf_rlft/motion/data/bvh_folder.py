@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from datasets import DatasetDict
 
-from hf_rlft.errors import InputError, suggest
+from hf_rlft.errors import MOST_SHOWN, InputError, listing, suggest
 from hf_rlft.motion.data.bvh import read_bvh
 from hf_rlft.motion.data.caption_table import Entry, read_entries
 from hf_rlft.motion.data.clips import to_dataset
@@ -20,7 +20,7 @@ from hf_rlft.motion.data.config import MotionDataConfig
 from hf_rlft.motion.data.features import features_of_every_frame
 from hf_rlft.motion.data.joint_names import check_joint_map, read_joint_map
 from hf_rlft.motion.data.mirror import mirror_joints, mirror_words
-from hf_rlft.motion.data.omissions import MOST_SHOWN, Omissions
+from hf_rlft.motion.data.omissions import Omissions
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT
 from hf_rlft.motion.data.takes import to_take
 from hf_rlft.runs.progress import track
@@ -91,7 +91,7 @@ def read_bvh_folder(folder: Path, table: Path, skip_invalid: bool, config: Motio
     if with_rest_pose:
         left_out.append(f"the first frame of {len(with_rest_pose)}, an added rest pose: {', '.join(with_rest_pose)}")
     if len(clips) == 0:
-        raise InputError("\n  ".join([f"{folder}: no clip is left.", *left_out[:MOST_SHOWN]]))
+        raise InputError(listing(f"{folder}: no clip is left.", left_out))
     if config.up_axis == "auto" and set(by_up_axis) != {"y"}:
         guesses = "; ".join(f"{axis} in {len(names)}, such as {names[0]}" for axis, names in by_up_axis.items())
         logger.warning("The up axis was guessed to be %s. Set `up_axis` if that is wrong.", guesses)

@@ -3,12 +3,10 @@
 import logging
 from typing import Any
 
-from hf_rlft.errors import InputError
+from hf_rlft.errors import unusable
 from hf_rlft.motion.data.skeleton import Skeleton, skeleton_of
 
 logger = logging.getLogger(__name__)
-
-MOST_SHOWN = 10
 
 
 class Omissions:
@@ -28,15 +26,11 @@ class Omissions:
         elif self.invalid:
             # Files of one rig share the long advice that follows a message's first line.
             shown, advised = [], set()
-            for message in self.invalid[:MOST_SHOWN]:
+            for message in self.invalid:
                 first_line, _, advice = message.partition("\n")
                 shown.append(first_line.partition(". ")[0] if advice and advice in advised else message)
                 advised.add(advice)
-            more = [f"and {len(self.invalid) - MOST_SHOWN} more"] if len(self.invalid) > MOST_SHOWN else []
-            raise InputError(
-                "\n  ".join([f"{len(self.invalid)} of the clips cannot be used:", *shown, *more])
-                + "\nFix them, or add `--skip_invalid` to go on without them."
-            )
+            raise unusable("clips", shown)
 
     def lines(self, skeleton: Skeleton, advice: str = "") -> list[str]:
         if not self._wrong_length:

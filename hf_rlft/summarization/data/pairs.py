@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from datasets import DatasetDict, Features, List, Value
 
-from hf_rlft.errors import InputError, suggest
+from hf_rlft.errors import InputError, listing, suggest, unusable
 from hf_rlft.runs.progress import track
 from hf_rlft.runs.rows import stream_to_dataset
 from hf_rlft.runs.system import Data
@@ -43,7 +43,6 @@ _USUAL_NAMES = {
     "style": ("style", "news_src"),
     "entities": ("entities", "reference_entity_list_non_numerical"),
 }
-_MOST_SHOWN = 10
 
 
 def read_raw(path: Path, skip_invalid: bool, config: SummaryDataConfig) -> Data:
@@ -125,14 +124,10 @@ def to_pairs(
             reader.pairs(track(rows, f"Reading {split}", (sizes or {}).get(split))), COLUMNS
         )
     if reader.invalid and not skip_invalid:
-        more = [f"and {len(reader.invalid) - _MOST_SHOWN} more"] * (len(reader.invalid) > _MOST_SHOWN)
-        raise InputError(
-            "\n  ".join([f"{len(reader.invalid)} of the rows cannot be used:", *reader.invalid[:_MOST_SHOWN], *more])
-            + "\nFix them, or add `--skip_invalid` to go on without them."
-        )
+        raise unusable("rows", reader.invalid)
     for split, own in pairs.items():
         if len(own) == 0:
-            raise InputError("\n  ".join([f"The '{split}' split has no usable row.", *reader.invalid[:_MOST_SHOWN]]))
+            raise InputError(listing(f"The '{split}' split has no usable row.", reader.invalid))
     if reader.invalid:
         kept = sum(pairs.num_rows.values())
         logger.warning("Skipped %d of %d rows, which cannot be used.", len(reader.invalid), len(reader.invalid) + kept)

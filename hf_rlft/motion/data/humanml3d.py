@@ -174,3 +174,47 @@ def _usual_skeleton(files: list[Path]) -> Skeleton:
         with suppress(InputError):
             found[skeleton_of(read_features(file))] += 1
     return max(SKELETONS, key=lambda skeleton: found[skeleton])
+
+
+def _mirror_ids(lowercase_id: str) -> list[str]:
+    return [f"m{lowercase_id}", *([lowercase_id[1:]] if lowercase_id.startswith("m") else [])]
+
+
+def _cut(clip_id: str, features: np.ndarray, captions: list[Caption]) -> Iterator[dict[str, Any]]:
+    by_span = defaultdict(list)
+    for caption in captions:
+        by_span[caption.span].append(caption)
+    for span, group in by_span.items():
+        yield {
+            "id": clip_id if span is None else f"{clip_id}:{span[0]}-{span[1]}",
+            "captions": [caption.text for caption in group],
+            "tagged_captions": [caption.tagged for caption in group],
+            "features": features if span is None else features[span[0] : span[1]],
+        }
+
+
+def _read_lists(root: _Folder, vectors: _Folder) -> dict[str, list[str]]:
+    ids: dict[str, list[str]] = {}
+    seen: dict[str, tuple[str, str]] = {}
+    for split, names in _LISTS.items():
+        path = next((root / name for name in names if (root / name).exists()), None)
+        if path is None:
+            raise InputError(f"{root.path / names[0]}: the file is missing. {_LAYOUT}")
+        ids[split] = []
+        for number, clip_id in read_lines(path):
+            here = f"{path}, line {number}"
+            if len(clip_id) > _LONGEST_ID:
+                raise InputError(f"{here}: '{clip_id[:40]}…' is too long for an id. Write one id on each line.")
+            if "/" in clip_id or "\\" in clip_id:
+                raise InputError(f"{here}: '{clip_id}' is a path. Write only the clip's id, such as 000123.")
+            clip_id = vectors.clip_id(clip_id)
+            if clip_id.lower() in seen:
+                raise InputError(f"{here}: '{clip_id}' is also at {seen[clip_id.lower()][1]}. List each clip once.")
+            mirror = clip_id[1:] if clip_id[0] in "Mm" else f"M{clip_id}"
+            if seen.get(mirror.lower(), (split,))[0] != split:
+                raise InputError(f"{here}: its mirror is at {seen[mirror.lower()][1]}. Keep the two in one split.")
+            seen[clip_id.lower()] = (split, here)
+            ids[split].append(clip_id)
+        if not ids[split]:
+            raise InputError(f"{path}: lists no clip. Write an id on each line.")
+    return ids

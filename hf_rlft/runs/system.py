@@ -64,7 +64,7 @@ class System:
         samples: Takes model folders by name and the examples, and returns `(label, {name: text or picture})` for the
             report.
         usage: Python that uses a model, with `{model}` for its name.
-        convert: Takes a Hub dataset that lacks `columns`, and then what `read_raw` takes.
+        convert: Takes a Hub dataset or a saved one that lacks `columns`, and then what `read_raw` takes.
         annotate: Takes a model folder and examples, and returns the records of `hf-rlft annotate`.
         read_named: As `read_raw`, for a source that is no path. Returns `None` if the name is not of its kind.
     """

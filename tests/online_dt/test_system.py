@@ -30,17 +30,19 @@ PAPER = [name for name in packaged_recipes() if name.startswith("online_dt/") an
 def run(tmp_path_factory):
     """All three stages, on random episodes with dict observations and discrete actions."""
     home, stages = tmp_path_factory.mktemp("matching"), toys.TINY_RECIPE["stages"]
-    learning = {"hidden_size": 16, "max_steps": 150, "logging_steps": 50, "save_steps": 150, "eval_rtg": 4}
-    offline = stages["offline"] | learning | {"per_device_train_batch_size": 64, "context_length": 1, "ordering": True}
+    learning = {"hidden_size": 16, "max_steps": 250, "logging_steps": 50, "save_steps": 250}
+    offline = (
+        stages["offline"] | learning | {"per_device_train_batch_size": 64, "context_length": 1, "learning_rate": 0.02}
+    )
     later = {"learning_rate": 1e-4, "max_steps": 5}
     recipe = toys.write_recipe(
         home,
         "Matching-v0",
         offline=offline,
         further_offline=later | {"replay_size": 9},
-        online=stages["online"] | later,
+        online=stages["online"] | later | {"eval_on_start": True},
     )
-    flags = ["--evaluation.episodes", "20", "--prepare.reference_scores", "[0, 8]", "--online.save_total_limit", "1"]
+    flags = ["--evaluation.episodes", "20", "--prepare.reference_scores", "[0, 8]", "--prepare.max_episode_steps", "1"]
     main(["run", recipe, "--output_dir", str(home / "run"), *flags])
     return home / "run"
 
@@ -55,8 +57,8 @@ def test_asked_for_the_best_return_a_model_of_random_play_plays_well(run):
     rows = results(run)["results"]
 
     assert list(rows) == ["dataset", "offline", "further_offline", "online"]
-    assert rows["dataset"]["return"]["value"] == pytest.approx(4 / 3, abs=0.25)
-    assert rows["offline"]["return"]["value"] > 3.5 and rows["offline"]["return"]["n"] == 20
+    assert rows["dataset"]["return"]["value"] == pytest.approx(1 / 3, abs=0.1)
+    assert rows["offline"]["return"]["value"] > 0.9 and rows["offline"]["return"]["n"] == 20
     assert rows["online"]["normalized_return"]["value"] == pytest.approx(rows["online"]["return"]["value"] * 12.5)
     assert ["gain" in row["return"] for row in rows.values()] == [False, False, True, True]
 
@@ -64,15 +66,15 @@ def test_asked_for_the_best_return_a_model_of_random_play_plays_well(run):
 def test_asked_for_nothing_it_plays_badly(run, capsys):
     main(["evaluate", str(run / "model"), "--eval_rtg", "0"])
 
-    assert json.loads(capsys.readouterr().out)["results"]["online"]["return"]["value"] < 0.5
+    assert json.loads(capsys.readouterr().out)["results"]["online"]["return"]["value"] < 0.1
 
 
 def test_the_return_is_reported_against_environment_steps_with_the_version(run):
     environment, curve = results(run)["tables"].values()
     logged = [line for line in untimed_metrics(run) if line["stage"] == "online" and "eval_return" in line]
 
-    # Rounds of two episodes of four steps begin at updates 0, 2 and 4.
-    assert [line[:2] for line in curve[1:]] == [["0", "0"], ["16", "3"], ["24", "5"]] and curve[-1][-1] == "kept"
+    # Rounds of two episodes of one step begin at updates 0, 2 and 4.
+    assert [line[:2] for line in curve[1:]] == [["0", "0"], ["4", "3"], ["6", "5"]] and curve[-1][-1] == "kept"
     assert [[line["environment_steps"], line["eval_return"]] for line in logged] == [
         [int(line[0]), float(line[2])] for line in curve[1:]
     ]
@@ -147,7 +149,7 @@ def test_a_recipe_that_cannot_work_is_refused_before_training(tmp_path, capsys, 
 
 
 def test_a_model_refuses_what_it_cannot_do(run, capsys):
-    assert "`default`: 4" in refusal(capsys, "generate", run, "walk")
+    assert "`default`: 1" in refusal(capsys, "generate", run, "walk")
     assert ".gif" in refusal(capsys, "generate", run, "4", "--output", "a.mp4")
     assert "spaces" in refusal(capsys, "evaluate", run, "--data", "Dial-v0")
 

@@ -24,7 +24,7 @@ TINY_RECIPE = {
     "stages": {
         "offline": {**_STAGE, **SIZES},
         # Its checkpoint falls in the middle of a round.
-        "online": {**_STAGE, **_VALIDATING, **_ROUNDS, "eval_on_start": True, "load_best_model_at_end": False},
+        "online": {**_STAGE, **_VALIDATING, **_ROUNDS, "load_best_model_at_end": False},
     },
     "evaluation": {"episodes": 3, "batch_size": 2},
 }

@@ -28,8 +28,8 @@ ROUNDS = 10
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a run folder, a model folder or a Hub id, with categories and boxes")
-    parser.add_argument("--games", type=int, default=64, help="also the batch")
-    parser.add_argument("--repeats", type=int, default=2, help="the fastest counts")
+    parser.add_argument("--games", type=int, default=256, help="also the batch")
+    parser.add_argument("--repeats", type=int, default=1, help="the fastest counts")
     return parser.parse_args()
 
 

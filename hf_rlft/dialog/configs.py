@@ -19,6 +19,7 @@ class BotKeys:
     """How one bot learns: the keys under a stage's `questioner` and `answerer`."""
 
     learning_rate: float = key(0.0, "By default, the stage's. 0 freezes the bot.", least=0)
+    freeze_lm: bool = key(False, "Whether its own LM stays as it is, while its other parts learn.")
     learning_rate_decay: float = key(1.0, "A factor for each step, on top of `lr_scheduler_type`.", least=0)
     min_learning_rate: float = key(0.0, "Where that decay stops.", least=0)
     max_grad_norm: float = key(0.0, "Of this bot's gradient alone. 0 is off.", least=0)
@@ -82,6 +83,7 @@ class DialogSFTConfig(GameKeys, TrainingArguments):
     min_token_count: int = key(1, "Tokens that training uses less are one unknown token. 0 keeps all.", least=0)
     sight_size: int = key(128, "Width of the answerer's attention over regions.", least=1)
     feature_head: str = key("state", "What the questioner guesses from.", choices=["state", "words"])
+    ranking_head: bool = key(False, "Whether the answerer also learns to rank options by a dot product.")
     caption_ridge: float = key(3.0, "For `words`: the penalty on the weights of a caption's.", least=1e-3)
     dialog_ridge: float = key(30.0, "Likewise, of the questions' and answers'.", least=1e-3)
     rounds: int = key(10, "Of a game.", least=1)
@@ -95,6 +97,8 @@ class DialogSFTConfig(GameKeys, TrainingArguments):
         if self.freeze_feature_head:
             raise ValueError("a new feature head that is frozen would guess nothing. Freeze it in `rl`.")
         super().__post_init__()
+        if self.shared_lm and any(bot.freeze_lm for bot in self.bots()):
+            raise ValueError("with `shared_lm`, neither bot has an LM of its own to freeze. Leave out `freeze_lm`.")
 
 
 @dataclass
@@ -128,7 +132,7 @@ class DialogRLConfig(GameKeys, TrainingArguments):
 
 @dataclass
 class EvaluationConfig:
-    ranked_dialogs: int | None = key(None, "Rank the answers of only this many dialogs. 0 ranks none.", least=0)
+    likelihood_dialogs: int | None = key(None, "Rank options by likelihood, which is slow, in only so many.", least=0)
     batch_size: int = key(64, "Games played at once.", least=1)
 
 

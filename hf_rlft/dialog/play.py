@@ -56,7 +56,8 @@ def play(
     games = [_Game(dialog, lasts[row], seeds[row] if seeds else None) for row, dialog in enumerate(dialogs)]
     device, sight, live = bots.device, bots.answerer.sight, games
     caches = {bots.lm_of(bot): new_cache() for bot in (QUESTIONER, ANSWERER)}
-    scene, contexts = sight.see(regions.to(device)), torch.zeros(len(games), bots.config.sight_size, device=device)
+    scene = sight.see(regions.to(device))
+    contexts = torch.zeros(len(games), bots.config.sight_size + bots.config.state_size, device=device)
     unread = pad(dialogs, device, side="left")
     mask = unread != PADDING
 

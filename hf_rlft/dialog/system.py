@@ -28,7 +28,7 @@ SYSTEM = System(
     generate=pipeline.generate,
     samples=pipeline.samples,
     usage=(
-        "from hf_rlft import load\n\n# Or a picture with `caption=`, or an image id with `data=`.\n"
+        "from hf_rlft import load\n\n# Or a picture with its caption, or an image id with its data.\n"
         'print(load("{model}")("drawn"))'
     ),
 )

@@ -5,9 +5,9 @@ Turn 0 is the caption. Round `t`, from 1, has the turns `2t − 1` and `2t`. A m
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 Dialog = list[int]
 
@@ -47,8 +47,11 @@ def count_rounds(dialog: Dialog) -> int:
 
 
 def pad(rows: Sequence[Sequence[int]], device: torch.device, side: str = "right") -> Tensor:
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=PADDING, padding_side=side).to(device)
+    width = max(1, *map(len, rows))
+    filled = np.full((len(rows), width), PADDING, np.int64)
+    for own, row in zip(filled, rows, strict=True):
+        own[slice(len(row)) if side == "right" else slice(width - len(row), width)] = row
+    return torch.from_numpy(filled).to(device)
 
 
 class Layout:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hf_rlft.dialog.evaluation.answers import score_options
+from hf_rlft.dialog.evaluation.answers import score_by_likelihood
 from hf_rlft.dialog.evaluation.options import OptionScorer
 from hf_rlft.dialog.evaluation.ranks import answer_rank
 from hf_rlft.dialog.modeling.building import lm_config
@@ -151,9 +151,12 @@ def test_a_pretrained_lm_starts_both_bots_and_its_tree_of_options_scores_as_plai
 
 def test_skipping_hopeless_options_changes_no_rank():
     bots, corpus = bots_and_corpus()
+    # Keen to stop, so that some first tokens are less likely than a whole answer.
+    bots.answerer.lm.body.final_layer_norm.bias.data += 2
+    bots.answerer.lm.head.weight.data[ANSWERER] = 1
     skipped = 0
 
-    for place, scores in enumerate(score_options(bots, corpus, 3, seed=0)):
+    for place, scores in enumerate(score_by_likelihood(bots, corpus, 4, seed=0)):
         row, scorer = corpus.rows[place], OptionScorer(bots, corpus.dialogs[place], corpus.regions([place]))
         for number, (seen, shuffled) in scores.items():
             options = bots.vocabulary.encode(row["options"][number])

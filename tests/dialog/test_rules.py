@@ -133,7 +133,7 @@ def test_the_prior_breaks_its_ties_at_random():
     train = Dataset.from_dict({"answers": [["Yes", "yes", "no"]]})
     row = {"options": [["red", "no", "yes", "blue"]], "gt_index": [0], "relevance": [[]]}
 
-    scores = score_by_frequency(train, Dataset.from_list([row] * 20), 20, seed=0)
+    scores = score_by_frequency(train, Dataset.from_list([row] * 20), seed=0)
 
     assert {tuple(np.argsort(-own[0][0])) for own in scores} == {(2, 1, 0, 3), (2, 1, 3, 0)}
 

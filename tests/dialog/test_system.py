@@ -122,7 +122,7 @@ def test_the_papers_recipe_runs_shrunk_on_pictures_and_ragged_dialogs(tmp_path):
         first["dialog"] = first["dialog"][:1]
         del second["dialog"][-1]["answer"], second["dialog"][-1]["gt_index"]
         path.write_text(json.dumps(content))
-    dense = [{"image_id": 25, "round_id": 5, "gt_relevance": [1, 0.5] + [0] * 14}]
+    dense = [{"image_id": 25, "round_id": 5, "gt_relevance": [1, 0.5] + [0] * 16}]
     (data / "visdial_1.0_val_dense_annotations.json").write_text(json.dumps(dense))
     settings = {f"sft.{name}": value for name, value in worlds.SHAPE.items()} | {"sft.model": "untrained"}
     settings |= {"prepare.encoder": worlds.save_vision_model(tmp_path / "encoder"), "prepare.image_size": 16}

@@ -9,12 +9,14 @@ from torch.testing import assert_close
 
 from hf_rlft.dialog import rewards
 from hf_rlft.dialog.configs import DialogRLConfig, DialogSFTConfig
+from hf_rlft.dialog.evaluation.answers import measure_answers, score_by_head
 from hf_rlft.dialog.modeling.sight import mean_region, real_regions
 from hf_rlft.dialog.play import play
+from hf_rlft.dialog.trainer.distractors import Distractors
 from hf_rlft.dialog.trainer.lookahead import lookahead_rewards
 from hf_rlft.dialog.trainer.rl import SelfPlayTrainer
 from hf_rlft.dialog.trainer.supervised import DialogTrainer
-from hf_rlft.dialog.turns import ANSWERER, BOTS, QUESTIONER, first_rounds, pad
+from hf_rlft.dialog.turns import ANSWERER, BOTS, QUESTIONER, first_rounds, join_turns, pad
 from tests.dialog.worlds import ROUNDS, bots_and_corpus
 
 PLACES = list(range(8))
@@ -224,3 +226,35 @@ def test_a_cost_weighs_on_repeated_questions_alone_and_its_multiplier_rises(make
     charge = free.by_bot[QUESTIONER] - (1 + multiplier) * charged.by_bot[QUESTIONER]
     assert multiplier > 1 and repeats.any() and torch.equal(charge > 0, repeats)
     assert_close(charged.by_bot[ANSWERER], free.by_bot[ANSWERER])
+
+
+def test_a_frozen_lm_leaves_the_rest_of_its_bot_to_learn(make):
+    trainer = make(answerer={"freeze_lm": True})
+
+    Step(trainer)
+
+    answerer = trainer.model.answerer
+    assert all(weight.grad is None for weight in answerer.lm.parameters()) and answerer.sight.region.weight.grad.any()
+
+
+def test_distractors_never_repeat_the_answer_and_skip_a_missing_one():
+    dialog = join_turns([[5], [6], [7], [6], [], [9], [8, 8]])
+
+    options = Distractors([dialog]).draw([dialog], [(0,)], "cpu")
+
+    shown = [[options.tokens[choice].tolist() for choice in own if choice >= 0] for own in options.choices]
+    assert shown == [[[7, -1], [8, 8]], [[8, 8], [7, -1]]] and options.rounds.tolist() == [[0, 0], [0, 2]]
+    assert options.losses(torch.zeros(1, 3, 4), torch.ones(3, 4)).exp().tolist() == approx([2, 2])
+
+
+def test_the_ranking_head_learns_and_is_shown_the_image(make):
+    trainer = make(DialogTrainer, shape={"ranking_head": True}, max_steps=25, learning_rate=0.02)
+
+    def measured():
+        return measure_answers(trainer.corpus.rows, score_by_head(trainer.model.eval(), trainer.corpus, 10, 0), [])
+
+    before = measured()
+    trainer.train()
+
+    after = measured()
+    assert before["mrr"].value < 0.4 and after["mrr"].value > 0.6 and after["mrr"].value != after["mrr_shuffled"].value

@@ -20,7 +20,7 @@ _STEPS = {"max_steps": 5, "logging_steps": 2, "save_steps": 3, "per_device_train
 TINY_RECIPE = {
     "system": "dialog",
     "stages": {
-        "sft": {**SHAPE, **_STEPS, "shared_lm": True, "feature_head": "words", "cosine_penalty": 0.1},
+        "sft": {**SHAPE, **_STEPS, "shared_lm": True, "feature_head": "words", "ranking_head": True},
         "rl": {
             **_STEPS,
             "most_human_rounds": 2,
@@ -31,7 +31,7 @@ TINY_RECIPE = {
             "costs": {"repeated_questions": {"limit": 0, "initial_multiplier": 1}},
         },
     },
-    "evaluation": {"ranked_dialogs": 2},
+    "evaluation": {"likelihood_dialogs": 1},
 }
 
 
@@ -59,7 +59,7 @@ def as_visdial(rows):
 
 def padded_features(rows):
     regions = [regions_of(row, settings_of(rows)) for row in rows]
-    return np.stack([np.pad(own, ((0, 5 - len(own)), (0, 0))) for own in regions])
+    return np.stack([np.pad(own, ((0, 7 - len(own)), (0, 0))) for own in regions])
 
 
 def write_folder(folder):

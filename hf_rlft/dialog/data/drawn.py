@@ -25,12 +25,12 @@ _IDLE = {
     "does it look old": ["no", "not really", "maybe"],
     "what color is the sky": ["blue", "grey", "white"],
 }
-_ANSWERS = sorted({*"1234", "none", *(answer for answers in _IDLE.values() for answer in answers)})
+_ANSWERS = sorted({*"123456", "none", *(answer for answers in _IDLE.values() for answer in answers)})
 
 
 def draw_scene(generator: np.random.Generator, categories: list[str]) -> tuple[str, np.ndarray]:
     """Return a caption, and regions that are each a category and a box: its centre and its size."""
-    things = generator.integers(len(categories), size=generator.integers(2, 5))
+    things = generator.integers(len(categories), size=generator.integers(3, 7))
     boxes = np.hstack([generator.uniform(0.2, 0.8, (len(things), 2)), generator.uniform(0.1, 0.4, (len(things), 2))])
     regions = unit_regions(np.hstack([np.eye(len(categories))[things], boxes]), DRAWN)
     return f"a picture with a {categories[things[0]]}", regions

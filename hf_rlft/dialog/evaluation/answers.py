@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import Dataset
+from torch import Tensor
 
 from hf_rlft.dialog.data.corpus import Corpus
 from hf_rlft.dialog.evaluation.options import OptionScorer
 from hf_rlft.dialog.evaluation.ranks import answer_figures, answer_rank, ndcg
 from hf_rlft.dialog.modeling.bots import DialogBots
+from hf_rlft.dialog.turns import ANSWERER, Dialog, Layout, pad
 from hf_rlft.runs.results import RATE, Measure
 from hf_rlft.runs.sharing import map_batches
 
@@ -26,11 +29,9 @@ def ranked_rounds(row: dict[str, Any]) -> list[int]:
     return [number for number, true in enumerate(row["gt_index"]) if true >= 0 or any(row["relevance"][number])]
 
 
-def score_options(bots: DialogBots, corpus: Corpus, count: int, seed: int) -> Scores:
+def score_by_likelihood(bots: DialogBots, corpus: Corpus, count: int, seed: int) -> Scores:
     """Score the first dialogs' options with the right image, and with another dialog's."""
-    order = np.random.default_rng(seed).permutation(len(corpus))
-    others = dict(zip(order.tolist(), np.roll(order, 1).tolist(), strict=True))
-    rows = corpus.rows.select_columns(_COLUMNS)
+    rows, others = corpus.rows.select_columns(_COLUMNS), _other_images(len(corpus), seed)
 
     def scores(places: Sequence[int], place: int) -> Scores:
         return [_score_dialog(bots, corpus.dialogs[place], corpus.regions([place, others[place]]), rows[place])]
@@ -38,7 +39,36 @@ def score_options(bots: DialogBots, corpus: Corpus, count: int, seed: int) -> Sc
     return map_batches(scores, range(count), 1, bots)
 
 
-def _score_dialog(bots: DialogBots, dialog: list[int], regions: Any, row: dict[str, Any]) -> dict[int, np.ndarray]:
+@torch.no_grad()
+def score_by_head(bots: DialogBots, corpus: Corpus, batch_size: int, seed: int) -> Scores:
+    """Likewise for all dialogs, with one vector for each distinct option of a batch."""
+    columns, others = corpus.rows.select_columns(_COLUMNS), _other_images(len(corpus), seed)
+
+    def scores(places: Sequence[int], first: int) -> Scores:
+        rows, tokens = [columns[place] for place in places], pad([corpus.dialogs[at] for at in places], bots.device)
+        texts = sorted({"", *(text for row in rows for options in row["options"] for text in options)})
+        # Options with the same tokens share a vector, so tie exactly.
+        distinct, kinds = pad(bots.vocabulary.encode(texts), bots.device).unique(dim=0, return_inverse=True)
+        numbers, vectors = dict(zip(texts, kinds.tolist(), strict=True)), bots.answerer.ranker.options(distinct)
+        layout, states = Layout(tokens), bots.lm_of(ANSWERER).read(tokens)
+        shown = (corpus.regions(own).to(bots.device) for own in (places, others[list(places)].tolist()))
+        queries = torch.stack([bots.look(tokens, layout, states, regions)[2] for regions in shown], dim=2)
+
+        def of_round(query: Tensor, options: list[str]) -> np.ndarray:
+            return (query[:, None] * vectors[[numbers[text] for text in options]]).sum(dim=-1).float().cpu().numpy()
+
+        pairs = zip(queries, rows, strict=True)
+        return [{at: of_round(own[at], row["options"][at]) for at in ranked_rounds(row)} for own, row in pairs]
+
+    return map_batches(scores, range(len(corpus)), batch_size, bots)
+
+
+def _other_images(count: int, seed: int) -> np.ndarray:
+    order = np.random.default_rng(seed).permutation(count)
+    return np.roll(order, 1)[order.argsort()]
+
+
+def _score_dialog(bots: DialogBots, dialog: Dialog, regions: Tensor, row: dict[str, Any]) -> dict[int, np.ndarray]:
     """An option whose first token is less likely than the whole true answer cannot outrank it, so keeps that bound."""
     if not (options := {number: bots.vocabulary.encode(row["options"][number]) for number in ranked_rounds(row)}):
         return {}

@@ -16,7 +16,7 @@ _PENALTIES = (0.3, 1.0, 3.0, 10.0)
 _MOST_HELD_OUT = 2000
 
 
-def score_by_frequency(train: Dataset, dialogs: Dataset, count: int, seed: int) -> Scores:
+def score_by_frequency(train: Dataset, dialogs: Dataset, seed: int) -> Scores:
     """Ties are broken at random. Counted against the true answer, they would weaken the baseline."""
     counts = Counter(answer.lower() for answers in train["answers"] for answer in answers)
     generator = np.random.default_rng(seed)
@@ -24,7 +24,7 @@ def score_by_frequency(train: Dataset, dialogs: Dataset, count: int, seed: int) 
     def scores(options: list[str]) -> np.ndarray:
         return np.array([[counts[option.lower()] for option in options]]) + generator.random(len(options))
 
-    rows = dialogs.select_columns(["options", "gt_index", "relevance"]).take(count) if count else []
+    rows = dialogs.select_columns(["options", "gt_index", "relevance"])
     return [{number: scores(row["options"][number]) for number in ranked_rounds(row)} for row in rows]
 
 

@@ -10,7 +10,7 @@ from datasets import DatasetDict
 from hf_rlft.dialog.configs import EvaluationConfig
 from hf_rlft.dialog.data.corpus import Corpus
 from hf_rlft.dialog.data.rows import RegionSettings, settings_of, targets_of
-from hf_rlft.dialog.evaluation.answers import measure_answers, score_options
+from hf_rlft.dialog.evaluation.answers import Scores, measure_answers, score_by_head, score_by_likelihood
 from hf_rlft.dialog.evaluation.games import questions_of, ranks_by_round, self_play
 from hf_rlft.dialog.evaluation.prior import guess_from_captions, score_by_frequency
 from hf_rlft.dialog.evaluation.questions import Questions, measure_novelty, measure_overlap, measure_repeats
@@ -21,14 +21,27 @@ from hf_rlft.runs.results import RATE, Measure, Results, ResultsWithTables, summ
 
 logger = logging.getLogger(__name__)
 
+_BESIDE_THE_HEAD = ("mrr", "object_mrr_over_shuffled")
+
 
 def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
     dialogs, train = splits[split], splits.get("train")
     settings, targets = settings_of(dialogs), targets_of(dialogs)
-    ranked = len(dialogs) if config.ranked_dialogs is None else min(config.ranked_dialogs, len(dialogs))
+    ranked = len(dialogs) if config.likelihood_dialogs is None else min(config.likelihood_dialogs, len(dialogs))
+    categories = settings.categories
     all_bots = {name: load_bots(folder).to(PartialState().device) for name, folder in models.items()}
     for bots in all_bots.values():
         settings.require_same(RegionSettings(**bots.config.regions), "The data", "the model")
+
+    has_head = any(bots.config.ranking_head for bots in all_bots.values())
+
+    def answers(by_head: Scores | None, by_likelihood: Scores) -> dict[str, Measure]:
+        """With a ranking head, the figures are its own, and a few by likelihood stand beside them."""
+        likely = measure_answers(dialogs, by_likelihood, categories)
+        if by_head is None:
+            return likely
+        beside = {f"likelihood_{name}": likely[name] for name in _BESIDE_THE_HEAD if name in likely}
+        return measure_answers(dialogs, by_head, categories) | beside
 
     rows: dict[str, dict[str, Measure]] = {}
     by_round: dict[str, np.ndarray] = {}
@@ -36,11 +49,12 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
     if train:
         known = {plain(question) for questions in train["questions"] for question in questions}
         prior = percentile_ranks(guess_from_captions(train, dialogs["caption"]), targets)
+        by_frequency = score_by_frequency(train, dialogs, seed)
         rows["prior"] = {
             "percentile_rank": Measure.mean(prior, RATE),
             # The prior asks nothing, so it shows the humans' figures.
             **_measure_questions(list(dialogs["questions"]), known),
-            **measure_answers(dialogs, score_by_frequency(train, dialogs, ranked, seed), settings.categories),
+            **answers(by_frequency if has_head else None, by_frequency[:ranked]),
         }
     else:
         logger.warning("The data has no train split, so there is no `prior` and no `novel_questions`.")
@@ -50,13 +64,14 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
         games = self_play(bots, corpus, config.batch_size)
         played, human = (ranks_by_round(bots, own, targets, config.batch_size) for own in (games, corpus.dialogs))
         by_round |= {f"{name}, self-play": played, f"{name}, human dialogs": human}
+        by_head = score_by_head(bots, corpus, config.batch_size, seed) if has_head else None
         rows[name] = {
             "percentile_rank": Measure.mean(played[:, -1], RATE),
             **({} if prior is None else {"percentile_rank_over_prior": Measure.mean(played[:, -1] - prior, (-1, 1))}),
             "caption_percentile_rank": Measure.mean(played[:, 0], RATE),
             "human_percentile_rank": Measure.mean(human[:, -1], RATE),
             **_measure_questions(questions_of(bots, games), known),
-            **measure_answers(dialogs, score_options(bots, corpus, ranked, seed), settings.categories),
+            **answers(by_head, score_by_likelihood(bots, corpus, ranked, seed)),
         }
     if ranked and not any("mrr" in row for row in rows.values()):
         logger.warning("No round of the %s split has options with a known answer, so there is no `mrr`.", split)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
+from hf_rlft.dialog.modeling.ranker import Ranker
 from hf_rlft.dialog.modeling.sight import Sight
 from hf_rlft.dialog.modeling.speaker import Speaker
 from hf_rlft.dialog.modeling.vocabulary import Vocabulary
@@ -32,6 +33,7 @@ class DialogBotsConfig(PreTrainedConfig):
     sight_size: int = 128
     shared_lm: bool = False
     feature_head: str = "state"
+    ranking_head: bool = False
     word_penalties: list | None = None
     rounds: int = 10
     max_turn_tokens: int = 20
@@ -48,6 +50,7 @@ class DialogBotsOutput(ModelOutput):
         guesses: Shape `(B, T + 1, D)`.
         attention: Shape `(B, T, K)`: the answerer's over the regions.
         layout: Where the turns lie.
+        queries: Shape `(B, T, H)`: the ranking head's, to multiply by `option_vectors`, shape `(U, H)`.
     """
 
     log_probs: Tensor
@@ -55,6 +58,8 @@ class DialogBotsOutput(ModelOutput):
     guesses: Any = None
     attention: Any = None
     layout: Any = None
+    queries: Any = None
+    option_vectors: Any = None
 
 
 class DialogBots(PreTrainedModel):
@@ -62,7 +67,7 @@ class DialogBots(PreTrainedModel):
 
     Attributes:
         questioner: Its `lm`, unless that is shared, and its feature `head`.
-        answerer: Likewise, and its `sight`.
+        answerer: Likewise, with its `sight` and perhaps a `ranker`.
         gallery: The mean regions of some held-out images, among which a game on a new image is ranked.
     """
 
@@ -79,6 +84,8 @@ class DialogBots(PreTrainedModel):
         head = WordHead(lm["vocab_size"], size, config.rounds) if self.reads_words else nn.Linear(width, size)
         self.questioner: Any = nn.ModuleDict({"head": head})
         self.answerer: Any = nn.ModuleDict({"sight": Sight(lm["vocab_size"], size, width, config.sight_size)})
+        if config.ranking_head:
+            self.answerer["ranker"] = Ranker(lm["vocab_size"], width, config.sight_size)
         self.lm: Speaker | None = Speaker(lm, width)
         if not config.shared_lm:
             self.part_lms()
@@ -102,7 +109,12 @@ class DialogBots(PreTrainedModel):
         return self.lm if self.lm is not None else getattr(self, BOTS[bot]).lm
 
     def forward(
-        self, tokens: Tensor, regions: Tensor, human_rounds: Tensor | None = None, temperature: float = 1.0
+        self,
+        tokens: Tensor,
+        regions: Tensor,
+        human_rounds: Tensor | None = None,
+        temperature: float = 1.0,
+        options: Tensor | None = None,
     ) -> DialogBotsOutput:
         """Read whole dialogs in one pass.
 
@@ -110,12 +122,13 @@ class DialogBots(PreTrainedModel):
             tokens: Shape `(B, L)`, padded on the right.
             regions: Shape `(B, K, D)`.
             human_rounds: Shape `(B,)`. Later rounds are scored as they were sampled, at `temperature`.
+            options: Shape `(U, L)`: answers for the ranking head.
         """
         layout = Layout(tokens)
         # Padding is last, so a causal LM needs no mask.
         asking = self.lm_of(QUESTIONER).read(tokens)
         answering = asking if self.lm is not None else self.lm_of(ANSWERER).read(tokens)
-        attention, contexts = self.look(tokens, layout, answering, regions)
+        attention, contexts, queries = self.look(tokens, layout, answering, regions)
 
         sampled = torch.zeros_like(tokens).bool() if human_rounds is None else layout.turns > 2 * human_rounds[:, None]
         is_missing = (layout.spoken == 0) & (tokens <= ANSWERER)
@@ -133,17 +146,23 @@ class DialogBots(PreTrainedModel):
             log_probs = log_probs.index_put(at, -functional.cross_entropy(logits, tokens[at], reduction="none"))
 
         states = _round_states(asking, layout)
-        return DialogBotsOutput(log_probs, states, self.guess(tokens, states), attention, layout)
+        vectors = None if options is None else self.answerer.ranker.options(options)
+        return DialogBotsOutput(log_probs, states, self.guess(tokens, states), attention, layout, queries, vectors)
 
-    def look(self, tokens: Tensor, layout: Layout, states: Tensor, regions: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the answerer's attention `(B, T, K)` and its contexts, from its LM's states `(B, L, H)`."""
+    def look(self, tokens: Tensor, layout: Layout, states: Tensor, regions: Tensor) -> tuple[Tensor, Tensor, Any]:
+        """Return the answerer's attention `(B, T, K)`, contexts and any queries, from its LM's states `(B, L, H)`."""
         firsts, lasts = layout.ends[:, :-1:2] + 1, layout.ends[:, 1::2]
         rows = torch.arange(len(tokens), device=tokens.device)[:, None].expand_as(lasts)
         places = firsts[..., None] + torch.arange(int((lasts - firsts).max()) + 1, device=tokens.device)
         questions = tokens[rows[..., None], places.minimum(lasts[..., None])]
-        scene = self.answerer.sight.see(regions).select(rows.flatten())
-        seen = self.answerer.sight.attend(scene, states[rows, lasts].flatten(0, 1), questions.flatten(0, 1))
-        return seen[0].unflatten(0, lasts.shape), seen[1].unflatten(0, lasts.shape)
+        questions = questions.masked_fill(places > lasts[..., None], PADDING).flatten(0, 1)
+        scene, asked = self.answerer.sight.see(regions).select(rows.flatten()), states[rows, lasts].flatten(0, 1)
+        attention, contexts = self.answerer.sight.attend(scene, asked, questions)
+        queries = None
+        if self.config.ranking_head:
+            seen = contexts[:, : self.config.sight_size]
+            queries = self.answerer.ranker.queries(asked, questions, seen).unflatten(0, lasts.shape)
+        return attention.unflatten(0, lasts.shape), contexts.unflatten(0, lasts.shape), queries
 
     def guess(self, tokens: Tensor, states: Tensor | None = None) -> Tensor:
         """Return the questioner's guesses `(B, T + 1, D)`. `states` saves reading the tokens again."""

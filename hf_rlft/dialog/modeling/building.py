@@ -22,6 +22,7 @@ from hf_rlft.rewards.text_models import read_config
 from hf_rlft.tokens.untrained import UNTRAINED, learn_tokenizer
 
 _UNTRAINED_HEAD_SIZE = 16
+_KEPT_KEYS = ("sight_size", "shared_lm", "feature_head", "ranking_head", "rounds", "max_turn_tokens")
 
 
 def lm_config(name: str, layers: int | None) -> Any:
@@ -71,8 +72,7 @@ def new_bots(config: DialogSFTConfig, train: Dataset, gallery: Tensor) -> Dialog
             state_size=outputs.size(1),
             word_penalties=[config.caption_ridge, config.dialog_ridge],
             gallery_size=len(gallery),
-            **{name: getattr(config, name) for name in ("sight_size", "shared_lm", "feature_head", "rounds")},
-            max_turn_tokens=config.max_turn_tokens,
+            **{name: getattr(config, name) for name in _KEPT_KEYS},
         )
     )
     bots.vocabulary = vocabulary
@@ -81,7 +81,9 @@ def new_bots(config: DialogSFTConfig, train: Dataset, gallery: Tensor) -> Dialog
         for bot in (QUESTIONER, ANSWERER):
             bots.lm_of(bot).body.load_state_dict(body.state_dict())
             bots.lm_of(bot).head.weight.copy_(_own_rows(outputs, vocabulary))
-        _name_regions(bots.answerer.sight, words, vocabulary, regions.categories)
+        _name_regions(bots.answerer.sight, words, outputs, vocabulary, regions.categories)
+        if config.ranking_head:
+            bots.answerer.ranker.words.weight.copy_(bots.answerer.sight.words.weight)
         if bots.reads_words:
             bots.questioner.head.learn_kinds([vocabulary.decode([token]) for token in range(len(vocabulary))])
         else:
@@ -122,11 +124,13 @@ def _own_rows(table: Tensor, vocabulary: Vocabulary) -> Tensor:
     return rows
 
 
-def _name_regions(sight: Sight, table: Tensor, vocabulary: Vocabulary, categories: list[str]) -> None:
-    """Start each category's feature as its name, so that a question that names it finds its regions at once."""
+def _name_regions(sight: Sight, table: Tensor, outputs: Tensor, vocabulary: Vocabulary, categories: list[str]) -> None:
+    """Start each category's feature as its name, so that a question finds its regions and an answer can name them."""
     # Without their common part, which would make all words alike.
     table = functional.normalize(table - table[vocabulary.token_ids].mean(dim=0), dim=-1)
+    outputs = outputs - outputs[vocabulary.token_ids].mean(dim=0)
     sight.words.weight.copy_(functional.normalize(_own_rows(table, vocabulary), dim=-1))
     for feature, name in enumerate(categories):
         tokens = vocabulary.tokenizer(f" {name.lower()}", add_special_tokens=False)["input_ids"]
         sight.naming.weight[:, feature] = functional.normalize(table[tokens].mean(dim=0), dim=0)
+        sight.mentioning.weight[:, feature] = outputs[tokens[0]] / outputs[tokens[0]].square().sum()

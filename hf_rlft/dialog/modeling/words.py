@@ -22,8 +22,8 @@ _KINDS = (
 )
 _KIND_OF_WORD = {word: kind for kind, words in enumerate(_KINDS) for word in words.split()}
 _OTHER, _NO = 0, 2
-# So that "just 2" is of the kind of "2".
-_WORDS_THAT_DECIDE = 2
+# So that "i see 2" is of the kind of "2".
+_WORDS_THAT_DECIDE = 3
 # A word has weights for where it is said: the caption, an answer, a denial, or a question by its answer's kind.
 _CAPTION, _ANSWER, _DENIAL, _QUESTION = range(4)
 # Of a caption alone, beside its whole dialog. The last guess matters most.

@@ -23,6 +23,8 @@ class TwoBotTrainer(OwnRatesTrainer):
         model.requires_grad_(True)
         for bot, keys in self._bots.items():
             bot.requires_grad_(keys.learning_rate > 0)
+            if keys.freeze_lm and "lm" in bot:
+                bot.lm.requires_grad_(False)
         super().__init__(model=model, args=args, **kwargs)
         self.add_callback(_ClipEachBot(self._bots))
 

@@ -29,8 +29,7 @@ _STATE = "self_play.json"
 
 
 class SelfPlayTrainer(DialogTrainer):
-    """A game's samples follow from the seed, the step and its dialog, so are the same on any number of processes.
-
+    """
     Attributes:
         baselines: Each bot's, by its number.
     """
@@ -61,13 +60,13 @@ class SelfPlayTrainer(DialogTrainer):
         places = inputs["places"].tolist()
         regions = self.corpus.regions(places).to(device)
         starts = [first_rounds(self.corpus.dialogs[place], self.human_rounds) for place in places]
-        seeds = [(self.args.seed, self.state.global_step, place) for place in places]
+        seeds, options = self.seeds(places), self.draw_options(starts, places)
         games = play(bots, starts, regions, 2 * bots.config.rounds, seeds, temperature)
         if self.latest_games is not None:
             self.latest_games.add(places, games)
 
         given, tokens = torch.tensor(list(map(count_rounds, starts)), device=device), pad(games, device)
-        output = model(tokens, regions, given, temperature)
+        output = model(tokens, regions, given, temperature, options and options.tokens)
         played = torch.arange(bots.config.rounds, device=device) >= given[:, None]
         with torch.no_grad():
             task, advantages = self._advantages(output, regions, games, played)
@@ -87,7 +86,7 @@ class SelfPlayTrainer(DialogTrainer):
             turn_log_prob=output.layout.by_turn(output.log_probs)[:, 1:][played.repeat_interleave(2, dim=1)],
         )
         policy_loss = -(by_token * output.log_probs).sum() / len(games)
-        return policy_loss + self.supervised_loss(output, mean_region(regions), ~played)
+        return policy_loss + self.supervised_loss(output, mean_region(regions), ~played, options)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         """There is no loss to validate: `measure` plays the games."""

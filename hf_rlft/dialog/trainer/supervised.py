@@ -14,8 +14,9 @@ from hf_rlft.dialog.losses import cosine_penalty, huber_penalty
 from hf_rlft.dialog.modeling.bots import DialogBots, DialogBotsOutput
 from hf_rlft.dialog.modeling.sight import mean_region
 from hf_rlft.dialog.rewards import feature_errors
+from hf_rlft.dialog.trainer.distractors import Distractors, Options
 from hf_rlft.dialog.trainer.optimizing import TwoBotTrainer
-from hf_rlft.dialog.turns import pad
+from hf_rlft.dialog.turns import Dialog, pad
 from hf_rlft.trainers.measuring import MeasuringTrainer
 
 
@@ -37,6 +38,7 @@ class DialogTrainer(MeasuringTrainer, TwoBotTrainer):
 
     def __init__(self, model: DialogBots, args: Any, corpus: Corpus, validation: Corpus) -> None:
         self.corpus, self.validation = corpus, validation
+        self._distractors = Distractors(corpus.dialogs) if model.config.ranking_head else None
         self.unlogged_metrics: dict[str, list[float]] = {}
         super().__init__(
             model=model,
@@ -52,18 +54,31 @@ class DialogTrainer(MeasuringTrainer, TwoBotTrainer):
     def compute_loss(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
         corpus, places = self.corpus if model.training else self.validation, inputs["places"].tolist()
         regions = corpus.regions(places).to(self.args.device)
-        output = model(pad([corpus.dialogs[place] for place in places], self.args.device), regions)
-        return self.supervised_loss(output, mean_region(regions), output.layout.rounds)
+        dialogs = [corpus.dialogs[place] for place in places]
+        options = self.draw_options(dialogs, places)
+        output = model(pad(dialogs, self.args.device), regions, options=options and options.tokens)
+        return self.supervised_loss(output, mean_region(regions), output.layout.rounds, options)
+
+    def seeds(self, places: list[int]) -> list[tuple[int, int, int]]:
+        """Return what each dialog's randomness follows from, which is the same on any number of processes."""
+        return [(self.args.seed, self.state.global_step * self.model.training, place) for place in places]
+
+    def draw_options(self, dialogs: list[Dialog], places: list[int]) -> Options | None:
+        seeds = [(1, *seed) for seed in self.seeds(places)]
+        return None if self._distractors is None else self._distractors.draw(dialogs, seeds, self.args.device)
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
         return self.compute_loss(model, inputs), None, None
 
-    def supervised_loss(self, output: DialogBotsOutput, targets: Tensor, human: Tensor) -> Tensor:
+    def supervised_loss(
+        self, output: DialogBotsOutput, targets: Tensor, human: Tensor, options: Options | None
+    ) -> Tensor:
         """Return the mean over dialogs of the sum over rounds, divided by the rounds of a game.
 
         Args:
             human: Shape `(B, T)`: the rounds whose words are to be imitated.
+            options: Those of the same rounds.
         """
         args, bots, rounds = self.args, self.model, output.layout.rounds
         guesses, cross_entropies = output.guesses, -output.layout.by_turn(output.log_probs)
@@ -77,6 +92,8 @@ class DialogTrainer(MeasuringTrainer, TwoBotTrainer):
             "cosine_penalty": (args.cosine_penalty, cosine_penalty(output.states)[rounds]),
             "huber_penalty": (args.huber_penalty, huber_penalty(output.states)[rounds]),
         }
+        if options is not None:
+            terms["ranking_loss"] = (1.0, options.losses(output.queries, output.option_vectors))
         if bots.training:
             self.note(**{name: values for name, (_, values) in terms.items()})
         total = torch.stack([weight * values.sum() for weight, values in terms.values()]).sum()

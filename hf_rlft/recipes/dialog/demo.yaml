@@ -5,7 +5,7 @@ data: drawn
 seed: 0
 note: >-
   A made-up world of ten kinds of thing, whose scripted dialogs are mostly small talk. Its regions are categories and
-  boxes, not a vision model's features, and its options are its 16 possible answers.
+  boxes, not a vision model's features, and its options are all the possible answers.
 stages:
   sft:
     model: untrained
@@ -27,12 +27,13 @@ stages:
   rl:
     most_human_rounds: 2
     fewest_human_rounds: 0
-    curriculum_steps: 10
-    refit_steps: 50
-    questioner: {policy_weight: 2}
-    answerer: {learning_rate: 1e-4}
+    curriculum_steps: 5
+    refit_steps: 25
+    temperature: 0.8
+    questioner: {policy_weight: 10, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
+    answerer: {policy_weight: 1, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1, learning_rate: 3e-4}
     costs: {repeated_questions: 0.02}
     max_steps: 150
     per_device_train_batch_size: 32
-    learning_rate: 1e-3
+    learning_rate: 2e-3
     logging_steps: 10

@@ -3,36 +3,38 @@
 system: dialog
 seed: 0
 note: >-
-  Where the regions are COCO's object boxes, not a vision model's features, and the answer options are rebuilt, as in
-  the data of our docs, these figures do not compare with published ones. `prior` asks nothing, so its question figures
-  are the humans'.
+  In the data of our docs, the regions are COCO's object boxes, not a vision model's features, and the answer options
+  are rebuilt, so figures on it do not compare with published ones. Options are ranked by a dot-product head, except in
+  the `likelihood_` metrics. `prior` asks nothing, so its question figures are the humans'.
 stages:
   sft:
     model: EleutherAI/pythia-14m
     shared_lm: true
     min_token_count: 4
     feature_head: words
+    ranking_head: true
     cosine_penalty: 0.1
     huber_penalty: 0.007
-    num_train_epochs: 2
+    num_train_epochs: 1
     per_device_train_batch_size: 8
     train_sampling_strategy: group_by_length
     learning_rate: 5e-4
-    answerer: {learning_rate: 2e-3}
+    answerer: {learning_rate: 3e-3}
     warmup_steps: 30
     max_grad_norm: 1
     logging_steps: 100
   rl:
-    most_human_rounds: 2
+    most_human_rounds: 1
     fewest_human_rounds: 0
-    curriculum_steps: 5
-    refit_steps: 40
-    questioner: {policy_weight: 10, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
-    answerer: {policy_weight: 10, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
-    costs: {repeated_questions: 0.02}
-    max_steps: 240
+    curriculum_steps: 1
+    temperature: 0.8
+    refit_steps: 30
+    questioner: {learning_rate: 2e-4, policy_weight: 10, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
+    answerer: {learning_rate: 5e-4, freeze_lm: true, policy_weight: 10, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
+    costs: {repeated_questions: 0.03}
+    max_steps: 120
     per_device_train_batch_size: 32
-    learning_rate: 1e-4
     logging_steps: 10
-    eval_strategy: steps
-    eval_steps: 80
+evaluation:
+  likelihood_dialogs: 100
+  batch_size: 128

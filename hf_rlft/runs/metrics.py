@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import ProgressCallback, TrainerCallback, TrainerState
 
+from hf_rlft.runs.progress import SECONDS_BETWEEN_LOGGED_BARS
 from hf_rlft.runs.storage import write_text
 
 
@@ -72,7 +73,7 @@ class StageProgress(ProgressCallback):
         if self.training_bar is not None:
             self.training_bar.set_description(self.stage)
             if not self.training_bar.fp.isatty():
-                self.training_bar.mininterval = self.training_bar.maxinterval = 30
+                self.training_bar.mininterval = self.training_bar.maxinterval = SECONDS_BETWEEN_LOGGED_BARS
 
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
         pass

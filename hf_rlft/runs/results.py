@@ -55,7 +55,7 @@ class Measure:
 def summarize(measures: dict[str, Measure], start: dict[str, Measure] | None = None) -> dict[str, dict[str, Any]]:
     """Return one row of results. With `start`, measured on the same examples, each metric also has its paired gain."""
     row = {}
-    for name, measure in track(measures.items(), "intervals"):
+    for name, measure in track(measures.items(), "Intervals"):
         row[name] = _interval(measure.value, measure.resampled, measure.n, measure.bounds)
         if start is not None:
             gain, resampled = measure.value - start[name].value, measure.resampled - start[name].resampled

@@ -21,6 +21,6 @@ def map_batches(
     # With sharded weights every pass of the model is a collective, so all processes must make the same ones.
     in_step = is_sharded(model)
     own = starts if in_step else starts[processes.process_index :: processes.num_processes]
-    done = [(start, function(items[start : start + batch_size], start)) for start in track(own, "evaluating")]
+    done = [(start, function(items[start : start + batch_size], start)) for start in track(own, "Evaluating")]
     batches = dict(done if in_step else gather_object(done))
     return [output for start in starts for output in batches[start]]

@@ -1,0 +1,20 @@
+import io
+
+import pytest
+
+from hf_rlft.runs import progress
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize(("rank", "delay", "is_shown"), [("0", 0, True), ("1", 0, False), ("0", 3600, False)])
+def test_only_the_first_process_shows_a_bar_and_only_for_a_long_step(rank, delay, is_shown, monkeypatch):
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    monkeypatch.setattr(progress, "_SECONDS_BEFORE_A_BAR", delay)
+    monkeypatch.setenv("RANK", rank)
+
+    assert list(progress.track("abc", "Reading")) == ["a", "b", "c"]
+    assert ("Reading" in terminal.getvalue() and "0/3" in terminal.getvalue()) == is_shown

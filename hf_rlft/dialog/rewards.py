@@ -60,4 +60,9 @@ def repeated_questions(completions: list[str], earlier_questions: list[list[str]
     return [float(plain(question) in map(plain, earlier)) for question, earlier in pairs]
 
 
-COSTS: dict[str, Callable[..., Any]] = {"repeated_questions": repeated_questions}
+def question_words(completions: list[str], **columns: Any) -> list[float]:
+    """Return each question's length. Without a limit on it, padding is the easy way not to repeat."""
+    return [float(len(question.split())) for question in completions]
+
+
+COSTS: dict[str, Callable[..., Any]] = {"repeated_questions": repeated_questions, "question_words": question_words}

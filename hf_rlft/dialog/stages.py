@@ -21,7 +21,7 @@ def sft(run: Run, config: DialogSFTConfig) -> None:
     bots = new_bots(config, run.data["train"], gallery)
     train, validation = _corpora(run, bots, config.validation_dialogs)
     if bots.reads_words:
-        bots.questioner.head.fit([train.dialogs], train.targets, bots.config.word_penalties)
+        bots.questioner.head.fit(train.dialogs, train.targets, bots.config.word_penalties)
     run.train(DialogTrainer(bots, config, train, validation))
     run.save(lambda folder: save_bots(bots, folder, run.stage))
 

@@ -240,11 +240,11 @@ def test_a_frozen_lm_leaves_the_rest_of_its_bot_to_learn(make):
 def test_distractors_never_repeat_the_answer_and_skip_a_missing_one():
     dialog = join_turns([[5], [6], [7], [6], [], [9], [8, 8]])
 
-    options = Distractors([dialog]).draw([dialog], [(0,)], "cpu")
+    options = Distractors([dialog], torch.eye(10)).draw([dialog], [(0,)], "cpu")
 
     shown = [[options.tokens[choice].tolist() for choice in own if choice >= 0] for own in options.choices]
     assert shown == [[[7, -1], [8, 8]], [[8, 8], [7, -1]]] and options.rounds.tolist() == [[0, 0], [0, 2]]
-    assert options.losses(torch.zeros(1, 3, 4), torch.ones(3, 4)).exp().tolist() == approx([2, 2])
+    assert options.losses(torch.zeros(1, 3, 4 + 10), torch.ones(3, 4)).exp().tolist() == approx([2, 2])
 
 
 def test_the_ranking_head_learns_and_is_shown_the_image(make):

@@ -87,7 +87,7 @@ def _bots(settings):
             weight.add_(0.3 * torch.randn_like(weight))
     own = Corpus(splits()["train"], made.vocabulary)
     if made.reads_words:
-        made.questioner.head.fit([own.dialogs], own.targets, [1, 1])
+        made.questioner.head.fit(own.dialogs, own.targets, [1, 1])
     return made.eval(), own
 
 

@@ -13,6 +13,7 @@ from hf_rlft.dialog.data.corpus import Corpus
 from hf_rlft.dialog.evaluation.options import OptionScorer
 from hf_rlft.dialog.evaluation.ranks import answer_figures, answer_rank, ndcg
 from hf_rlft.dialog.modeling.bots import DialogBots
+from hf_rlft.dialog.modeling.ranker import option_scores
 from hf_rlft.dialog.turns import ANSWERER, Dialog, Layout, pad
 from hf_rlft.runs.results import RATE, Measure
 from hf_rlft.runs.sharing import map_batches
@@ -55,7 +56,8 @@ def score_by_head(bots: DialogBots, corpus: Corpus, batch_size: int, seed: int) 
         queries = torch.stack([bots.look(tokens, layout, states, regions)[2] for regions in shown], dim=2)
 
         def of_round(query: Tensor, options: list[str]) -> np.ndarray:
-            return (query[:, None] * vectors[[numbers[text] for text in options]]).sum(dim=-1).float().cpu().numpy()
+            choices = distinct.new_tensor([numbers[text] for text in options]).expand(len(query), -1)
+            return option_scores(query, vectors, distinct, choices).cpu().numpy()
 
         pairs = zip(queries, rows, strict=True)
         return [{at: of_round(own[at], row["options"][at]) for at in ranked_rounds(row)} for own, row in pairs]

@@ -50,7 +50,7 @@ class DialogBotsOutput(ModelOutput):
         guesses: Shape `(B, T + 1, D)`.
         attention: Shape `(B, T, K)`: the answerer's over the regions.
         layout: Where the turns lie.
-        queries: Shape `(B, T, H)`: the ranking head's, to multiply by `option_vectors`, shape `(U, H)`.
+        queries: The ranking head's for each round, to score `option_vectors` with.
     """
 
     log_probs: Tensor
@@ -161,7 +161,9 @@ class DialogBots(PreTrainedModel):
         queries = None
         if self.config.ranking_head:
             seen = contexts[:, : self.config.sight_size]
-            queries = self.answerer.ranker.queries(asked, questions, seen).unflatten(0, lasts.shape)
+            later = torch.arange(tokens.size(1), device=tokens.device) >= firsts[..., None]
+            histories = tokens[:, None].masked_fill(later, PADDING).flatten(0, 1)
+            queries = self.answerer.ranker.queries(asked, questions, histories, seen).unflatten(0, lasts.shape)
         return attention.unflatten(0, lasts.shape), contexts.unflatten(0, lasts.shape), queries
 
     def guess(self, tokens: Tensor, states: Tensor | None = None) -> Tensor:

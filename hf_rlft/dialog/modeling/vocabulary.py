@@ -43,7 +43,7 @@ class Vocabulary:
 
     def decode(self, words: Sequence[int]) -> str:
         known = [self.token_ids[word - FIRST_WORD] for word in words if word >= FIRST_WORD]
-        return self.tokenizer.decode(known).strip()
+        return self.tokenizer.decode(known, clean_up_tokenization_spaces=False).strip()
 
     def decode_turns(self, dialog: Dialog) -> list[str]:
         return [self.decode(words) for words in split_turns(dialog)]

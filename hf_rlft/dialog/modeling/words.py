@@ -21,13 +21,22 @@ _KINDS = (
     "4 5 6 7 8 9 10 four five six seven eight nine ten few several many lots",
 )
 _KIND_OF_WORD = {word: kind for kind, words in enumerate(_KINDS) for word in words.split()}
-_OTHER, _NO = 0, 2
+_FILLER, _OTHER, _NO = -1, 0, 2
+# These would share the weight of the words that they stand beside, and so pay the questioner for padding.
+_FILLERS = (
+    "a an the this that these those it its they them there is are be 's do does can could would you i see seen have "
+    "has any anything of in on at to with or and what how visible present around nearby shown picture photo image pic "
+    "photograph scene look like else , ."
+)
+_KIND_OF_WORD = dict.fromkeys(_FILLERS.split(), _FILLER) | _KIND_OF_WORD
 # So that "i see 2" is of the kind of "2".
 _WORDS_THAT_DECIDE = 3
 # A word has weights for where it is said: the caption, an answer, a denial, or a question by its answer's kind.
 _CAPTION, _ANSWER, _DENIAL, _QUESTION = range(4)
 # Of a caption alone, beside its whole dialog. The last guess matters most.
 _CAPTION_WEIGHT = 0.1
+# Of a human dialog, beside a game.
+_HUMAN_WEIGHT = 0.3
 
 
 class WordHead(nn.Module):
@@ -59,19 +68,28 @@ class WordHead(nn.Module):
         steps = functional.embedding_bag(features, self.weight, offsets, mode="sum")
         return self.bias + steps.view(len(dialogs), longest, -1).cumsum(dim=1)
 
-    def fit(self, versions: Sequence[Sequence[Dialog]], targets: np.ndarray, penalties: Sequence[float]) -> None:
-        """Solve for the least feature error.
+    def fit(
+        self, human: Sequence[Dialog], targets: np.ndarray, penalties: Sequence[float], games: Sequence[Dialog] = ()
+    ) -> None:
+        """Solve for the least feature error, on each target's caption, its human dialog and any game about it.
 
         Args:
-            versions: Lists that each hold a dialog for every target, and that weigh the same.
             penalties: The ridge on the caption's words, and on the others.
         """
-        news = [self._news(dialogs) for dialogs in versions]
-        rows = [own[0] for own in news[0]] + [list(chain.from_iterable(own)) for own in chain.from_iterable(news)]
-        weights = np.repeat([_CAPTION_WEIGHT] + [(1 - _CAPTION_WEIGHT) / len(versions)] * len(versions), len(targets))
-        ridge = np.where(np.arange(len(self.weight)) < self.vocab_size, *penalties)
-        weight, bias = fit_ridge(indicators(rows, len(ridge)), np.tile(targets, (len(news) + 1, 1)), ridge, weights)
-        self.weight.copy_(torch.from_numpy(weight))
+        size, count, news = len(self.weight), len(targets), self._news(human)
+        captions, talks = [own[0] for own in news], [list(chain.from_iterable(own)) for own in news]
+        rows, weights = [captions, talks], [_CAPTION_WEIGHT, 1 - _CAPTION_WEIGHT]
+        if games:
+            # People go over the caption's topic again, which takes weight from its words, and bots need not. So the
+            # human dialogs get their own correction to those weights, which is then thrown away.
+            corrected = [talk + [size + word for word in own] for own, talk in zip(captions, talks, strict=True)]
+            played = [list(chain.from_iterable(own)) for own in self._news(games)]
+            rows, weights = [captions, corrected, played], [_CAPTION_WEIGHT, _HUMAN_WEIGHT, 1 - _CAPTION_WEIGHT]
+        features = np.arange(size + self.vocab_size)
+        ridge = np.where((features < self.vocab_size) | (features >= size), *penalties)
+        inputs = indicators(list(chain.from_iterable(rows)), len(ridge))
+        weight, bias = fit_ridge(inputs, np.tile(targets, (len(rows), 1)), ridge, np.repeat(weights, count))
+        self.weight.copy_(torch.from_numpy(weight[:size]))
         self.bias.copy_(torch.from_numpy(bias))
 
     def _news(self, dialogs: Sequence[Dialog]) -> list[list[list[int]]]:
@@ -82,9 +100,11 @@ class WordHead(nn.Module):
             said = {_CAPTION * size + word for word in caption}
             news.append([sorted(said)])
             for number, (question, answer) in enumerate(zip(turns[::2], turns[1::2], strict=False)):
-                kind = next((kinds[word] for word in answer[:_WORDS_THAT_DECIDE] if kinds[word]), _OTHER)
-                features = {(_QUESTION + kind) * size + word for word in question}
-                features |= {(_DENIAL if kind == _NO else _ANSWER) * size + word for word in answer}
+                kind = next((kinds[word] for word in answer[:_WORDS_THAT_DECIDE] if kinds[word] > _OTHER), _OTHER)
+                features = {(_QUESTION + kind) * size + word for word in question if kinds[word] != _FILLER}
+                features |= {
+                    (_DENIAL if kind == _NO else _ANSWER) * size + word for word in answer if kinds[word] != _FILLER
+                }
                 features.add(self._first_round + min(number, self.rounds - 1))
                 news[-1].append(sorted(features - said))
                 said |= features

@@ -10,7 +10,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from hf_rlft.dialog.data.corpus import Corpus
-from hf_rlft.dialog.turns import Dialog
+from hf_rlft.dialog.turns import Dialog, first_rounds
 from hf_rlft.trainers.buffer import load_buffer, save_buffer
 
 _FILE = "games.safetensors"
@@ -23,7 +23,7 @@ class LatestGames(TrainerCallback):
     """
 
     def __init__(self, corpus: Corpus) -> None:
-        self.corpus, self.games = corpus, list(corpus.dialogs)
+        self.corpus, self.games = corpus, [first_rounds(dialog, 0) for dialog in corpus.dialogs]
 
     def add(self, places: Sequence[int], games: Sequence[Dialog]) -> None:
         for place, game in gather_object(list(zip(places, games, strict=True))):
@@ -31,8 +31,7 @@ class LatestGames(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
         if state.global_step % args.refit_steps == 0 or state.global_step == state.max_steps:
-            versions = [self.corpus.dialogs, self.games]
-            model.questioner.head.fit(versions, self.corpus.targets, model.config.word_penalties)
+            model.questioner.head.fit(self.corpus.dialogs, self.corpus.targets, model.config.word_penalties, self.games)
 
     def save(self, checkpoint: Path) -> None:
         tokens = torch.tensor(list(chain.from_iterable(self.games)), dtype=torch.int32)

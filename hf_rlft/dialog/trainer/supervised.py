@@ -38,7 +38,9 @@ class DialogTrainer(MeasuringTrainer, TwoBotTrainer):
 
     def __init__(self, model: DialogBots, args: Any, corpus: Corpus, validation: Corpus) -> None:
         self.corpus, self.validation = corpus, validation
-        self._distractors = Distractors(corpus.dialogs) if model.config.ranking_head else None
+        self._distractors = (
+            Distractors(corpus.dialogs, model.answerer.sight.words.weight) if model.config.ranking_head else None
+        )
         self.unlogged_metrics: dict[str, list[float]] = {}
         super().__init__(
             model=model,

@@ -37,3 +37,6 @@ stages:
     per_device_train_batch_size: 32
     learning_rate: 2e-3
     logging_steps: 10
+evaluation:
+  likelihood_dialogs: 100
+  batch_size: 250

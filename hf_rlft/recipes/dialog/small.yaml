@@ -12,6 +12,7 @@ stages:
     shared_lm: true
     min_token_count: 4
     feature_head: words
+    caption_ridge: 2
     ranking_head: true
     cosine_penalty: 0.1
     huber_penalty: 0.007
@@ -28,13 +29,28 @@ stages:
     fewest_human_rounds: 0
     curriculum_steps: 1
     temperature: 0.8
-    refit_steps: 30
-    questioner: {learning_rate: 2e-4, policy_weight: 10, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
-    answerer: {learning_rate: 5e-4, freeze_lm: true, policy_weight: 10, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
-    costs: {repeated_questions: 0.03}
-    max_steps: 120
-    per_device_train_batch_size: 32
-    logging_steps: 10
+    refit_steps: 12
+    question_weight: 3
+    questioner:
+      learning_rate: 1.2e-4
+      max_grad_norm: 1
+      policy_weight: 10
+      diversity_coef: 0.003
+      informativity_coef: 0.003
+    answerer:
+      learning_rate: 5e-4
+      freeze_lm: true
+      max_grad_norm: 1
+      policy_weight: 10
+      diversity_coef: 0.003
+      informativity_coef: 0.003
+    costs:
+      repeated_questions: 0.04
+      question_words: {limit: 5, damping: 1}
+    max_steps: 96
+    per_device_train_batch_size: 64
+    logging_steps: 6
+    save_steps: 12
 evaluation:
-  likelihood_dialogs: 100
+  likelihood_dialogs: 50
   batch_size: 128

@@ -1,6 +1,5 @@
 """Playing one game with trained bots, with or without a person."""
 
-import logging
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -26,8 +25,6 @@ from hf_rlft.dialog.turns import BOTS, join_turns, pad, speaker_of, split_turns
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.system import Samples
-
-logger = logging.getLogger(__name__)
 
 _SAMPLES = 6
 

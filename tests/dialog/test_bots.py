@@ -113,11 +113,11 @@ def test_a_missing_answer_is_not_imitated():
     assert (output.layout.by_turn(output.log_probs)[0] < 0).tolist() == [False, True, False] + [True] * 8
 
 
-def test_the_word_head_gains_nothing_from_a_repeat_and_tells_yes_from_no():
+def test_the_word_head_gains_nothing_from_a_repeat_or_fillers_and_tells_yes_from_no():
     bots, _ = bots_and_corpus(feature_head="words")
     head, encode = bots.questioner.head, bots.vocabulary.encode
     head.weight[-ROUNDS:] = 0
-    talk = ["a picture", "is there a cat", "yes", "is there a cat", "yes", "is there a cat", "no"]
+    talk = ["a picture", "is there a cat", "yes", "is the cat in the picture", "yes it is", "is there a cat", "no"]
 
     (guesses,) = head([join_turns(encode(talk))])
     (denied,) = head([join_turns(encode([*talk[:2], "no"]))])

@@ -115,7 +115,7 @@ def test_an_image_with_no_features_is_an_error_unless_skipped(folder, ids, secon
     (folder / "features_val.npy").unlink()
     np.savez(folder / "features_val.npz", image_id=ids, features=FEATURES * np.array([1, second])[:, None, None])
 
-    with pytest.raises(InputError, match=f"{message}.*--skip_invalid"):
+    with pytest.raises(InputError, match=f"(?s){message}.*--skip_invalid"):
         read(folder)
     data = read(folder, skip_invalid=True)
     assert data.splits["validation"]["image_id"][:] == [7] and message in data.left_out[0]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from torch.testing import assert_close
 
+from hf_rlft import Cost
 from hf_rlft.dialog import rewards
 from hf_rlft.dialog.data.visdial import DialogFile, read_annotations
 from hf_rlft.dialog.evaluation.answers import measure_answers
@@ -18,8 +19,10 @@ from hf_rlft.dialog.evaluation.questions import measure_novelty, measure_overlap
 from hf_rlft.dialog.evaluation.ranks import answer_rank, ndcg, percentile_ranks
 from hf_rlft.dialog.losses import cosine_penalty, huber_penalty
 from hf_rlft.dialog.ridge import fit_ridge, indicators
+from hf_rlft.dialog.trainer.costs import question_costs, standardize
 from hf_rlft.dialog.trainer.curriculum import human_rounds
 from hf_rlft.dialog.turns import FIRST_WORD, Layout, join_turns, pad, split_turns
+from hf_rlft.errors import InputError
 
 
 def attending(*rounds, padding=0):
@@ -114,6 +117,20 @@ def test_questions_are_compared_without_case_or_punctuation():
     assert measure_novelty(asked, {"a"}).value == approx(0.7)
     assert measure_overlap([["is it red", "Is it red?", "any cats"], ["alone"]]).value == approx(1 / 3)
     assert rewards.repeated_questions(["Any cats?", "any dogs"], [["any cats"], ["any cats"]]) == [1, 0]
+
+
+def test_a_users_cost_sees_the_dialog_so_far_and_may_not_apply():
+    def told(prompts, completions, **columns):
+        return [len(prompts[0].splitlines()), None]
+
+    so_far = [["a dog", "is it big", "no", "any cats"], ["a cat", "is it a big one"]]
+
+    costs = question_costs([Cost(told, 1), Cost(rewards.question_words, 5)], so_far)
+
+    assert costs.nan_to_num(-1).tolist() == [[3, 2], [-1, 5]]
+    assert standardize(costs, costs).tolist() == [[0, -1], [0, 1]]
+    with pytest.raises(InputError, match="for each question"):
+        question_costs([Cost(lambda **columns: [1], 1)], so_far)
 
 
 def test_the_shuffled_check_counts_only_questions_that_name_an_object():

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from accelerate import PartialState
 from PIL import Image, ImageOps
 from torch.nn import functional
-from transformers import AutoModel, ImageProcessingMixin
 
 from hf_rlft.errors import InputError
+from hf_rlft.vision import as_maps, load_vision_model, pixel_statistics
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 
@@ -31,15 +30,9 @@ def read_image(path: Path) -> Image.Image:
 class RegionEncoder:
     def __init__(self, name: str, grid_size: int, image_size: int) -> None:
         self.name, self.grid_size, self.image_size = name, grid_size, image_size
-        try:
-            model = AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-            self._tower = getattr(model, "vision_model", model).eval().to(PartialState().device)
-            if self._tower.main_input_name != "pixel_values":
-                raise ValueError("it takes no images. Name a vision model, such as microsoft/resnet-18.")
-            processor = ImageProcessingMixin.get_image_processor_dict(name)[0]
-            self._mean, self._std = (np.float32(processor[part]) for part in ("image_mean", "image_std"))
-        except (ImportError, KeyError, OSError, ValueError) as error:
-            raise InputError(f"encoder: '{name}' cannot be used: {str(error).strip().splitlines()[0]}") from None
+        model, _ = load_vision_model(name, "encoder")
+        self._tower, self._device = getattr(model, "vision_model", model), model.device
+        self._mean, self._std = (np.array(own, np.float32) for own in pixel_statistics(name, "encoder"))
 
     @torch.no_grad()
     def __call__(self, image: Image.Image) -> np.ndarray:
@@ -47,11 +40,7 @@ class RegionEncoder:
         square = image.convert("RGB").resize((self.image_size,) * 2, Image.Resampling.BICUBIC)
         pixels = torch.from_numpy((np.asarray(square, np.float32) / 255 - self._mean) / self._std).permute(2, 0, 1)
         try:
-            maps = self._tower(pixel_values=pixels[None].to(self._tower.device)).last_hidden_state[0]
+            states = self._tower(pixel_values=pixels[None].to(self._device)).last_hidden_state
         except (RuntimeError, ValueError) as error:
             raise InputError(f"encoder: '{self.name}' refuses the image ({error}) Check `image_size`.") from None
-        if maps.ndim == 2:
-            # A transformer's patches come after its class and register tokens.
-            side = int(len(maps) ** 0.5)
-            maps = maps[-side * side :].T.reshape(-1, side, side)
-        return functional.adaptive_avg_pool2d(maps, self.grid_size).flatten(1).T.cpu().numpy()
+        return functional.adaptive_avg_pool2d(as_maps(states)[0], self.grid_size).flatten(1).T.cpu().numpy()

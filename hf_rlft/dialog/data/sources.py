@@ -17,7 +17,7 @@ from hf_rlft.dialog.data.encoder import IMAGE_SUFFIXES, RegionEncoder, image_id_
 from hf_rlft.dialog.data.features import SUFFIXES, FeatureFile
 from hf_rlft.dialog.data.rows import COLUMNS, RegionSettings, unit_regions, with_regions
 from hf_rlft.dialog.data.visdial import DialogFile, read_annotations, read_any_json
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, listing, unusable
 from hf_rlft.runs.progress import track
 from hf_rlft.runs.rows import stream_to_dataset
 from hf_rlft.runs.system import SPLITS, Data
@@ -32,8 +32,8 @@ _SPLIT_WORDS = {
     "test": "test",
 }
 
-# Takes an image's id and its dialog's place in the file, and returns its regions.
-Finder = Callable[[int, int], np.ndarray]
+# Takes an image's id and its dialog's place in the file, and returns what reads its regions.
+Finder = Callable[[int, int], Callable[[], np.ndarray]]
 
 
 def read_raw(source: Path, skip_invalid: bool, config: DialogDataConfig) -> Data:
@@ -47,7 +47,7 @@ def read_raw(source: Path, skip_invalid: bool, config: DialogDataConfig) -> Data
     if not splits:
         raise InputError(f"{source} has no dialogs. Add files named like visdial_1.0_train.json, with val and test.")
     if folder.settings is None:
-        raise InputError("\n  ".join([f"{source}: no dialog can be used.", *folder.left_out[:3]]))
+        raise InputError(listing(f"{source}: no dialog can be used.", folder.left_out))
     return Data(splits, folder.left_out)
 
 
@@ -75,20 +75,32 @@ class _Folder:
         # Options are for evaluation, and the training split's would be most of the data.
         dialogs, unseen = DialogFile(path, annotations, with_options=split != "train"), set(annotations)
         find = self._in_images(split) if self.reads_images else self._in_file(split, dialogs, held)
-        for place, dialog in enumerate(track(dialogs, f"Reading {split}", len(dialogs))):
+        # All that is quick to check comes first, since reading the regions can take hours.
+        readers, problems = {}, []
+        for place, dialog in enumerate(dialogs):
             try:
                 if isinstance(dialog, InputError):
                     raise dialog
                 unseen.discard(dialog["image_id"])
-                regions = find(dialog["image_id"], place)
+                readers[place] = find(dialog["image_id"], place)
             except InputError as error:
-                if not self.skip_invalid:
-                    raise InputError(f"{error} To go on without such dialogs, add `--skip_invalid`.") from None
-                self.left_out.append(str(error))
-                continue
-            yield with_regions(dialog, regions, self._settings(regions.shape[1], split))
+                problems.append(str(error))
+        self._leave_out(problems)
+        for place, dialog in enumerate(track(dialogs, f"Reading {split}", len(dialogs))):
+            if place in readers and isinstance(dialog, dict):
+                try:
+                    regions = readers[place]()
+                except InputError as error:
+                    self._leave_out([str(error)])
+                else:
+                    yield with_regions(dialog, regions, self._settings(regions.shape[1], split))
         if unseen:
             self.left_out.append(f"{dense}: {len(unseen)} annotated images, such as {min(unseen)}, have no dialog.")
+
+    def _leave_out(self, problems: list[str]) -> None:
+        if problems and not self.skip_invalid:
+            raise unusable("dialogs", problems)
+        self.left_out += problems
 
     def _in_file(self, split: str, dialogs: DialogFile, held: ExitStack) -> Finder:
         def holds_features(name: str) -> bool:
@@ -103,17 +115,17 @@ class _Folder:
                 f"of {dialogs.path.name}; it has {len(file)}. Or list its ids in {path.stem}_ids.json."
             )
 
-        def find(image_id: int, place: int) -> np.ndarray:
+        def find(image_id: int, place: int) -> Callable[[], np.ndarray]:
             if (row := place if file.rows is None else file.rows.get(image_id)) is None:
                 raise InputError(f"{path} has no features for image {image_id} of {dialogs.path.name}. Add them.")
-            return unit_regions(file[row], f"{path}, image {image_id}")
+            return lambda: unit_regions(file[row], f"{path}, image {image_id}")
 
         return find
 
     def _in_images(self, split: str) -> Finder:
         images, encoder = self._images, self._encoder
 
-        def find(image_id: int, place: int) -> np.ndarray:
+        def find(image_id: int, place: int) -> Callable[[], np.ndarray]:
             paths = images.get(image_id, [])
             # VisDial's own images reuse COCO's ids, so the split's name tells them apart.
             paths = [own for own in paths if _split_of(str(own.relative_to(self.path))) == split] or paths
@@ -121,7 +133,7 @@ class _Folder:
                 raise InputError(f"{self.path} has no features, and no picture, for image {image_id}. Add one.")
             if len(paths) > 1:
                 raise InputError(f"{paths[0]} and {paths[1]} are both image {image_id}. Keep one.")
-            return unit_regions(encoder(read_image(paths[0])), paths[0])
+            return lambda: unit_regions(encoder(read_image(paths[0])), paths[0])
 
         return find
 

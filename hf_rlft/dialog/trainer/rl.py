@@ -13,22 +13,23 @@ from hf_rlft.dialog.data.corpus import Corpus
 from hf_rlft.dialog.modeling.bots import DialogBots, DialogBotsOutput
 from hf_rlft.dialog.modeling.sight import mean_region, real_regions
 from hf_rlft.dialog.play import play
+from hf_rlft.dialog.trainer.costs import question_costs, standardize
 from hf_rlft.dialog.trainer.curriculum import human_rounds
 from hf_rlft.dialog.trainer.lookahead import lookahead_rewards
 from hf_rlft.dialog.trainer.refitting import LatestGames
 from hf_rlft.dialog.trainer.supervised import DialogTrainer
-from hf_rlft.dialog.transcripts import as_prompt
-from hf_rlft.dialog.turns import ANSWERER, BOTS, QUESTIONER, Dialog, count_rounds, first_rounds, pad
-from hf_rlft.errors import InputError
+from hf_rlft.dialog.turns import ANSWERER, BOTS, PADDING, QUESTIONER, Dialog, count_rounds, first_rounds, pad
 from hf_rlft.objectives.advantages import constrained_advantages
 from hf_rlft.runs.storage import read_json, write_json
 from hf_rlft.trainers.dropout import turn_off_dropout
+from hf_rlft.trainers.extra_state import ExtraStateTrainer
 from hf_rlft.trainers.multipliers import Multipliers
+from hf_rlft.trainers.noting import from_everyone
 
 _STATE = "self_play.json"
 
 
-class SelfPlayTrainer(DialogTrainer):
+class SelfPlayTrainer(DialogTrainer, ExtraStateTrainer):
     """
     Attributes:
         baselines: Each bot's, by its number.
@@ -81,10 +82,9 @@ class SelfPlayTrainer(DialogTrainer):
                 actual = task.gather(1, (turns // 2 - 1).clamp(min=0))[words]
                 by_token[words] += self.bot_keys[ANSWERER].policy_weight * (self.args.task_weight * drops - actual)
 
-        self.note(
-            human_rounds=given,
-            turn_log_prob=output.layout.by_turn(output.log_probs)[:, 1:][played.repeat_interleave(2, dim=1)],
-        )
+        # The surprise of the sampled tokens is an estimate of the entropy.
+        sampled = (output.layout.turns > 2 * given[:, None]) & (tokens != PADDING)
+        self.note(human_rounds=given, entropy=-output.log_probs[sampled])
         policy_loss = -(by_token * output.log_probs).sum() / len(games)
         return policy_loss + self.supervised_loss(output, mean_region(regions), ~played, options)
 
@@ -101,62 +101,43 @@ class SelfPlayTrainer(DialogTrainer):
         diversity = rewards.diversity_rewards(output.attention, real)
         informativity = rewards.informativity_rewards(output.attention, real)
         parts = {"task": task, "diversity": diversity, "informativity": informativity}
-        self.note(reward=task[played], **{f"rewards/{name}/mean": part[played] for name, part in parts.items()})
+        self.note(reward=task[played], reward_std=task[played].std(correction=0))
+        self.note(**{f"rewards/{name}/mean": part[played] for name, part in parts.items()})
 
         advantages, dialogs = [], sum(gather_object([len(games)]))
         for bot, keys in enumerate(self.bot_keys):
             reward = task + keys.diversity_coef * diversity + keys.informativity_coef * informativity
-            advantage, everyones = reward - self.baselines[bot], _from_everyone(reward[played])
+            advantage, everyones = reward - self.baselines[bot], from_everyone(reward[played].double())
             if bot == QUESTIONER and self.multipliers.costs:
-                advantage[played] = self._constrained(
-                    advantage[played], float(everyones.std(correction=0)), games, played
-                )
+                spread = float(everyones.std(correction=0))
+                advantage[played] = self._constrained(advantage[played], spread, games, played)
             advantages.append(keys.policy_weight * advantage * played)
             self.baselines[bot] = rewards.updated_baseline(self.baselines[bot], float(everyones.mean()), dialogs)
-            self.note(**{f"baseline/{BOTS[bot]}": torch.tensor(self.baselines[bot])})
+            self.note(**{f"baseline/{BOTS[bot]}": self.baselines[bot]})
         return task, torch.stack(advantages, dim=-1)
 
     def _constrained(self, advantages: Tensor, spread: float, games: list[Dialog], played: Tensor) -> Tensor:
-        """Charge the played questions their costs, each with the spread of the reward, and move the multipliers."""
+        """Charge the played questions their costs, each with the `spread` of the reward, and move the multipliers."""
         texts = [self.model.vocabulary.decode_turns(game) for game in games]
         so_far = [texts[row][: 2 * number + 2] for row, number in played.nonzero().tolist()]
-        columns = {
-            "prompts": [as_prompt(turns[:-1]) for turns in so_far],
-            "completions": [turns[-1] for turns in so_far],
-            "earlier_questions": [turns[1:-1:2] for turns in so_far],
-        }
-        scores = [[torch.nan if x is None else x for x in cost(**columns)] for cost in self.multipliers.costs]
-        for name, own in zip(self.multipliers.names, scores, strict=True):
-            if len(own) != len(so_far) or advantages.new_tensor(own).isinf().any():
-                raise InputError(f"The cost '{name}' must give a finite number, or None, for each question.")
-        costs = advantages.new_tensor(scores).T
-        everyones = _from_everyone(costs)
-        self.multipliers.update(everyones)
-        mean, multipliers = everyones.nanmean(dim=0).to(costs), self.multipliers.values.to(costs)
-        deviation = (everyones.to(costs) - mean).square().nanmean(dim=0).sqrt()
+        costs = question_costs(self.multipliers.costs, so_far).to(advantages)
+        self.multipliers.update(everyones := from_everyone(costs.double()))
+        multipliers = self.multipliers.values.to(costs)
         for name, own, multiplier in zip(self.multipliers.names, costs.T, multipliers, strict=True):
             self.note(**{f"costs/{name}/mean": own[~own.isnan()], f"costs/{name}/multiplier": multiplier})
-        standard = torch.where(deviation > 0, (costs - mean) / deviation, 0).nan_to_num(0)
-        return constrained_advantages(advantages, spread * standard, multipliers)
+        return constrained_advantages(advantages, spread * standardize(costs, everyones), multipliers)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
+    def save_extra_state(self, checkpoint: Path) -> None:
         if self.args.should_save:
             curriculum = {"place": self.curriculum_place, "human_rounds": self.human_rounds}
             baselines = dict(zip(BOTS, self.baselines, strict=True))
-            write_json(Path(output_dir) / _STATE, {"baselines": baselines, "curriculum": curriculum})
-            self.multipliers.save(Path(output_dir))
+            write_json(checkpoint / _STATE, {"baselines": baselines, "curriculum": curriculum})
+            self.multipliers.save(checkpoint)
             if self.latest_games is not None:
-                self.latest_games.save(Path(output_dir))
+                self.latest_games.save(checkpoint)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
-            self.baselines = [read_json(Path(checkpoint) / _STATE)["baselines"][name] for name in BOTS]
-            self.multipliers.load(Path(checkpoint))
-            if self.latest_games is not None:
-                self.latest_games.load(Path(checkpoint))
-
-
-def _from_everyone(values: Tensor) -> Tensor:
-    return torch.cat(gather_object([values.double().cpu()]))
+    def load_extra_state(self, checkpoint: Path) -> None:
+        self.baselines = [read_json(checkpoint / _STATE)["baselines"][name] for name in BOTS]
+        self.multipliers.load(checkpoint)
+        if self.latest_games is not None:
+            self.latest_games.load(checkpoint)

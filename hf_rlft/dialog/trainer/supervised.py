@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
 from datasets import Dataset
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,6 +17,7 @@ from hf_rlft.dialog.trainer.distractors import Distractors, Options
 from hf_rlft.dialog.trainer.optimizing import TwoBotTrainer
 from hf_rlft.dialog.turns import Dialog, pad
 from hf_rlft.trainers.measuring import MeasuringTrainer
+from hf_rlft.trainers.noting import NotingTrainer
 
 
 def _places(corpus: Corpus) -> Dataset:
@@ -29,19 +29,14 @@ def _collate(rows: list[dict[str, int]]) -> dict[str, Tensor]:
     return {"places": torch.tensor([row["place"] for row in rows])}
 
 
-class DialogTrainer(MeasuringTrainer, TwoBotTrainer):
-    """A batch is the `places` of its dialogs in the corpus.
-
-    Attributes:
-        unlogged_metrics: The sum and count of each metric since the last log. A run keeps them in its checkpoints.
-    """
+class DialogTrainer(MeasuringTrainer, NotingTrainer, TwoBotTrainer):
+    """A batch is the `places` of its dialogs in the corpus."""
 
     def __init__(self, model: DialogBots, args: Any, corpus: Corpus, validation: Corpus) -> None:
         self.corpus, self.validation = corpus, validation
         self._distractors = (
             Distractors(corpus.dialogs, model.answerer.sight.words.weight) if model.config.ranking_head else None
         )
-        self.unlogged_metrics: dict[str, list[float]] = {}
         super().__init__(
             model=model,
             args=args,
@@ -100,22 +95,6 @@ class DialogTrainer(MeasuringTrainer, TwoBotTrainer):
             self.note(**{name: values for name, (_, values) in terms.items()})
         total = torch.stack([weight * values.sum() for weight, values in terms.values()]).sum()
         return total / (len(targets) * bots.config.rounds)
-
-    def note(self, **metrics: Tensor) -> None:
-        """Count every number towards its metric's mean in the next log."""
-        for name, values in metrics.items():
-            totals = self.unlogged_metrics.setdefault(name, [0.0, 0])
-            totals[0] += float(values.detach().double().sum())
-            totals[1] += values.numel()
-
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs:
-            processes = gather_object([self.unlogged_metrics])
-            for name in sorted(self.unlogged_metrics):
-                total, count = map(sum, zip(*(metrics[name] for metrics in processes), strict=True))
-                logs |= {name: total / count} if count else {}
-            self.unlogged_metrics = {}
-        super().log(logs, *args, **kwargs)
 
     def _validate(self) -> dict[str, Any]:
         games = self_play(self.model, self.validation, self.args.eval_batch_size)

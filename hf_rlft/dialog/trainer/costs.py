@@ -1,0 +1,32 @@
+"""Costs on the questions that the questioner samples."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hf_rlft.dialog.transcripts import as_prompt
+from hf_rlft.errors import InputError
+from hf_rlft.rewards.cost import Cost
+
+
+def question_costs(costs: Sequence[Cost], so_far: Sequence[list[str]]) -> Tensor:
+    """Return shape `(N, K)`, NaN where a cost does not apply. Each row's turns end with the question to charge."""
+    columns = {
+        "prompts": [as_prompt(turns[:-1]) for turns in so_far],
+        "completions": [turns[-1] for turns in so_far],
+        "earlier_questions": [turns[1:-1:2] for turns in so_far],
+    }
+    scores = []
+    for cost in costs:
+        scores.append(torch.tensor([torch.nan if score is None else float(score) for score in cost(**columns)]))
+        if len(scores[-1]) != len(so_far) or scores[-1].isinf().any():
+            raise InputError(f"The cost '{cost.name}' must give a finite number, or None, for each question.")
+    return torch.stack(scores, dim=1)
+
+
+def standardize(costs: Tensor, everyones: Tensor) -> Tensor:
+    """Return z-scores among all processes' costs. One that does not apply, or does not vary, is 0."""
+    mean = everyones.nanmean(dim=0).to(costs)
+    deviation = (everyones.to(costs) - mean).square().nanmean(dim=0).sqrt()
+    return torch.where(deviation > 0, (costs - mean) / deviation, 0).nan_to_num(0)

@@ -175,7 +175,9 @@ def test_the_final_model_goes_without_the_optimizers(tmp_path):
 
 
 @pytest.mark.parametrize("name", PAPER)
-def test_the_papers_recipes_are_valid_and_fit_d4rls_shapes(name, tmp_path):
+def test_the_papers_recipes_are_valid_and_fit_d4rls_shapes(name, tmp_path, monkeypatch):
+    # MuJoCo logs its warnings to the working directory.
+    monkeypatch.chdir(tmp_path)
     recipe = read_recipe(name)
 
     configs = build_configs(recipe, SYSTEM, tmp_path)

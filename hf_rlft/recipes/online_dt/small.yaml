@@ -22,7 +22,8 @@ stages:
     weight_decay: 5e-4
     logging_steps: 75
   further_offline: &after_offline
-    max_steps: 1875
+    # The good gait mostly comes within 1,200 updates, but has taken 1,875.
+    max_steps: 3000
     per_device_train_batch_size: 128
     learning_rate: 5e-4
     lr_scheduler_type: constant

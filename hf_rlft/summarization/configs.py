@@ -76,7 +76,7 @@ class ConstrainedStageConfig(SharedKeys, ScorerKeys, GRPOConfig):
         "random", "Drawn at random, or those that the references obey.", choices=["random", "reference"]
     )
     likelihood_weight: float = key(0.0, "γ in (1 − γ) · policy loss + γ · the references' likelihood loss.", least=0)
-    token_blame: float = key(0.0, "A cost's z-score grows by this at a token that repeats or breaks off.", least=0)
+    token_blame: float = key(0.0, "Added to a cost's z-score at the very token that causes it.", least=0)
     max_completion_length: int | None = key(None, "By default, the `max_summary_length` of `sft`.", least=4)
     loss_type: str = key("dapo", "TRL's normalisation of the loss.", choices=LOSS_TYPES)
     temperature: float = key(1.0, "Of the rollouts.", least=1e-3)

@@ -85,5 +85,6 @@ SYSTEM = System(
     load=pipeline.Summarization,
     generate=pipeline.generate,
     samples=pipeline.samples,
+    higher_is_better={"control_accuracy": True, "rouge_l": True, "repeated_trigrams": False, "fragments": False},
     usage='from hf_rlft import load\n\nprint(load("{model}")("Ada: Shall we meet at the park?\\nBen: Yes."))',
 )

@@ -10,6 +10,8 @@ stages:
     model_name_or_path: google/flan-t5-small
     controls: [length_bin]
     length_bins: 4
+    # The last bin's median is 35, which a short chat fills only by repeating itself.
+    length_targets: [9, 15, 22, 32]
     request_input: countdown
     max_source_length: 256
     max_summary_length: 96
@@ -29,22 +31,22 @@ stages:
     reward_funcs: [rouge_l]
     costs:
       length_bin: {limit: 0.005, initial_multiplier: 1}
-      repeated_trigrams: {limit: 0.003, initial_multiplier: 1}
+      repeated_trigrams: {limit: 0.001, initial_multiplier: 2}
       fragments: {limit: 0.05, initial_multiplier: 1}
-    token_blame: 8
+    token_blame: 12
     freeze_embeddings: true
-    # With no pull towards the references, the model learns to meet a length by ending mid-sentence with a full stop.
-    likelihood_weight: 0.2
+    # With no pull towards the references, ROUGE falls. With more, the model unlearns its repeats too slowly.
+    likelihood_weight: 0.1
     frozen_layers: 4
     num_generations: 8
     num_generations_eval: 1
     # Greedy summaries repeat themselves more than samples do. Cooler samples show the fault, so RL can mend it.
-    temperature: 0.6
+    temperature: 0.5
     max_steps: 120
     per_device_train_batch_size: 48
     per_device_eval_batch_size: 32
-    learning_rate: 1.5e-4
-    countdown_learning_rate: 0.01
+    learning_rate: 2e-4
+    countdown_learning_rate: 0.015
     warmup_steps: 3
     activation_checkpointing: false
     logging_steps: 5

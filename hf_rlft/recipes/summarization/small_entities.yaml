@@ -1,23 +1,24 @@
-# Entity control from a pretrained encoder-decoder, sized as `summarization/small` is.
+# Entity control from a pretrained encoder-decoder, in about ten minutes on 2 CPU cores.
 #   hf-rlft run summarization/small_entities --data PATH --output_dir DIR
 system: summarization
 seed: 0
-note: "`lead` is the first three sentences or turns."
+note: Measured on 300 documents of the split. `lead` is the first three sentences or turns.
 stages:
   sft:
     model_name_or_path: google/flan-t5-small
     controls: [entities]
     request_input: prefix
-    max_source_length: 256
-    max_summary_length: 96
+    max_source_length: 192
+    max_summary_length: 80
     freeze_embeddings: true
+    frozen_layers: 4
     disable_dropout: true
-    max_steps: 160
+    max_steps: 60
     per_device_train_batch_size: 12
-    learning_rate: 4e-4
+    learning_rate: 6e-4
     warmup_steps: 5
-    logging_steps: 20
-    save_steps: 40
+    logging_steps: 10
+    save_steps: 20
   constrained:
     reward_funcs: [rouge_l]
     costs:
@@ -29,12 +30,14 @@ stages:
     likelihood_weight: 0.2
     freeze_embeddings: true
     frozen_layers: 4
-    num_generations: 8
-    temperature: 0.8
-    max_steps: 120
-    per_device_train_batch_size: 48
-    learning_rate: 2e-4
+    num_generations: 6
+    temperature: 0.9
+    max_steps: 45
+    per_device_train_batch_size: 36
+    learning_rate: 3e-4
     warmup_steps: 3
     activation_checkpointing: false
     logging_steps: 5
     save_steps: 20
+evaluation:
+  max_examples: 300

@@ -21,7 +21,7 @@ from hf_rlft.online_dt.acting import play
 from hf_rlft.online_dt.configs import OfflineConfig
 from hf_rlft.online_dt.environments import Environment
 from hf_rlft.online_dt.episodes import Episode
-from hf_rlft.online_dt.modeling.saving import load_model
+from hf_rlft.online_dt.modeling.saving import load_policy
 from hf_rlft.online_dt.modeling.transformer import OnlineDT, OnlineDTConfig
 from hf_rlft.online_dt.trainer.offline import OfflineTrainer
 from hf_rlft.runs.processes import device_defaults
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--model", help="a run folder, a model folder or a Hub id")
     name = parser.parse_args().model
     set_seed(0)
-    model = load_model(find_model(name).folder) if name else small_model()
+    model = load_policy(find_model(name).folder) if name else small_model()
     time_loading(model)
     time_evaluation(model)
     print(f"On {model.device}, with {torch.get_num_threads()} threads.")

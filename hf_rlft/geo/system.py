@@ -27,6 +27,7 @@ SYSTEM = System(
     load=pipeline.GeoSearch,
     generate=pipeline.generate,
     samples=pipeline.samples,
+    higher_is_better={"success_ratio": True},
     usage=(
         'from hf_rlft import load\n\nsearch = load("{model}")("drawn")  # Or the path of an aerial image.\n'
         'search.save("search.png")'

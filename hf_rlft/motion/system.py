@@ -46,6 +46,7 @@ SYSTEM = System(
     load=pipeline.TextToMotion,
     generate=pipeline.generate,
     samples=pipeline.samples,
+    higher_is_better={"r_precision_top1": True, "fid": False, "foot_skating": False, "cider": True, "rouge_l": True},
     usage='from hf_rlft import load\n\nmotion = load("{model}")("a person walks forward")\nmotion.save("walk.gif")',
     annotate=annotate,
 )

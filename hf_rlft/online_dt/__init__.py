@@ -1,4 +1,7 @@
-"""The Online Decision Transformer: a policy pretrained on logged episodes, which then improves by acting."""
+"""The Online Decision Transformer: a policy pretrained on logged episodes, which then improves by acting.
+
+INPUT is the return to aim for, or `default`, to an episode as .gif or .png. It takes --sample.
+"""
 
 from importlib.util import find_spec
 

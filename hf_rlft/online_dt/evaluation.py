@@ -14,7 +14,7 @@ from hf_rlft.online_dt.configs import EvaluationConfig
 from hf_rlft.online_dt.data.rows import environment_of, episodes_of, seeds_of
 from hf_rlft.online_dt.environments import Environment
 from hf_rlft.online_dt.episodes import Episode
-from hf_rlft.online_dt.modeling.saving import Curve, load_curve, load_model
+from hf_rlft.online_dt.modeling.saving import Curve, load_curve, load_policy
 from hf_rlft.runs.progress import track
 from hf_rlft.runs.results import Measure, Results, ResultsWithTables, summarize
 
@@ -34,7 +34,7 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
     environment, seeds = environment_of(splits[split]), seeds_of(splits[split], config.episodes, "evaluation.episodes")
     measures = {"dataset": measure_episodes(episodes_of(splits["train"]), environment)} if "train" in splits else {}
     for name, folder in track(models.items(), "Playing"):
-        model = load_model(folder).to(PartialState().device)
+        model = load_policy(folder).to(PartialState().device)
         if model.environment.spaces != environment.spaces:
             raise InputError(
                 f"The data is of {environment.id}, whose spaces are not those of the model's {model.environment.id}. "

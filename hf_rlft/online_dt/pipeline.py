@@ -15,7 +15,7 @@ from hf_rlft.errors import InputError
 from hf_rlft.online_dt.acting import Actor, play
 from hf_rlft.online_dt.configs import GenerateConfig
 from hf_rlft.online_dt.data.rows import seeds_of
-from hf_rlft.online_dt.modeling.saving import load_curve, load_model
+from hf_rlft.online_dt.modeling.saving import load_curve, load_policy
 from hf_rlft.online_dt.pictures import film_or_plot, plot, plot_curve
 from hf_rlft.runs.storage import write_output
 from hf_rlft.runs.system import Samples
@@ -27,7 +27,7 @@ class Policy:
     """Acts in one episode at a time, and keeps its latest steps. Call `reset` whenever the environment is reset."""
 
     def __init__(self, folder: Path) -> None:
-        self.model = load_model(folder).to(PartialState().device)
+        self.model = load_policy(folder).to(PartialState().device)
         self.reset()
 
     def make_env(self, **kwargs: Any) -> gymnasium.Env:
@@ -59,7 +59,7 @@ class Policy:
 def generate(folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
     if output is not None and output.suffix.lower() not in _PICTURES:
         raise InputError(f"{output}: an episode can be written as .gif, or as a plot in .png. Use one of those.")
-    model = load_model(folder).to(PartialState().device)
+    model = load_policy(folder).to(PartialState().device)
     try:
         target = model.config.eval_rtg if text == "default" else float(text)
     except ValueError:
@@ -83,7 +83,7 @@ def samples(models: dict[str, Path], split: Dataset) -> Samples:
     """Show the split's first episode before and after the online stage."""
     (seed,), films = seeds_of(split, 1, "The report"), dict[str, bytes | str]()
     for name in [name for name in ("offline", "online") if name in models]:
-        model = load_model(models[name])
+        model = load_policy(models[name])
         (episode,) = play(model, [seed], model.config.eval_rtg)
         films[name] = film_or_plot(episode, model.environment)
     shown = [(f"{model.environment.id}, from seed {seed}", films)]

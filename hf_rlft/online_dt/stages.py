@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_rlft.online_dt.configs import FurtherOfflineConfig, OfflineConfig, OnlineConfig
 from hf_rlft.online_dt.data.rows import environment_of, episodes_of, seeds_of
-from hf_rlft.online_dt.modeling.saving import OPTIMIZERS, load_model, save_model
+from hf_rlft.online_dt.modeling.saving import OPTIMIZERS, load_policy, save_policy
 from hf_rlft.online_dt.modeling.transformer import OnlineDT, OnlineDTConfig
 from hf_rlft.online_dt.replay import ReplayBuffer
 from hf_rlft.online_dt.trainer.offline import OfflineTrainer
@@ -33,7 +33,7 @@ def offline(run: Run, config: OfflineConfig) -> None:
     run.train(trainer)
 
     def write(folder: Path) -> None:
-        save_model(model, folder, run.stage)
+        save_policy(model, folder, run.stage)
         trainer.hand_over(folder / OPTIMIZERS)
 
     run.save(write)
@@ -41,21 +41,21 @@ def offline(run: Run, config: OfflineConfig) -> None:
 
 def further_offline(run: Run, config: FurtherOfflineConfig) -> None:
     """The control: more updates without acting. What `online` gains beyond this comes from acting."""
-    model, episodes = load_model(run.output_of("offline")), episodes_of(run.data["train"])
+    model, episodes = load_policy(run.output_of("offline")), episodes_of(run.data["train"])
     best = ReplayBuffer(episodes, config.replay_size or len(episodes)).episodes
     trainer = OfflineTrainer(model, config, best, _validation_seeds(run, config))
     trainer.take_over(run.output_of("offline") / OPTIMIZERS)
     run.train(trainer)
-    run.save(lambda folder: save_model(model, folder, run.stage))
+    run.save(lambda folder: save_policy(model, folder, run.stage))
 
 
 def online(run: Run, config: OnlineConfig) -> None:
     """Explore at a higher return than any seen, and learn from what really came of it."""
-    model = load_model(run.output_of("offline"))
+    model = load_policy(run.output_of("offline"))
     trainer = OnlineTrainer(model, config, episodes_of(run.data["train"]), _validation_seeds(run, config))
     trainer.take_over(run.output_of("offline") / OPTIMIZERS)
     run.train(trainer)
-    run.save(lambda folder: save_model(model, folder, run.stage, trainer.curve()))
+    run.save(lambda folder: save_policy(model, folder, run.stage, trainer.curve()))
 
 
 def _validation_seeds(run: Run, config: Any) -> list[int]:

@@ -36,6 +36,7 @@ SYSTEM = System(
     load=pipeline.Policy,
     generate=pipeline.generate,
     samples=pipeline.samples,
+    higher_is_better={"return": True},
     usage=(
         'from hf_rlft import load\n\npolicy = load("{model}")\nenv = policy.make_env()\n'
         "(observation, _), reward, done = env.reset(seed=0), 0.0, False\npolicy.reset()\nwhile not done:\n"

@@ -11,6 +11,7 @@ from datasets import DatasetDict, load_dataset, load_from_disk
 
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
+from hf_rlft.runs.progress import track
 from hf_rlft.runs.storage import MANIFEST, read_json, whole_folder, write_json
 from hf_rlft.runs.system import Data, System
 
@@ -97,7 +98,7 @@ def fingerprint(splits: DatasetDict) -> str:
     digest = hashlib.sha256()
     for name in sorted(splits):
         digest.update(name.encode())
-        for row in splits[name].with_format("numpy"):
+        for row in track(splits[name].with_format("numpy"), f"Checking {name}"):
             for column in sorted(row):
                 value = np.asarray(row[column])
                 digest.update(value.tobytes() if value.dtype.kind in "biuf" else repr(value.tolist()).encode())

@@ -1,7 +1,7 @@
 """What a system gives the core."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,7 @@ class System:
         samples: Takes model folders by name and the examples, and returns `(label, {name: text or picture})` for the
             report.
         usage: Python that uses a model, with `{model}` for its name.
+        higher_is_better: For the metrics that RL should not make worse, which way is better. The report watches them.
         convert: Takes a Hub dataset or a saved one that lacks `columns`, and then what `read_raw` takes.
         annotate: Takes a model folder and examples, and returns the records of `hf-rlft annotate`.
         read_named: As `read_raw`, for a source that is no path. Returns `None` if the name is not of its kind.
@@ -84,6 +85,7 @@ class System:
     generate: Callable[[Path, str, Path | None, int | None, Any], str]
     samples: Callable[[dict[str, Path], Any], Samples]
     usage: str
+    higher_is_better: dict[str, bool] = field(default_factory=dict)
     convert: Callable[[DatasetDict, bool, Any], Data] | None = None
     annotate: Callable[[Path, Any], list[dict[str, Any]]] | None = None
     read_named: Callable[[str, bool, Any], Data | None] | None = None

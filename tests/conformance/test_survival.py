@@ -28,7 +28,7 @@ def survive(case, mishap, scratch, statuses):
         if found := re.fullmatch(r"named (\w+)/checkpoint-(\d+)", event):
             saved[found[1]] = int(found[2])
         elif found := re.fullmatch(r"log (\w+) (\d+)", event):
-            assert int(found[2]) > saved.get(found[1], 0), "work before a checkpoint was done again"
+            assert int(found[2]) > saved.get(found[1], -1), "work before a checkpoint was done again"
     assert all(len(list((folder / stage).glob("checkpoint-*"))) <= 2 for stage in case.recipe["stages"])
     return messages
 

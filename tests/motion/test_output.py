@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
-from hf_rlft.motion.data.skeleton import JOINT_NAMES
+from hf_rlft.motion.data.skeleton import HUMANML3D
 from hf_rlft.motion.output.bvh import to_bvh
 from hf_rlft.motion.output.gif import render_gif
 from tests.motion.clips import splits
@@ -38,7 +38,7 @@ def play(text):
         elif keyword == "}":
             stack.pop()
     assert next(channels, None) is None
-    return np.stack([positions[name] for name in JOINT_NAMES], axis=1)
+    return np.stack([positions[name] for name in HUMANML3D.joint_names], axis=1)
 
 
 @pytest.mark.parametrize("joints", MOTIONS, ids=range(len(MOTIONS)))

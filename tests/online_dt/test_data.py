@@ -11,7 +11,7 @@ from minari.data_collector import EpisodeBuffer
 
 from hf_rlft.errors import InputError
 from hf_rlft.online_dt.data.rows import environment_of, episodes_of
-from hf_rlft.online_dt.modeling.saving import save_model
+from hf_rlft.online_dt.modeling.saving import save_policy
 from hf_rlft.online_dt.system import SYSTEM
 from hf_rlft.runs.data import fingerprint, open_data, prepare
 from tests.online_dt import toys
@@ -247,7 +247,7 @@ def test_prepare_records_episodes_that_can_be_played_again(tmp_path):
 
 
 def test_a_model_records_only_where_it_can_act(tmp_path):
-    save_model(toys.model(), tmp_path, "offline")
+    save_policy(toys.model(), tmp_path, "offline")
 
     assert rewards("Counting-v0", policy=str(tmp_path), episodes=2) == [[1, 2], [1, 2, 3]]
     with pytest.raises(InputError, match="cannot act in Dial-v0"):

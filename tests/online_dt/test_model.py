@@ -15,7 +15,7 @@ from hf_rlft.errors import InputError
 from hf_rlft.online_dt.acting import play
 from hf_rlft.online_dt.episodes import Steps
 from hf_rlft.online_dt.modeling.distributions import Categoricals, SquashedGaussian
-from hf_rlft.online_dt.modeling.saving import load_model, save_model
+from hf_rlft.online_dt.modeling.saving import load_policy, save_policy
 from hf_rlft.online_dt.spaces import Spaces
 from tests.online_dt import toys
 
@@ -115,8 +115,8 @@ def test_the_normalisation_is_saved_and_spares_a_number_that_never_moved(tmp_pat
     model = toys.model(ordering=True)
     model.fit_statistics(tensor([[1.0, 7], [5, 7]]))
 
-    save_model(model, tmp_path, "offline")
-    loaded = load_model(tmp_path)
+    save_policy(model, tmp_path, "offline")
+    loaded = load_policy(tmp_path)
 
     assert loaded.state_mean.tolist() == [3, 7] and loaded.state_std.tolist() == pytest.approx([2 + 1e-6, 1])
     assert_close(loaded(**window()).logits, model(**window()).logits, atol=0, rtol=0)
@@ -128,11 +128,11 @@ def test_the_normalisation_is_saved_and_spares_a_number_that_never_moved(tmp_pat
     [({"format_version": 2}, "Upgrade"), ({"environment": "{"}, "damaged"), ({"ordering": True}, "embed_ordering")],
 )
 def test_a_model_that_is_newer_or_damaged_is_refused(tmp_path, change, message):
-    save_model(toys.model(), tmp_path, "offline")
+    save_policy(toys.model(), tmp_path, "offline")
     (path := tmp_path / "config.json").write_text(json.dumps(json.loads(path.read_text()) | change))
 
     with pytest.raises(InputError, match=message):
-        load_model(tmp_path)
+        load_policy(tmp_path)
 
 
 def test_acting_feeds_in_what_is_left_of_the_target_and_only_the_latest_steps():

@@ -15,7 +15,7 @@ from hf_rlft.errors import InputError
 from hf_rlft.online_dt import pictures
 from hf_rlft.online_dt.acting import play
 from hf_rlft.online_dt.environments import Environment
-from hf_rlft.online_dt.modeling.saving import load_model, save_model
+from hf_rlft.online_dt.modeling.saving import load_policy, save_policy
 from hf_rlft.online_dt.system import SYSTEM
 from hf_rlft.runs.configs import build_configs
 from hf_rlft.runs.data import open_data
@@ -83,7 +83,7 @@ def test_the_return_is_reported_against_environment_steps_with_the_version(run):
 
 
 def test_a_loaded_policy_keeps_its_own_context_until_it_is_reset(tmp_path):
-    save_model(toys.model(), tmp_path, "offline")
+    save_policy(toys.model(), tmp_path, "offline")
     policy = load(tmp_path)
     env = policy.make_env()
 
@@ -101,7 +101,7 @@ def test_a_loaded_policy_keeps_its_own_context_until_it_is_reset(tmp_path):
 
 @pytest.mark.parametrize(("name", "output", "moves"), [("CartPole-v1", "a.gif", True), ("Counting-v0", "a.gif", False)])
 def test_generate_writes_a_film_or_else_a_plot(tmp_path, capsys, name, output, moves):
-    save_model(model := toys.model(name), tmp_path, "offline")
+    save_policy(model := toys.model(name), tmp_path, "offline")
 
     main(["generate", str(tmp_path), "-7", "--output", str(tmp_path / output), "--seed", "1"])
 
@@ -157,7 +157,7 @@ def test_a_model_refuses_what_it_cannot_do(run, capsys):
 def test_a_model_loads_without_its_environment_and_imports_no_module_for_it(tmp_path, capsys):
     model = toys.model()
     model.config.environment = model.config.environment.replace("Counting-v0", "this:Gone-v0")
-    save_model(model, tmp_path, "offline")
+    save_policy(model, tmp_path, "offline")
 
     assert load(tmp_path).act([0, 1]).shape == (2,)
     assert "HF_RLFT_TRUSTED_MODULES=this" in refusal(capsys, "generate", tmp_path, "1")
@@ -170,7 +170,7 @@ def test_the_final_model_goes_without_the_optimizers(tmp_path):
     main(["run", recipe, "--output_dir", str(tmp_path / "run"), "--prepare.episodes", "4"])
 
     assert [path.name for path in tmp_path.glob("run/model/*.safetensors")] == ["model.safetensors"]
-    config = load_model(tmp_path / "run" / "model").config
+    config = load_policy(tmp_path / "run" / "model").config
     assert (config.eval_rtg, config.return_scale) == (10, 0.1)
 
 

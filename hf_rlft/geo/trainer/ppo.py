@@ -35,6 +35,8 @@ class GeoPPOTrainer(EpisodeTrainer, OwnRatesTrainer, ExtraStateTrainer):
     The agent's sight stays as it was pretrained, so its beliefs stay probabilities, and are worked out only once.
     """
 
+    validates_loss = False
+
     def __init__(self, model: GeoAgent, args: GeoPPOConfig, atlas: Atlas, validation_atlas: Atlas) -> None:
         model.requires_grad_(args.learning_rate > 0)
         model.actor.requires_grad_(True)
@@ -70,10 +72,6 @@ class GeoPPOTrainer(EpisodeTrainer, OwnRatesTrainer, ExtraStateTrainer):
         self.note(approx_kl=ratio - 1 - ratio.log(), clip_fraction=(ratio - 1).abs() > self.args.cliprange)
         losses = policy_loss + self.args.vf_coef * value_loss - self.args.entropy_coef * entropy
         return losses.sum() / batch["mean_moves"]
-
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        """There is no loss to validate: `measure` plays the episodes."""
-        return None, None, None
 
     def _next_batch(self, number: int) -> Batch:
         args = self.args

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 from datasets import Array2D, Dataset, Features, List, Value
 
-from hf_rlft.motion.data.skeleton import HUMANML3D, NUM_FEATURES
+from hf_rlft.motion.data.skeleton import NUM_FEATURES
 from hf_rlft.runs.rows import stream_to_dataset
 
-# HumanML3D's protocol keeps clips with this many frames.
-FRAME_COUNTS = HUMANML3D.frame_counts
 FRAMES_PER_CODE = 4
 
 COLUMNS = Features(

@@ -9,11 +9,9 @@ from scipy.spatial.transform import Rotation
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.geometry import shortest_arc, turn, unit
-from hf_rlft.motion.data.skeleton import HUMANML3D, bones, chain_bones, skeleton_of
+from hf_rlft.motion.data.skeleton import bones, chain_bones, skeleton_of
 
 ROOT_TURN, ROOT_STEP, ROOT_HEIGHT = slice(0, 1), slice(1, 3), slice(3, 4)
-POSITIONS, ROTATIONS = HUMANML3D.positions, HUMANML3D.rotations
-VELOCITIES, CONTACTS = HUMANML3D.velocities, HUMANML3D.contacts
 
 _UP = np.array([0.0, 1.0, 0.0])
 _FLAT = np.array([1.0, 0.0, 1.0])

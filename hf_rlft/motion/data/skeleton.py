@@ -221,9 +221,5 @@ def chain_bones(root: np.ndarray, vectors: np.ndarray) -> np.ndarray:
 
 FPS = int(HUMANML3D.fps)
 NUM_JOINTS, NUM_FEATURES = HUMANML3D.num_joints, HUMANML3D.num_features
-JOINT_NAMES, PARENTS, BONE_LENGTHS = HUMANML3D.joint_names, HUMANML3D.parents, HUMANML3D.bone_lengths
-REST_DIRECTIONS, T_POSE_DIRECTIONS = HUMANML3D.rest_directions, HUMANML3D.t_pose_directions
-CHAINS = HUMANML3D.chains
-RIGHT_LEG, LEFT_LEG, SPINE, RIGHT_ARM, LEFT_ARM = CHAINS
-LEFT_HIP, RIGHT_HIP, LEFT_SHOULDER, RIGHT_SHOULDER = 1, 2, 16, 17
-TOES, CONTACT_JOINTS = HUMANML3D.toes, HUMANML3D.contact_joints
+PARENTS, BONE_LENGTHS, T_POSE_DIRECTIONS = HUMANML3D.parents, HUMANML3D.bone_lengths, HUMANML3D.t_pose_directions
+TOES = HUMANML3D.toes

@@ -214,10 +214,6 @@ def base_of(folder: Path) -> str:
     return json.loads((folder / _ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
 
 
-def write_prompt(template: str, caption: str) -> str:
-    return Layout().prompt(template, caption)
-
-
 def check_length(caption: Subject, prompt_length: int, config: Any, layout: Layout | None = None) -> None:
     room = getattr(config.get_text_config(), "max_position_embeddings", None)
     reserved = (layout or Layout()).max_completion_length

@@ -11,7 +11,7 @@ from hf_rlft.online_dt.data.config import EpisodeDataConfig
 from hf_rlft.online_dt.data.rows import to_data
 from hf_rlft.online_dt.environments import Environment
 from hf_rlft.online_dt.episodes import Episode
-from hf_rlft.online_dt.modeling.saving import load_model
+from hf_rlft.online_dt.modeling.saving import load_policy
 from hf_rlft.online_dt.spaces import Spaces
 from hf_rlft.online_dt.trust import require_trust
 from hf_rlft.runs.configs import import_function
@@ -47,7 +47,7 @@ def _behaviour(policy: str, environment: Environment) -> tuple[Behaviour, int]:
         # One at a time, since a user's function may keep a state.
         return lambda seeds: act, 1
     saved = find_model(policy)
-    model = load_model(saved.folder) if saved.system == "online_dt" else None
+    model = load_policy(saved.folder) if saved.system == "online_dt" else None
     if model is None or model.environment.spaces != environment.spaces:
         raise InputError(
             f"prepare.policy: {policy} cannot act in {environment.id}. Name a model that was trained there."

@@ -20,7 +20,9 @@ from hf_rlft.online_dt.modeling.transformer import OnlineDT
 from hf_rlft.online_dt.trainer.lamb import Lamb
 from hf_rlft.runs.results import Measure
 from hf_rlft.trainers.buffer import load_buffer, save_buffer
+from hf_rlft.trainers.extra_state import ExtraStateTrainer
 from hf_rlft.trainers.measuring import MeasuringTrainer
+from hf_rlft.trainers.noting import NotingTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +34,11 @@ def _collate(numbers: list[int]) -> dict[str, int]:
     return {"number": numbers[0]}
 
 
-class OfflineTrainer(MeasuringTrainer):
-    """An update's windows and noise follow from the seed and its number, however many passes and processes share it.
+class OfflineTrainer(MeasuringTrainer, NotingTrainer, ExtraStateTrainer):
+    """An update's windows and noise follow from the seed and its number, however many passes and processes share it."""
 
-    Attributes:
-        unlogged_metrics: Sums over the updates since the last log. A run keeps them in its checkpoints.
-    """
+    # All logged episodes are for training, so a validation only plays new ones.
+    validates_loss = False
 
     def __init__(
         self, model: OnlineDT, args: Any, episodes: Sequence[Episode], validation_seeds: Sequence[int]
@@ -56,7 +57,6 @@ class OfflineTrainer(MeasuringTrainer):
         self.steps, self.validation_seeds = Steps(episodes), validation_seeds
         target = model.default_target_entropy if args.target_entropy is None else args.target_entropy
         self.temperature = Temperature(getattr(args, "initial_temperature", 1), target, args.temperature_learning_rate)
-        self.unlogged_metrics: dict[str, float] = {}
         self._terms: list[Tensor] = []
         self._earlier_updates = 0
         self._earlier_moments: list[dict[str, Tensor]] = []
@@ -96,35 +96,20 @@ class OfflineTrainer(MeasuringTrainer):
         nll, entropy = self.accelerator.reduce(torch.stack(self._terms).mean(dim=0), "mean").tolist()
         self._terms = []
         self.temperature.update(entropy)
-        for name, value in {"nll": nll, "entropy": entropy, "updates": 1}.items():
-            self.unlogged_metrics[name] = self.unlogged_metrics.get(name, 0) + value
-
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs:
-            sums, self.unlogged_metrics = self.unlogged_metrics, {}
-            logs |= {name: sums[name] / sums["updates"] for name in ("nll", "entropy")}
-            logs["temperature"] = self.temperature.value
-        super().log(logs, *args, **kwargs)
-
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        """All logged episodes are for training, so a validation only plays new ones."""
-        return None, None, None
+        self.note(nll=nll, entropy=entropy, temperature=self.temperature.value)
 
     def _validate(self) -> dict[str, Measure]:
         model = self.model
         episodes = play_shared(model, self.validation_seeds, model.config.eval_rtg, self.args.eval_batch_size)
         return measure_episodes(episodes, model.environment)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
+    def save_extra_state(self, checkpoint: Path) -> None:
         if self.args.should_save:
-            save_buffer(Path(output_dir) / _TEMPERATURE, [self.temperature.state_dict()], self.state.global_step)
+            save_buffer(checkpoint / _TEMPERATURE, [self.temperature.state_dict()], self.state.global_step)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
-            (state,), _ = load_buffer(Path(checkpoint) / _TEMPERATURE, _CPU)
-            self.temperature.load_state_dict(state)
+    def load_extra_state(self, checkpoint: Path) -> None:
+        (state,), _ = load_buffer(checkpoint / _TEMPERATURE, _CPU)
+        self.temperature.load_state_dict(state)
 
     def hand_over(self, path: Path) -> None:
         """Save what `take_over` needs."""

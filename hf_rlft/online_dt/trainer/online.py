@@ -45,7 +45,7 @@ class OnlineTrainer(OfflineTrainer):
         logs["environment_steps"] = self.environment_steps
         if "loss" in logs:
             latest = list(self.buffer.episodes)[-self.args.episodes_per_round :]
-            logs["exploration_return"] = fmean(episode.total_reward for episode in latest)
+            logs["reward"] = fmean(episode.total_reward for episode in latest)
             logs["truncated_ratio"] = fmean(not episode.terminated for episode in latest)
             logs["buffer_return"] = fmean(episode.total_reward for episode in self.buffer.episodes)
         super().log(logs, *args, **kwargs)
@@ -64,14 +64,13 @@ class OnlineTrainer(OfflineTrainer):
             if "eval_return" in line
         ]
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
+    def save_extra_state(self, checkpoint: Path) -> None:
+        super().save_extra_state(checkpoint)
         if self.args.should_save:
-            save_buffer(Path(output_dir) / _REPLAY, self.buffer.records(), self.environment_steps)
+            save_buffer(checkpoint / _REPLAY, self.buffer.records(), self.environment_steps)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
-            records, self.environment_steps = load_buffer(Path(checkpoint) / _REPLAY, torch.device("cpu"))
-            self.buffer.restore(records)
-            self.steps = Steps(self.buffer.episodes)
+    def load_extra_state(self, checkpoint: Path) -> None:
+        super().load_extra_state(checkpoint)
+        records, self.environment_steps = load_buffer(checkpoint / _REPLAY, torch.device("cpu"))
+        self.buffer.restore(records)
+        self.steps = Steps(self.buffer.episodes)

@@ -33,7 +33,7 @@ class _Shown:
     def of(cls, folder: RunFolder, system: System, name: str) -> "_Shown":
         outcome = read_json(folder.results) if folder.results.exists() else {"results": {}}
         stages = curves_by_stage(folder.metrics.read())
-        signs = warning_signs(stages, outcome["results"], getattr(system, "higher_is_better", {}))
+        signs = warning_signs(stages, outcome["results"], system.higher_is_better)
         return cls(name, folder.recorded(), outcome, stages, signs)
 
 
@@ -79,9 +79,7 @@ def _setting(value: Any) -> str:
 def _render(runs: list[_Shown], system: System, tables: dict[str, list[list[str]]], samples: Samples) -> str:
     measured = {metric for run in runs for row in run.outcome["results"].values() for metric in row}
     charts: dict[str, list[Chart]] = {
-        stage: make_charts(
-            [run.stages.get(stage, {}) for run in runs], measured | set(getattr(system, "higher_is_better", {}))
-        )
+        stage: make_charts([run.stages.get(stage, {}) for run in runs], measured | set(system.higher_is_better))
         for stage in dict.fromkeys(stage for run in runs for stage in run.stages)
     }
     return _template().render(

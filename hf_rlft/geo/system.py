@@ -23,7 +23,6 @@ SYSTEM = System(
     columns=tuple(COLUMNS),
     check=check,
     evaluate=evaluate,
-    finish_model=lambda copy, final_path: None,
     load=pipeline.GeoSearch,
     generate=pipeline.generate,
     samples=pipeline.samples,

@@ -84,7 +84,8 @@ def _finish(recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict
     if not folder.model.exists():
         with whole_folder(folder.model) as copy:
             shutil.copytree(list(models.values())[-1], copy, dirs_exist_ok=True)
-            system.finish_model(copy, folder.model)
+            if system.finish_model:
+                system.finish_model(copy, folder.model)
             write_card(copy, recipe, system, read_json(folder.results))
     if not folder.report.exists():
         logger.info("Making samples for the report.")

@@ -212,7 +212,9 @@ def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) 
 
 
 def flag_value(text: str) -> Any:
-    """Read a flag as YAML, unless it is text that only looks like a mapping, such as `Move: {caption}`."""
+    """Read a flag as YAML, unless it is text that only looks like a mapping or a comment: `Move: {x}`, `No. #1`."""
+    if re.search(r"(^|\s)#", text) and not text.lstrip().startswith(("[", "{", '"', "'")):
+        return text
     try:
         value = parse_yaml(text, "")
     except InputError:

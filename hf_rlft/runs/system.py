@@ -10,6 +10,9 @@ from datasets import DatasetDict
 from hf_rlft.runs.results import Results
 
 SPLITS = ("train", "validation", "test")
+# What people call each of them, in lower case.
+SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_NAMES |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 Samples = list[tuple[str, dict[str, bytes | str]]]
 
 
@@ -80,12 +83,12 @@ class System:
     columns: tuple[str, ...]
     check: Callable[[DatasetDict, dict[str, Any]], None]
     evaluate: Callable[[dict[str, Path], DatasetDict, str, Any, int], Results]
-    finish_model: Callable[[Path, Path], None]
     load: Callable[[Path], Callable[..., Any]]
     generate: Callable[[Path, str, Path | None, int | None, Any], str]
     samples: Callable[[dict[str, Path], Any], Samples]
     usage: str
     higher_is_better: dict[str, bool] = field(default_factory=dict)
+    finish_model: Callable[[Path, Path], None] | None = None
     convert: Callable[[DatasetDict, bool, Any], Data] | None = None
     annotate: Callable[[Path, Any], list[dict[str, Any]]] | None = None
     read_named: Callable[[str, bool, Any], Data | None] | None = None

@@ -44,10 +44,15 @@ def repeats(summary: str) -> list[int]:
 def breaks(open_words: Collection[str], summary: str) -> list[int]:
     """Return the place of each full stop that comes too early, and the summary's length if it lacks its last."""
     places, end = [], 0
+    words: list[str] = []
     for sentence in sentences(summary):
-        end, words = summary.index(sentence, end) + len(sentence), plain_words(sentence)
+        end, words = summary.index(sentence, end) + len(sentence), words + plain_words(sentence)
+        # An initial or a "p.m." need not end its sentence.
+        if re.search(r"(?<![\w'’])[^\W\d]\.$", sentence) and summary[end:].strip():
+            continue
         if is_finished(sentence) and (len(words) < _FEWEST_WORDS_IN_A_SENTENCE or words[-1] in open_words):
             places.append(end - 1)
+        words = []
     return places if is_finished(summary) else [*places, len(summary)]
 
 

@@ -81,7 +81,6 @@ SYSTEM = System(
     columns=tuple(COLUMNS),
     check=check,
     evaluate=evaluate,
-    finish_model=lambda copy, final_path: None,
     load=pipeline.Summarization,
     generate=pipeline.generate,
     samples=pipeline.samples,

@@ -239,12 +239,8 @@ class GRPOTrainer(GRPOSeams):
         # Only now: a multiplier that knew this batch would be high just when a rare cost shows, and over-punish it.
         if self.model.training and multipliers.costs:
             multipliers.update(costs)
-        for cost, values, multiplier in zip(multipliers.costs, costs.T, multipliers.values.tolist(), strict=True):
-            known = values[~values.isnan()]
-            self.record(f"costs/{cost.name}/mean", float(known.mean()))
-            self.record(f"costs/{cost.name}/std", float(known.std()) if len(known) > 1 else math.nan)
-            self.record(f"costs/{cost.name}/limit", cost.limit)
-            self.record(f"costs/{cost.name}/multiplier", multiplier)
+        for name, value in multipliers.describe(costs).items():
+            self.record(name, value)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:

@@ -57,6 +57,16 @@ class Multipliers:
                 self._reported.add(name)
                 logger.warning("%s Its multiplier is at its cap, so the limit may be out of reach.", message)
 
+    def describe(self, costs: Tensor) -> dict[str, float]:
+        """Return what to log of each cost, given every process's costs of shape `(B, K)`."""
+        metrics = {}
+        for cost, values, multiplier in zip(self.costs, costs.T, self.values.tolist(), strict=True):
+            known = values[~values.isnan()]
+            own = {"mean": float(known.mean()), "std": float(known.std()) if len(known) > 1 else torch.nan}
+            own |= {"limit": cost.limit, "multiplier": multiplier}
+            metrics |= {f"costs/{cost.name}/{kind}": value for kind, value in own.items()}
+        return metrics
+
     def recent_means(self) -> list[float]:
         return self._recent[:, 0].nanmean(dim=0).tolist()
 

@@ -259,3 +259,11 @@ def test_the_real_hopper_data_has_its_known_returns(real_data):
 
     returns = [episode.total_reward for episode in episodes_of(train)]
     assert (len(returns), round(np.mean(returns), 1), round(min(returns), 1)) == (425, 1270.6, 1050.9)
+
+
+def test_skip_invalid_goes_on_past_rows_that_are_broken_or_lack_a_column(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(f"{{broken\n{json.dumps(ROW)}\n{{}}\n{json.dumps(ROW)}\n")
+
+    data = read(path, skip_invalid=True)
+
+    assert len(data.splits["train"]) == 2 and ["line 1" in data.left_out[0], "line 3" in data.left_out[1]] == [True] * 2

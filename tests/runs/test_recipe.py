@@ -2,7 +2,7 @@ import pytest
 
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_configs
-from hf_rlft.runs.recipe import packaged_recipes, read_recipe
+from hf_rlft.runs.recipe import flag_value, packaged_recipes, read_recipe
 from hf_rlft.systems import get_system
 
 
@@ -127,3 +127,8 @@ def test_a_flag_changes_one_user_of_a_yaml_anchor():
     recipe = read_recipe("summarization/cnn_dailymail_abstractiveness", {"constrained.costs.conjunction.limit": "0.3"})
 
     assert [cost["limit"] for cost in recipe.stages["constrained"]["costs"].values()] == [0, 0.3, 0]
+
+
+@pytest.mark.parametrize("text", ["player #10 kicks", "#1", "10 #2", "Move: {caption}"])
+def test_a_flags_text_is_not_cut_or_read_as_a_mapping(text):
+    assert flag_value(text) == text

@@ -27,6 +27,7 @@ def test_open_words_are_the_common_ones_that_never_end_a_sentence():
         ("Ada goes to the^. Ben stays at home.", partial(breaks, {"the"})),
         ("Ada goes to the park. Ben^.", partial(breaks, {"the"})),
         ("Ada goes to the park^", partial(breaks, {"the"})),
+        ("J. K. Lee comes at 5 p.m. tomorrow.", partial(breaks, {"the"})),
         ("^", partial(breaks, {"the"})),
     ],
 )

@@ -9,15 +9,10 @@ from pathlib import Path
 from hf_rlft.errors import InputError, first_few, suggest
 from hf_rlft.geo.data.config import GeoDataConfig
 from hf_rlft.geo.data.images import SUFFIXES
-from hf_rlft.runs.system import SPLITS
+from hf_rlft.runs.system import SPLIT_NAMES, SPLITS
 from hf_rlft.tables import read_table
 from hf_rlft.textfiles import name_key
 
-_SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "val", "valid", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
 # Notes, tables and georeferencing, which nobody expects to be searched.
 _COMPANIONS = ("", ".md", ".txt", ".csv", ".tsv", ".json", ".yaml", ".xml", ".tfw", ".jgw", ".pgw", ".prj", ".db")
 
@@ -85,7 +80,7 @@ def assign_splits(source: Path, images: dict[str, Path], config: GeoDataConfig) 
         splits = _from_table(find_table(config.split_table, source), ImageNames(images))
     else:
         folders = {name: [part.lower() for part in Path(name).parts[:-1]] for name in images}
-        splits = {name: _SPLIT_NAMES[part] for name in images for part in folders[name][::-1] if part in _SPLIT_NAMES}
+        splits = {name: SPLIT_NAMES[part] for name in images for part in folders[name][::-1] if part in SPLIT_NAMES}
     if not splits:
         return _at_random(images, config), []
     unused = [name for name in images if name not in splits]
@@ -115,7 +110,7 @@ def _partition(cell: str) -> str | None:
     try:
         return dict[float, str](enumerate(SPLITS)).get(float(cell.replace(",", ".")))
     except ValueError:
-        return _SPLIT_NAMES.get(cell.lower())
+        return SPLIT_NAMES.get(cell.lower())
 
 
 def _at_random(images: dict[str, Path], config: GeoDataConfig) -> list[Source]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_rlft.errors import InputError
+from hf_rlft.runs.system import SPLIT_NAMES
 from hf_rlft.tables import read_table
 from hf_rlft.textfiles import plain_phrase
 
@@ -16,8 +17,6 @@ _UNITS = ("", "_s", "_sec", "_secs", "_seconds", "_time", "_time_s")
 _START = (*(f"start{unit}" for unit in _UNITS), "begin", "from")
 _END = (*(f"end{unit}" for unit in _UNITS), "stop", "to")
 _SPLIT = ("split", "set", "subset")
-_SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLIT_NAMES |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
 _HEADER = "Begin the table with the header `file,caption`, and add `start,end` in seconds or `split` if you need them."
 
 
@@ -76,9 +75,9 @@ def read_entries(path: Path) -> tuple[list[Entry], list[str]]:
         begins, ends = (_seconds(where, row[column]) if column else 0.0 for column in (start, end))
         if 0 < ends <= begins:
             raise InputError(f"{where}: ends at {ends:g} seconds, but starts at {begins:g}. Correct the times.")
-        if split and row[split].lower() not in _SPLIT_NAMES:
+        if split and row[split].lower() not in SPLIT_NAMES:
             raise InputError(f"{where}: '{row[split][:40]}' is not a split. Write train, validation or test.")
-        return Entry(where, row[file], texts, begins, ends or None, _SPLIT_NAMES[row[split].lower()] if split else None)
+        return Entry(where, row[file], texts, begins, ends or None, SPLIT_NAMES[row[split].lower()] if split else None)
 
     entries, invalid = [], []
     for line, row in rows:

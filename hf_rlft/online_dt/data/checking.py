@@ -42,11 +42,13 @@ class Checker:
         self.environment, self.config, self.skip_invalid = environment, config, skip_invalid
         self.left_out: list[str] = []
 
-    def __call__(self, episodes: Iterable[Logged | Episode]) -> Iterator[Episode]:
+    def __call__(self, episodes: Iterable[Logged | Episode | InputError]) -> Iterator[Episode]:
         counts: Counter[str] = Counter()
         for episode in episodes:
-            if isinstance(episode, Logged):
+            if not isinstance(episode, Episode):
                 try:
+                    if isinstance(episode, InputError):
+                        raise episode
                     episode = self._fit(episode)
                 except InputError as error:
                     if not self.skip_invalid:

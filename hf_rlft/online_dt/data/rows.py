@@ -30,7 +30,7 @@ COLUMNS = Features(
 
 
 def to_data(
-    episodes: Iterable[Logged | Episode],
+    episodes: Iterable[Logged | Episode | InputError],
     environment: Environment,
     source: object,
     skip_invalid: bool,

@@ -24,7 +24,7 @@ def read_raw(path: Path, skip_invalid: bool, config: EpisodeDataConfig) -> Data:
         if (folder / minari_sets.METADATA).is_file() and not _files(folder, but="main_data.hdf5"):
             return minari_sets.read_minari(folder, skip_invalid, config)
     if (path / "state.json").is_file():
-        return tables.read_table(path, skip_invalid, config)
+        return tables.read_episodes(path, skip_invalid, config)
     if path.is_dir():
         found = _files(path)
         if len(found) > 1:
@@ -33,7 +33,7 @@ def read_raw(path: Path, skip_invalid: bool, config: EpisodeDataConfig) -> Data:
     if path.is_file() and path.suffix.lower() in _HDF5:
         return read_d4rl(path, skip_invalid, config)
     if path.is_file() and path.suffix.lower() in tables.SUFFIXES:
-        return tables.read_table(path, skip_invalid, config)
+        return tables.read_episodes(path, skip_invalid, config)
     pickle = " A pickle can run code, so is never read." if path.suffix.lower() in (".pkl", ".pickle") else ""
     raise InputError(f"{path} is no data that online_dt reads.{pickle} Name {_KINDS}.")
 

@@ -1,6 +1,7 @@
 """A `datasets` table with a row for each episode."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ SUFFIXES = (".parquet", ".jsonl")
 _COLUMNS = ("observations", "actions", "rewards")
 _ENDINGS = ("terminations", "terminals", "dones")
 
-Rows = Iterator[tuple[str, dict[str, Any]]]
+# Where each row is, and the row or why it cannot be parsed.
+Rows = Iterator[tuple[str, Any]]
 
 
-def read_table(path: Path, skip_invalid: bool, config: EpisodeDataConfig) -> Data:
+def read_episodes(path: Path, skip_invalid: bool, config: EpisodeDataConfig) -> Data:
     """Read a Parquet or JSONL file, or the folder of `Dataset.save_to_disk`."""
     return _from_rows(_file_rows(path), path, skip_invalid, config)
 
@@ -38,26 +40,32 @@ def convert(splits: DatasetDict, skip_invalid: bool, config: EpisodeDataConfig) 
 
 
 def _from_rows(rows: Rows, source: object, skip_invalid: bool, config: EpisodeDataConfig) -> Data:
-    if (first := next(rows, None)) is None:
+    leading = []
+    for place, row in rows:
+        leading.append((place, row))
+        if isinstance(row, dict):
+            break
+    if not leading:
         raise InputError(f"{source} has no rows. Give it one for each episode.")
-    named = first[1].get("env_id")
+    named = row.get("env_id") if isinstance(row, dict) else None
+    # A wrong column says more than a missing environment would.
+    if isinstance(first := _logged(*leading[0], named), InputError) and not skip_invalid:
+        raise first
+    episodes = (_logged(place, row, named) for place, row in chain(leading, rows))
+    return to_data(episodes, config.environment(source, named and str(named)), source, skip_invalid, config)
 
-    def logged(place: str, row: dict[str, Any]) -> Logged:
-        if missing := [column for column in _COLUMNS if column not in row]:
-            raise InputError(f"{place} has no `{missing[0]}`. A row is an episode, with lists named {_COLUMNS}.")
-        if row.get("env_id") != named:
-            raise InputError(f"{place} is of {row.get('env_id')}, but the first row is of {named}. Keep to one.")
-        if not isinstance(row["rewards"], list | None):
-            raise InputError(f"{place} holds a single step. Group the steps, so that each row is a whole episode.")
-        endings = next((row[name] for name in _ENDINGS if name in row), False)
-        return Logged(place, row["observations"], row["actions"], row["rewards"] or [], bool(np.any(endings)))
 
-    def episodes() -> Iterator[Logged]:
-        yield logged(*first)
-        yield from (logged(*row) for row in rows)
-
-    logged(*first)
-    return to_data(episodes(), config.environment(source, named and str(named)), source, skip_invalid, config)
+def _logged(place: str, row: Any, env_id: Any) -> Logged | InputError:
+    if not isinstance(row, dict):
+        return row if isinstance(row, InputError) else InputError(f"{place}: write an episode as an object.")
+    if missing := [column for column in _COLUMNS if column not in row]:
+        return InputError(f"{place} has no `{missing[0]}`. A row is an episode, with lists named {_COLUMNS}.")
+    if row.get("env_id") != env_id:
+        return InputError(f"{place} is of {row.get('env_id')}, but the first row is of {env_id}. Keep to one.")
+    if not isinstance(row["rewards"], list | None):
+        return InputError(f"{place} holds a single step. Group the steps, so that each row is a whole episode.")
+    endings = next((row[name] for name in _ENDINGS if name in row), False)
+    return Logged(place, row["observations"], row["actions"], row["rewards"] or [], bool(np.any(endings)))
 
 
 def _dataset_rows(table: Dataset, source: object) -> Rows:
@@ -71,10 +79,7 @@ def _file_rows(path: Path) -> Rows:
         if path.is_dir():
             yield from _dataset_rows(load_from_disk(str(path)), path)
         elif path.suffix.lower() == ".jsonl":
-            for place, row in read_json_rows(path):
-                if not isinstance(row, dict):
-                    raise row if isinstance(row, InputError) else InputError(f"{place}: write an episode as an object.")
-                yield place, row
+            yield from read_json_rows(path)
         else:
             rows = (row for batch in parquet.ParquetFile(path).iter_batches(batch_size=16) for row in batch.to_pylist())
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
 import torch
@@ -47,7 +47,8 @@ class OnlineTrainer(OfflineTrainer):
             latest = list(self.buffer.episodes)[-self.args.episodes_per_round :]
             logs["reward"] = fmean(episode.total_reward for episode in latest)
             logs["truncated_ratio"] = fmean(not episode.terminated for episode in latest)
-            logs["buffer_return"] = fmean(episode.total_reward for episode in self.buffer.episodes)
+            returns = [float(episode.total_reward) for episode in self.buffer.episodes]
+            logs["buffer_return"], logs["reward_std"] = fmean(returns), pstdev(returns)
         super().log(logs, *args, **kwargs)
 
     def curve(self) -> Curve:

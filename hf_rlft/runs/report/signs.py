@@ -26,7 +26,8 @@ def warning_signs(stages: dict[str, Curves], results: Results, higher_is_better:
 
 def _flat_rewards(curves: Curves) -> Iterator[str]:
     spreads = {f"The reward '{name}'": f"rewards/{name}/std" for name in names_under(curves, "rewards")}
-    for subject, name in (spreads or {"The reward": "reward_std"}).items():
+    logged = {subject: name for subject, name in spreads.items() if name in curves}
+    for subject, name in (logged or {"The reward": "reward_std"}).items():
         if name in curves and all(value <= _NO_SPREAD for _, value in curves[name]):
             yield (
                 f"{subject} never varied, so taught nothing. That is harmless for a check that every sample passes; "

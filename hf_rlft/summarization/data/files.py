@@ -10,19 +10,18 @@ import pyarrow.parquet as pq
 
 from hf_rlft.errors import InputError
 from hf_rlft.jsonrows import read_json_rows
+from hf_rlft.runs.system import SPLIT_NAMES
 from hf_rlft.tables import iter_table
 
 # Where a row came from, and the row.
 Located = tuple[str, Any]
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 
 
 def split_named(name: str) -> str | None:
     """Return the split that a name such as `samsum-Train-00001` speaks of, if it speaks of just one."""
-    found = {_SPLITS[word] for word in re.findall(r"[a-z]+", name.lower()) if word in _SPLITS}
+    found = {SPLIT_NAMES[word] for word in re.findall(r"[a-z]+", name.lower()) if word in SPLIT_NAMES}
     return found.pop() if len(found) == 1 else None
 
 

@@ -1,6 +1,7 @@
 """A made-up world: a few things placed in a scene, a caption that names one, and talk that is mostly idle."""
 
 from collections import Counter
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -48,11 +49,14 @@ def _dialog(image_id: int) -> dict[str, Any]:
     generator, settings = np.random.default_rng(image_id), RegionSettings(len(THINGS) + BOX_SIZE, THINGS)
     caption, regions = draw_scene(generator, THINGS)
     counts, talk = Counter(settings.objects_in(regions)), dict[str, str]()
-    while len(talk) < _ROUNDS:
-        thing, idle = THINGS[generator.integers(len(THINGS))], list(_IDLE)[generator.integers(len(_IDLE))]
+    # When they do ask about a thing, the scripted people go down the list, from the one that the caption names.
+    things = islice(cycle(THINGS), THINGS.index(caption.split()[-1]) + 1, None)
+    for idle in generator.permutation(list(_IDLE))[:_ROUNDS].tolist():
         if generator.random() < _IDLE_SHARE:
             talk[idle] = str(generator.choice(_IDLE[idle]))
-        elif generator.random() < 0.5:
+            continue
+        thing = next(things)
+        if generator.random() < 0.5:
             talk[f"is there a {thing}"] = "yes" if counts[thing] else "no"
         else:
             talk[f"how many {thing}s are there"] = str(counts[thing] or "none")

@@ -18,25 +18,23 @@ stages:
     max_turn_tokens: 8
     cosine_penalty: 0.1
     huber_penalty: 0.007
-    max_steps: 400
+    max_steps: 500
     per_device_train_batch_size: 16
     learning_rate: 4e-3
     warmup_steps: 20
     max_grad_norm: 1
     logging_steps: 50
   rl:
-    most_human_rounds: 2
+    most_human_rounds: 1
     fewest_human_rounds: 0
-    curriculum_steps: 5
-    refit_steps: 25
-    temperature: 0.8
-    questioner: {policy_weight: 10, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
+    curriculum_steps: 1
+    refit_steps: 20
+    questioner: {policy_weight: 20, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1}
     answerer: {policy_weight: 1, diversity_coef: 0.01, informativity_coef: 0.01, max_grad_norm: 1, learning_rate: 3e-4}
-    costs: {repeated_questions: 0.02}
-    max_steps: 150
-    per_device_train_batch_size: 32
-    learning_rate: 2e-3
-    logging_steps: 10
+    max_steps: 60
+    per_device_train_batch_size: 64
+    learning_rate: 1e-3
+    logging_steps: 5
 evaluation:
   likelihood_dialogs: 100
   batch_size: 250

@@ -29,10 +29,10 @@ stages:
     fewest_human_rounds: 0
     curriculum_steps: 1
     temperature: 0.8
-    refit_steps: 12
+    refit_steps: 8
     question_weight: 3
     questioner:
-      learning_rate: 1.2e-4
+      learning_rate: 1.6e-4
       max_grad_norm: 1
       policy_weight: 10
       diversity_coef: 0.003
@@ -47,10 +47,10 @@ stages:
     costs:
       repeated_questions: 0.04
       question_words: {limit: 5, damping: 1}
-    max_steps: 96
+    max_steps: 48
     per_device_train_batch_size: 64
-    logging_steps: 6
-    save_steps: 12
+    logging_steps: 4
+    save_steps: 8
 evaluation:
   likelihood_dialogs: 50
   batch_size: 128

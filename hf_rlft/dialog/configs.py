@@ -48,7 +48,7 @@ class GameKeys(BestCheckpointKeys):
     freeze_feature_head: bool = key(False, "Whether the feature head stays as it is.")
     cosine_penalty: float = key(0.0, "Of the cosine between the questioner's consecutive states.", least=0)
     huber_penalty: float = key(0.0, "Of minus the Huber distance between them.", least=0)
-    validation_dialogs: int = key(500, "The most that a validation plays.", least=1)
+    validation_examples: int = key(500, "The most that a validation plays.", least=1)
     max_grad_norm: float = key(0.0, "Of both bots' gradients together. 0 is off.", least=0)
     per_device_eval_batch_size: int = key(64, "Dialogs at once.", least=1)
 
@@ -76,7 +76,9 @@ class GameKeys(BestCheckpointKeys):
 
 @dataclass
 class DialogSFTConfig(GameKeys, TrainingArguments):
-    model: str = key(UNTRAINED, "A causal LM on the Hub or in a folder, or `untrained` for a tiny new one.")
+    model_name_or_path: str = key(
+        UNTRAINED, "A causal LM on the Hub or in a folder, or `untrained` for a tiny new one."
+    )
     num_hidden_layers: int | None = key(None, "Keep only its lowest layers. An untrained one has 2.", least=1)
     hidden_size: int = key(64, "Of an untrained LM.", least=16)
     shared_lm: bool = key(False, "Whether one LM learns both roles at `learning_rate`, and `rl` then copies it.")

@@ -54,7 +54,8 @@ class SecretFinder:
         if (path := Path(str(image)).expanduser()).is_file():
             if path.suffix.lower() == ".npy":
                 return self._new(unit_regions(_read_array(path), path), path)
-            if not self.settings.encoder and (image_id := image_id_of(path)) is not None:
+            is_of_data = path.name.lower().startswith(("coco_", "visualdialog_"))
+            if is_of_data and not self.settings.encoder and (image_id := image_id_of(path)) is not None:
                 logger.info("This model reads no pixels, so it takes the data's features for image %d.", image_id)
                 return self._in_data(image_id, config.data)
             return self._pictured(read_image(path), path, config)

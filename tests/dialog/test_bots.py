@@ -131,7 +131,7 @@ def test_a_pretrained_lm_starts_both_bots_and_its_tree_of_options_scores_as_plai
     texts = [text for row in splits()["train"] for text in [row["caption"], *row["questions"], *row["answers"]]]
     (tokenizer := learn_tokenizer(texts, lowercase=True)).save_pretrained(tmp_path / "lm")
     tiny.model(kind, vocab_size=len(tokenizer)).save_pretrained(tmp_path / "lm")
-    bots, corpus = bots_and_corpus(model=str(tmp_path / "lm"))
+    bots, corpus = bots_and_corpus(model_name_or_path=str(tmp_path / "lm"))
     save_bots(bots, tmp_path / "bots", "sft")
     options = bots.vocabulary.encode(["yes", "yes it is", "yes it", "no", "yes", "yes zebra"])
     rounds, regions = [1, 1, 1, 1, 2, 0], corpus.regions([0, 1])

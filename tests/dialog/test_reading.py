@@ -205,6 +205,10 @@ def test_pictures_become_a_grid_of_regions(folder, kind):
     assert [regions_of(row, settings_of(rows)).shape for row in rows] == [(4, 8)] * 2
     (folder / "images" / "COCO_train2014_007.png").unlink()
     assert read(folder, **settings).splits["validation"][:] == rows[:], "the split's own picture must have been read"
+    (folder / "images" / "VisualDialog_val2018_007.JPG").rename(folder / "images" / "VisualDialog_test2018_007.JPG")
+    with pytest.raises(InputError, match="no picture, for image 7"):
+        read(folder, **settings)
+    (folder / "images" / "VisualDialog_test2018_007.JPG").rename(folder / "images" / "VisualDialog_val2018_007.JPG")
     (folder / "images" / "3.png").write_text("not a picture")
     with pytest.raises(InputError, match=r"3\.png: cannot be read"):
         read(folder, **settings)

@@ -94,7 +94,7 @@ def test_an_image_that_cannot_be_played_is_explained(run, image, message):
         ("--sft.answerer.policy_weight 1", "no such key"),
         ("--rl.costs.repeats 0.1", "repeated_questions"),
         ("--rl.learning_rate 0", "nothing would learn"),
-        ("--sft.model no/such/folder", "cannot be loaded"),
+        ("--sft.model_name_or_path no/such/folder", "cannot be loaded"),
     ],
 )
 def test_a_recipe_that_cannot_work_is_refused_before_training(flags, message, tmp_path, capsys):
@@ -124,7 +124,7 @@ def test_the_papers_recipe_runs_shrunk_on_pictures_and_ragged_dialogs(tmp_path):
         path.write_text(json.dumps(content))
     dense = [{"image_id": 25, "round_id": 5, "gt_relevance": [1, 0.5] + [0] * 16}]
     (data / "visdial_1.0_val_dense_annotations.json").write_text(json.dumps(dense))
-    settings = {f"sft.{name}": value for name, value in worlds.SHAPE.items()} | {"sft.model": "untrained"}
+    settings = {f"sft.{name}": value for name, value in worlds.SHAPE.items()} | {"sft.model_name_or_path": "untrained"}
     settings |= {"prepare.encoder": worlds.save_vision_model(tmp_path / "encoder"), "prepare.image_size": 16}
     settings |= {"sft.max_steps": 2, "rl.max_steps": 2, "rl.most_human_rounds": 2, "rl.lookahead": 1}
     flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
@@ -144,3 +144,18 @@ def test_a_run_on_a_gpu(flags, tmp_path):
 
     assert torch.cuda.max_memory_allocated() and game.bots.device.type == "cuda"
     assert len(game("drawn", seed=0, temperature=1).answers) == worlds.ROUNDS
+
+
+@pytest.mark.parametrize("fault", ["in both the train and the validation", "half of a character"])
+def test_overlapping_splits_and_a_cut_emoji_are_refused(fault, tmp_path, capsys):
+    data = worlds.write_folder(tmp_path / "data")
+    content = json.loads((data / "visdial_1.0_train.json").read_text())
+    if "half" in fault:
+        content["data"]["dialogs"][0]["caption"] = "a cat \ud83d"
+    (data / "visdial_1.0_val.json").write_text(json.dumps(content))
+    (data / "features_val.npz").write_bytes((data / "features_train.npz").read_bytes())
+
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "dialog/demo", "--data", str(data), "--output_dir", str(tmp_path / "run")])
+
+    assert fault in capsys.readouterr().err

@@ -49,6 +49,8 @@ class RegionSettings:
                     f"{own_name} has regions whose `{name}` is {own}, but {other_name} has {theirs}. "
                     "Use features that were made in the same way."
                 )
+        if self.categories and other.categories and self.categories != other.categories:
+            raise InputError(f"{own_name} has other categories than {other_name}. Use the same `categories.json`.")
 
     def objects_in(self, regions: np.ndarray) -> list[str]:
         """Name each region, if categories have names."""

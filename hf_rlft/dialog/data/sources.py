@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +21,11 @@ from hf_rlft.dialog.data.visdial import DialogFile, read_annotations, read_any_j
 from hf_rlft.errors import InputError, listing, unusable
 from hf_rlft.runs.progress import track
 from hf_rlft.runs.rows import stream_to_dataset
-from hf_rlft.runs.system import SPLITS, Data
+from hf_rlft.runs.system import SPLIT_NAMES, SPLITS, Data
 
 logger = logging.getLogger(__name__)
 
-_SPLIT_WORDS = {
-    "train": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-}
+_OWN_IMAGES = "visualdialog_"
 
 # Takes an image's id and its dialog's place in the file, and returns what reads its regions.
 Finder = Callable[[int, int], Callable[[], np.ndarray]]
@@ -52,7 +47,7 @@ def read_raw(source: Path, skip_invalid: bool, config: DialogDataConfig) -> Data
 
 
 def _split_of(name: str) -> str | None:
-    return next((_SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in _SPLIT_WORDS), None)
+    return next((SPLIT_NAMES[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_NAMES), None)
 
 
 class _Folder:
@@ -125,10 +120,16 @@ class _Folder:
     def _in_images(self, split: str) -> Finder:
         images, encoder = self._images, self._encoder
 
+        def is_of_split(path: Path) -> bool:
+            return _split_of(str(path.relative_to(self.path))) == split
+
+        # VisDial's own images reuse COCO's ids, so neither kind may stand in for a missing one of the other.
+        has_own = any(own.name.lower().startswith(_OWN_IMAGES) and is_of_split(own) for own in chain(*images.values()))
+        foreign = (_OWN_IMAGES, "coco_") if has_own else _OWN_IMAGES
+
         def find(image_id: int, place: int) -> Callable[[], np.ndarray]:
             paths = images.get(image_id, [])
-            # VisDial's own images reuse COCO's ids, so the split's name tells them apart.
-            paths = [own for own in paths if _split_of(str(own.relative_to(self.path))) == split] or paths
+            paths = [*filter(is_of_split, paths)] or [own for own in paths if not own.name.lower().startswith(foreign)]
             if not paths:
                 raise InputError(f"{self.path} has no features, and no picture, for image {image_id}. Add one.")
             if len(paths) > 1:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_rlft.errors import InputError
-from hf_rlft.textfiles import read_text
+from hf_rlft.textfiles import plain_phrase, read_text
 
 Annotations = dict[int, dict[int, list[float]]]
 
@@ -66,7 +66,7 @@ class DialogFile:
             except InputError as error:
                 raise InputError(f"round {number}: {error}") from None
         columns = {name: [own[name] for own in rounds] for name in rounds[0]}
-        return {"image_id": image_id, "caption": dialog["caption"].strip(), **columns}
+        return {"image_id": image_id, "caption": plain_phrase(dialog["caption"], "`caption`"), **columns}
 
     def _round(self, own: dict[str, Any], relevance: list[float]) -> dict[str, Any]:
         question = self._text("questions", own.get("question"), "question")
@@ -94,7 +94,8 @@ class DialogFile:
             raise InputError(f"`{name}` has {place}, but `{table}` has the places 0 to {len(texts) - 1}.")
         if isinstance(texts[place], bool) or not isinstance(texts[place], str | int):
             raise InputError(f"`{table}` has {texts[place]!r} at place {place}. Write it as text.")
-        return str(texts[place]).strip()
+        text = str(texts[place])
+        return text.strip() if text.isascii() else plain_phrase(text, f"`{table}` at place {place}")
 
 
 def read_annotations(path: Path) -> Annotations:

@@ -30,7 +30,9 @@ def lm_config(name: str, layers: int | None) -> Any:
     config = read_config(name)
     is_masked_lm = any(kind.endswith("MaskedLM") for kind in config.architectures or []) or "bert" in config.model_type
     if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.is_encoder_decoder or is_masked_lm:
-        raise InputError(f"sft.model: '{name}' is a {config.model_type} model. Name a causal LM, such as gpt2.")
+        raise InputError(
+            f"sft.model_name_or_path: '{name}' is a {config.model_type} model. Name a causal LM, such as gpt2."
+        )
     kinds = getattr(config, "layer_types", None) or []
     uses_alibi = config.model_type in ("bloom", "mpt") or getattr(config, "alibi", False)
     if (
@@ -39,8 +41,8 @@ def lm_config(name: str, layers: int | None) -> Any:
         or any(not kind.endswith("attention") for kind in kinds)
     ):
         raise InputError(
-            f"sft.model: '{name}' cannot score a tree of answers in one pass, as it has ALiBi or layers other than "
-            "attention. Name a model like GPT-2, Pythia, Llama or Qwen."
+            f"sft.model_name_or_path: '{name}' cannot score a tree of answers in one pass, as it has ALiBi or layers "
+            "other than attention. Name a model like GPT-2, Pythia, Llama or Qwen."
         )
     if layers is not None:
         if layers > config.num_hidden_layers:
@@ -55,7 +57,7 @@ def new_bots(config: DialogSFTConfig, train: Dataset, gallery: Tensor) -> Dialog
     def texts() -> Iterator[str]:
         return (text for row in train.select_columns(TEXT_COLUMNS) for text in texts_of(row))
 
-    lm, tokenizer = _untrained(config, texts()) if config.model == UNTRAINED else _pretrained(config)
+    lm, tokenizer = _untrained(config, texts()) if config.model_name_or_path == UNTRAINED else _pretrained(config)
     vocabulary = Vocabulary.of_texts(tokenizer, texts(), config.min_token_count)
     if not vocabulary.token_ids:
         raise InputError(f"sft.min_token_count: no token is used {config.min_token_count} times. Lower it.")
@@ -93,12 +95,14 @@ def new_bots(config: DialogSFTConfig, train: Dataset, gallery: Tensor) -> Dialog
 
 
 def _pretrained(config: DialogSFTConfig) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    own = lm_config(config.model, config.num_hidden_layers)
+    own = lm_config(config.model_name_or_path, config.num_hidden_layers)
     try:
-        lm = AutoModelForCausalLM.from_pretrained(config.model, config=own, dtype=torch.float32)
-        return lm, AutoTokenizer.from_pretrained(config.model)
+        lm = AutoModelForCausalLM.from_pretrained(config.model_name_or_path, config=own, dtype=torch.float32)
+        return lm, AutoTokenizer.from_pretrained(config.model_name_or_path)
     except (OSError, ValueError) as error:
-        raise InputError(f"sft.model: '{config.model}' cannot be loaded: {str(error).splitlines()[0]}") from None
+        raise InputError(
+            f"sft.model_name_or_path: '{config.model_name_or_path}' cannot be loaded: {str(error).splitlines()[0]}"
+        ) from None
 
 
 def _untrained(config: DialogSFTConfig, texts: Iterator[str]) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:

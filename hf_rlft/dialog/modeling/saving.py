@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-import torch
-from safetensors import SafetensorError
 from transformers import AutoTokenizer
 
 from hf_rlft.dialog.modeling.bots import DialogBots
 from hf_rlft.dialog.modeling.vocabulary import Vocabulary
 from hf_rlft.errors import InputError
 from hf_rlft.runs.storage import MANIFEST, read_json, write_json
+from hf_rlft.runs.weights import load_model
 
 _VOCABULARY = "vocabulary.json"
 
@@ -24,16 +23,10 @@ def save_bots(bots: DialogBots, folder: Path, stage: str) -> None:
 
 
 def load_bots(folder: Path) -> DialogBots:
-    read_json(folder / "config.json")
-    token_ids, advice = read_json(folder / _VOCABULARY)["token_ids"], "Copy the model's folder whole."
+    bots, token_ids = load_model(DialogBots, folder), read_json(folder / _VOCABULARY)["token_ids"]
     try:
-        bots, report = DialogBots.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
-        )
         tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer", local_files_only=True, trust_remote_code=False)
-    except (OSError, RuntimeError, SafetensorError, ValueError) as error:
-        raise InputError(f"{folder}: cannot be loaded ({str(error).splitlines()[0]}). {advice}") from None
-    if report["missing_keys"]:
-        raise InputError(f"{folder / 'model.safetensors'}: lacks '{min(report['missing_keys'])}'. {advice}")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder}: cannot be loaded ({str(error).splitlines()[0]}). Copy the folder whole.") from None
     bots.vocabulary = Vocabulary(tokenizer, token_ids)
     return bots

@@ -1,5 +1,6 @@
 """REINFORCE for both bots, on the rounds that they play after the human ones."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ class SelfPlayTrainer(DialogTrainer, ExtraStateTrainer):
     Attributes:
         baselines: Each bot's, by its number.
     """
+
+    validates_loss = False
 
     def __init__(self, model: DialogBots, args: DialogRLConfig, corpus: Corpus, validation: Corpus) -> None:
         # The policy that is trained must be the one that played.
@@ -88,10 +91,6 @@ class SelfPlayTrainer(DialogTrainer, ExtraStateTrainer):
         policy_loss = -(by_token * output.log_probs).sum() / len(games)
         return policy_loss + self.supervised_loss(output, mean_region(regions), ~played, options)
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
-        """There is no loss to validate: `measure` plays the games."""
-        return None, None, None
-
     def _advantages(
         self, output: DialogBotsOutput, regions: Tensor, games: list[Dialog], played: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -103,6 +102,9 @@ class SelfPlayTrainer(DialogTrainer, ExtraStateTrainer):
         parts = {"task": task, "diversity": diversity, "informativity": informativity}
         self.note(reward=task[played], reward_std=task[played].std(correction=0))
         self.note(**{f"rewards/{name}/mean": part[played] for name, part in parts.items()})
+        self.note(
+            **{f"rewards/{name}/std": from_everyone(part[played]).std(correction=0) for name, part in parts.items()}
+        )
 
         advantages, dialogs = [], sum(gather_object([len(games)]))
         for bot, keys in enumerate(self.bot_keys):
@@ -123,8 +125,8 @@ class SelfPlayTrainer(DialogTrainer, ExtraStateTrainer):
         costs = question_costs(self.multipliers.costs, so_far).to(advantages)
         self.multipliers.update(everyones := from_everyone(costs.double()))
         multipliers = self.multipliers.values.to(costs)
-        for name, own, multiplier in zip(self.multipliers.names, costs.T, multipliers, strict=True):
-            self.note(**{f"costs/{name}/mean": own[~own.isnan()], f"costs/{name}/multiplier": multiplier})
+        described = self.multipliers.describe(everyones)
+        self.note(**{name: value for name, value in described.items() if not math.isnan(value)})
         return constrained_advantages(advantages, spread * standardize(costs, everyones), multipliers)
 
     def save_extra_state(self, checkpoint: Path) -> None:

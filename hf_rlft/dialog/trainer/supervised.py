@@ -66,7 +66,7 @@ class DialogTrainer(MeasuringTrainer, NotingTrainer, TwoBotTrainer):
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
-        return self.compute_loss(model, inputs), None, None
+        return self.compute_loss(model, inputs) if self.validates_loss else None, None, None
 
     def supervised_loss(
         self, output: DialogBotsOutput, targets: Tensor, human: Tensor, options: Options | None

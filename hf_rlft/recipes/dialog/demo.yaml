@@ -8,7 +8,7 @@ note: >-
   boxes, not a vision model's features, and its options are all the possible answers.
 stages:
   sft:
-    model: untrained
+    model_name_or_path: untrained
     hidden_size: 48
     sight_size: 48
     shared_lm: true

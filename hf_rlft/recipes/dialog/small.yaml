@@ -8,7 +8,7 @@ note: >-
   the `likelihood_` metrics. `prior` asks nothing, so its question figures are the humans'.
 stages:
   sft:
-    model: EleutherAI/pythia-14m
+    model_name_or_path: EleutherAI/pythia-14m
     shared_lm: true
     min_token_count: 4
     feature_head: words
@@ -28,7 +28,8 @@ stages:
     most_human_rounds: 1
     fewest_human_rounds: 0
     curriculum_steps: 1
-    temperature: 0.8
+    # Greedy games repeat far more than sampled ones. Cool samples and a tight limit let the cost see that.
+    temperature: 0.3
     refit_steps: 8
     question_weight: 3
     questioner:
@@ -45,7 +46,7 @@ stages:
       diversity_coef: 0.003
       informativity_coef: 0.003
     costs:
-      repeated_questions: 0.04
+      repeated_questions: 0.02
       question_words: {limit: 5, damping: 1}
     max_steps: 48
     per_device_train_batch_size: 64

@@ -7,7 +7,7 @@ seed: 32
 split: validation
 stages:
   sft:
-    model: openai-community/gpt2
+    model_name_or_path: openai-community/gpt2
     min_token_count: 1
     sight_size: 512
     feature_head: state
@@ -23,7 +23,7 @@ stages:
     per_device_train_batch_size: 32
     logging_steps: 100
     eval_strategy: epoch
-    validation_dialogs: 2064
+    validation_examples: 2064
   rl:
     most_human_rounds: 9
     fewest_human_rounds: 4
@@ -35,4 +35,4 @@ stages:
     per_device_train_batch_size: 32
     logging_steps: 100
     eval_strategy: epoch
-    validation_dialogs: 2064
+    validation_examples: 2064

@@ -1,4 +1,7 @@
-"""Where a summary repeats itself, breaks off or ends too soon, so that RL can blame the very token."""
+"""Where a summary repeats itself or breaks off, so that RL can blame the very token.
+
+A missed length is no token's fault. Blaming an early end teaches a model to add filler.
+"""
 
 import re
 from bisect import bisect_right
@@ -9,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from hf_rlft.summarization.text import count_words, is_finished, plain_words, sentences
+from hf_rlft.summarization.text import is_finished, plain_words, sentences
 
 Finder = Callable[[str], list[int]]
 
@@ -56,19 +59,12 @@ def breaks(open_words: Collection[str], summary: str) -> list[int]:
     return places if is_finished(summary) else [*places, len(summary)]
 
 
-def early_end(fewest_words: int, summary: str) -> list[int]:
-    """Return the summary's length if it is too short. Blame for a word too many would teach a model to break off."""
-    return [len(summary)] if count_words(summary) < fewest_words else []
-
-
-def tokens_at_fault(
-    tokenizer: PreTrainedTokenizerBase, ids: Tensor, mask: Tensor, finders: Sequence[Sequence[Finder]]
-) -> Tensor:
-    """Return `(B, T, K)`: whether each token wrote a character that its row's finders name, or ended the text."""
-    faults = torch.zeros(*ids.shape, len(finders[0]))
+def tokens_at_fault(tokenizer: PreTrainedTokenizerBase, ids: Tensor, mask: Tensor, finders: Sequence[Finder]) -> Tensor:
+    """Return `(B, T, K)`: whether each token wrote a character that each finder names, or ended the text."""
+    faults = torch.zeros(*ids.shape, len(finders))
     for row, (tokens, count) in enumerate(zip(ids.tolist(), mask.sum(dim=1).tolist(), strict=True)):
         text = tokenizer.decode(tokens[:count], skip_special_tokens=True)
-        places = [(place, column) for column, find in enumerate(finders[row]) for place in find(text)]
+        places = [(place, column) for column, find in enumerate(finders) for place in find(text)]
         if places and count:
             starts = tokenizer.batch_decode([tokens[: n + 1] for n in range(count)], skip_special_tokens=True)
             ends = [len(start) for start in starts]

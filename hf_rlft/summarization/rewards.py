@@ -14,7 +14,7 @@ from hf_rlft.runs.scorers import Makers, Options
 from hf_rlft.summarization import controls as names
 from hf_rlft.summarization.answers import Answerability
 from hf_rlft.summarization.controls import Controls
-from hf_rlft.summarization.faults import Finder, breaks, early_end, repeats
+from hf_rlft.summarization.faults import Finder, breaks, repeats
 from hf_rlft.summarization.text import (
     count_mentions,
     count_words,
@@ -86,14 +86,9 @@ def fragments(open_words: Collection[str], text: str) -> float:
     return float(bool(breaks(open_words, text)))
 
 
-def fault_finders(controls: Controls, costs: list[str], row: dict[str, Any]) -> list[Finder]:
-    """Return, for each cost of a row's request, what finds the characters of a summary that cause it, if any do."""
-    known: dict[str, Finder] = {
-        "repeated_trigrams": repeats,
-        "fragments": partial(breaks, controls.open_words),
-        "length_bin": partial(early_end, controls.length_edges[row["length_bin"] - 1] + 1 if row["length_bin"] else 0),
-        "length": partial(early_end, row["length"] or 0),
-    }
+def fault_finders(controls: Controls, costs: list[str]) -> list[Finder]:
+    """Return, for each cost, what finds the characters of a summary that cause it, if any do."""
+    known: dict[str, Finder] = {"repeated_trigrams": repeats, "fragments": partial(breaks, set(controls.open_words))}
     return [known.get(name, lambda text: []) for name in costs]
 
 

@@ -5,9 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_rlft.summarization.controls import Controls
 from hf_rlft.summarization.faults import breaks, find_open_words, repeats, tokens_at_fault
-from hf_rlft.summarization.rewards import fault_finders
 from hf_rlft.summarization.text import repeated_trigram_share
 from hf_rlft.tokens.untrained import learn_tokenizer
 
@@ -48,17 +46,8 @@ def test_blame_falls_on_the_token_that_wrote_the_fault_and_a_missing_stop_on_the
     rows = [[*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id] for text in texts]
     ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=-1)
 
-    faults = tokens_at_fault(tokenizer, ids, ids >= 0, [[repeats, partial(breaks, {"the"})]] * 2)
+    faults = tokens_at_fault(tokenizer, ids, ids >= 0, [repeats, partial(breaks, {"the"})])
 
     blamed = [(row, kind, tokenizer.decode(rows[row][t]).strip()) for row, t, kind in faults.nonzero().tolist()]
     assert blamed == [(0, 0, "home"), (0, 1, tokenizer.eos_token), (1, 1, ".")]
     assert faults[0, :, 0].argmax() == len(rows[0]) - 2
-
-
-@pytest.mark.parametrize(("length_bin", "is_early"), [(None, False), (0, False), (1, False), (2, True)])
-def test_the_end_is_blamed_only_below_the_requested_bin(length_bin, is_early):
-    controls, row = Controls(["length_bin"], length_edges=[2, 3]), {"length_bin": length_bin, "length": None}
-
-    of_length, of_another = fault_finders(controls, ["length_bin", "conjunction"], row)
-
-    assert of_length("one two three") == [13] * is_early and of_another("but") == []

@@ -31,17 +31,17 @@ stages:
     reward_funcs: [rouge_l]
     costs:
       length_bin: {limit: 0.005, initial_multiplier: 1}
-      repeated_trigrams: {limit: 0.001, initial_multiplier: 2}
+      repeated_trigrams: {limit: 0.003, initial_multiplier: 1}
       fragments: {limit: 0.05, initial_multiplier: 1}
     token_blame: 12
     freeze_embeddings: true
-    # With no pull towards the references, ROUGE falls. With more, the model unlearns its repeats too slowly.
-    likelihood_weight: 0.1
+    # With no pull towards the references, ROUGE falls, and the model meets a length with fragments or filler.
+    likelihood_weight: 0.2
     frozen_layers: 4
     num_generations: 8
     num_generations_eval: 1
     # Greedy summaries repeat themselves more than samples do. Cooler samples show the fault, so RL can mend it.
-    temperature: 0.5
+    temperature: 0.6
     max_steps: 120
     per_device_train_batch_size: 48
     per_device_eval_batch_size: 32
@@ -51,7 +51,7 @@ stages:
     activation_checkpointing: false
     logging_steps: 5
     eval_strategy: steps
-    eval_steps: 120
+    eval_steps: 60
     save_steps: 10
     load_best_model_at_end: false
     validation_examples: 200

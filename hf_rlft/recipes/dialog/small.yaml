@@ -28,8 +28,7 @@ stages:
     most_human_rounds: 1
     fewest_human_rounds: 0
     curriculum_steps: 1
-    # Greedy games repeat far more than sampled ones. Cool samples and a tight limit let the cost see that.
-    temperature: 0.3
+    temperature: 0.8
     refit_steps: 8
     question_weight: 3
     questioner:
@@ -46,7 +45,7 @@ stages:
       diversity_coef: 0.003
       informativity_coef: 0.003
     costs:
-      repeated_questions: 0.02
+      repeated_questions: 0.04
       question_words: {limit: 5, damping: 1}
     max_steps: 48
     per_device_train_batch_size: 64

@@ -59,7 +59,7 @@ class Multipliers:
 
     def describe(self, costs: Tensor) -> dict[str, float]:
         """Return what to log of each cost, given every process's costs of shape `(B, K)`."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for cost, values, multiplier in zip(self.costs, costs.T, self.values.tolist(), strict=True):
             known = values[~values.isnan()]
             own = {"mean": float(known.mean()), "std": float(known.std()) if len(known) > 1 else torch.nan}

@@ -61,10 +61,10 @@ def make_charts(runs: list[Curves], measured: Collection[str]) -> list[Chart]:
 def _lay_out(title: str, is_main: bool, found: list[tuple[int, str, Series]]) -> Chart:
     thinned = [_thinned(series) for _, _, series in found]
     steps, values = np.concatenate(thinned).T
-    x_ticks = MaxNLocator(4, integer=True).tick_values(0, max(steps.max(), 1))
+    x_ticks = np.asarray(MaxNLocator(4, integer=True).tick_values(0, max(steps.max(), 1)))
     # Else rounding noise would fill the chart, under ticks that all read the same.
     margin = max(0.0, (abs(values).max() or 1) * 0.01 - np.ptp(values))
-    y_ticks = MaxNLocator(4).tick_values(values.min() - margin, values.max() + margin)
+    y_ticks = np.asarray(MaxNLocator(4).tick_values(values.min() - margin, values.max() + margin))
 
     def across(x: np.ndarray) -> list[float]:
         return np.interp(x, x_ticks[[0, -1]], [_LEFT, _RIGHT]).round(1).tolist()

@@ -102,7 +102,7 @@ def test_the_model_folder_holds_no_pickle_and_plain_peft_loads_it(home):
 def test_the_report_keeps_users_text_as_text(home):
     page = (home / "run/report.html").read_text()
 
-    assert "&lt;script&gt;" in page and "<script>" not in page and "http" not in page.split("base64")[0]
+    assert "&lt;script&gt;" in page and "<script>" not in page and "://" not in page
 
 
 def test_evaluate_prints_the_runs_results(home, run_copy, capsys):

@@ -112,7 +112,7 @@ def test_bins_come_from_the_training_split():
     config = SimpleNamespace(
         controls=["length_bin", "style"], length_edges=[], length_targets=[], length_bins=4, max_source_length=64
     )
-    train = Dataset.from_dict({"length": list(range(1, 13)), "style": ["b", "a", ""] * 4})
+    train = Dataset.from_dict({"length": list(range(1, 13)), "style": ["b", "a", ""] * 4, "summary": [""] * 12})
 
     controls = Controls.fit(train, config)
 

@@ -1,4 +1,4 @@
-# Abstractiveness control from a pretrained encoder-decoder, in about ten minutes on 2 CPU cores.
+# Abstractiveness control from a pretrained encoder-decoder, in a short run on a CPU.
 #   hf-rlft run summarization/small_abstractiveness --data PATH --output_dir DIR
 system: summarization
 seed: 0

@@ -1,4 +1,4 @@
-# Entity control from a pretrained encoder-decoder, in about ten minutes on 2 CPU cores.
+# Entity control from a pretrained encoder-decoder, in a short run on a CPU.
 #   hf-rlft run summarization/small_entities --data PATH --output_dir DIR
 system: summarization
 seed: 0

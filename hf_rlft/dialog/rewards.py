@@ -1,9 +1,10 @@
-"""What a round earns: the drop in feature error, the two explicit concerns, and the cost of asking twice.
+"""What a round earns: the drop in feature error, the two explicit concerns, and the costs of its question.
 
 `attention` has shape `(B, T, K)`, over `K` regions, and `real` has shape `(B, K)` and is false on padding.
 """
 
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,13 @@ import torch
 from torch import Tensor
 
 MARKED_FROM = 0.7
+_FILLERS = (
+    "a an the this that these those it its they them there is are be 's do does can could would you i see seen have "
+    "has any anything of in on at to with or and what how visible present around nearby shown picture photo image pic "
+    "photograph scene look like else , ."
+)
+# The English words that name no topic of a question.
+FILLERS = frozenset(_FILLERS.split())
 
 
 def feature_errors(guesses: Tensor, targets: Tensor) -> Tensor:
@@ -51,7 +59,9 @@ def updated_baseline(baseline: float, mean_reward: float, dialogs: int) -> float
 
 def plain(text: str) -> str:
     """Return a text as it is compared with others: in lower case, and with no punctuation."""
-    return " ".join(re.sub(r"[^\w\s]", "", text.lower()).split())
+    # To `re`, a vowel sign or an accent that stands by itself is no part of a word.
+    kept = re.sub(r"[^\w\s]", lambda sign: sign[0] * unicodedata.category(sign[0]).startswith("M"), text.lower())
+    return " ".join(kept.split())
 
 
 def repeated_questions(completions: list[str], earlier_questions: list[list[str]], **columns: Any) -> list[float]:
@@ -60,9 +70,29 @@ def repeated_questions(completions: list[str], earlier_questions: list[list[str]
     return [float(plain(question) in map(plain, earlier)) for question, earlier in pairs]
 
 
+def repeated_topics(completions: list[str], earlier_questions: list[list[str]], **columns: Any) -> list[float]:
+    """Return 1 for a question with no word that is new to its dialog's questions, `FILLERS` aside.
+
+    Where only the same words count as a repeat, "any trees" is followed by "any trees in the photo".
+    """
+
+    def topics(text: str) -> set[str]:
+        return set(plain(re.sub(r" ?['’] ?[sS]\b", "", text)).split()) - FILLERS
+
+    pairs = zip(completions, earlier_questions, strict=True)
+    return [float(topics(question) <= topics(" ".join(earlier))) for question, earlier in pairs]
+
+
 def question_words(completions: list[str], **columns: Any) -> list[float]:
     """Return each question's length. Without a limit on it, padding is the easy way not to repeat."""
     return [float(len(question.split())) for question in completions]
 
 
-COSTS: dict[str, Callable[..., Any]] = {"repeated_questions": repeated_questions, "question_words": question_words}
+def novel_questions(times_asked: list[int], **columns: Any) -> list[float]:
+    """Return 1 for a question that nobody asked in training. Nonsense is another easy way not to repeat."""
+    return [float(times == 0) for times in times_asked]
+
+
+COSTS: dict[str, Callable[..., Any]] = {
+    cost.__name__: cost for cost in (repeated_questions, repeated_topics, question_words, novel_questions)
+}

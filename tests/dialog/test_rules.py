@@ -1,5 +1,7 @@
 """The rewards, penalties and metrics, against answers that can be checked by hand."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -119,18 +121,44 @@ def test_questions_are_compared_without_case_or_punctuation():
     assert rewards.repeated_questions(["Any cats?", "any dogs"], [["any cats"], ["any cats"]]) == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("question", "cost"),
+    [
+        ("Can you see any TREES in the photo?", 1),
+        ("is the tall man's hat red", 1),
+        ("what's in the picture", 1),
+        ("is the man’s hat 'red'", 1),
+        ("are the trees green", 0),
+        ("any cars", 0),
+    ],
+)
+def test_a_topic_is_repeated_unless_the_question_has_a_new_word(question, cost):
+    assert rewards.repeated_topics([question], [["any trees", "is the man tall", "is the hat red"]]) == [cost]
+
+
+@pytest.mark.parametrize("cost", [rewards.repeated_questions, rewards.repeated_topics])
+def test_words_that_differ_only_in_their_vowel_signs_are_no_repeat(cost):
+    assert cost(["मेला है", "माली है?"], [["माली है"]] * 2) == [0, 1]
+
+
+def test_a_question_is_novel_if_no_human_asked_it():
+    so_far = [["a dog", "Any cats?"], ["a dog", "any cats", "no", "cats cats"]]
+
+    assert question_costs([Cost(rewards.novel_questions, 0)], so_far, Counter(["any cats"])).tolist() == [[0], [1]]
+
+
 def test_a_users_cost_sees_the_dialog_so_far_and_may_not_apply():
     def told(prompts, completions, **columns):
         return [len(prompts[0].splitlines()), None]
 
     so_far = [["a dog", "is it big", "no", "any cats"], ["a cat", "is it a big one"]]
 
-    costs = question_costs([Cost(told, 1), Cost(rewards.question_words, 5)], so_far)
+    costs = question_costs([Cost(told, 1), Cost(rewards.question_words, 5)], so_far, Counter())
 
     assert costs.nan_to_num(-1).tolist() == [[3, 2], [-1, 5]]
     assert standardize(costs, costs).tolist() == [[0, -1], [0, 1]]
     with pytest.raises(InputError, match="for each question"):
-        question_costs([Cost(lambda **columns: [1], 1)], so_far)
+        question_costs([Cost(lambda **columns: [1], 1)], so_far, Counter())
 
 
 def test_the_shuffled_check_counts_only_questions_that_name_an_object():

@@ -11,12 +11,15 @@ from hf_rlft.dialog import rewards
 from hf_rlft.dialog.configs import DialogRLConfig, DialogSFTConfig
 from hf_rlft.dialog.evaluation.answers import measure_answers, score_by_head
 from hf_rlft.dialog.modeling.sight import mean_region, real_regions
+from hf_rlft.dialog.modeling.vocabulary import Vocabulary
 from hf_rlft.dialog.play import play
+from hf_rlft.dialog.trainer.costs import count_questions
 from hf_rlft.dialog.trainer.distractors import Distractors
 from hf_rlft.dialog.trainer.lookahead import lookahead_rewards
 from hf_rlft.dialog.trainer.rl import SelfPlayTrainer
 from hf_rlft.dialog.trainer.supervised import DialogTrainer
 from hf_rlft.dialog.turns import ANSWERER, BOTS, QUESTIONER, first_rounds, join_turns, pad
+from hf_rlft.tokens.untrained import learn_tokenizer
 from tests.dialog.worlds import ROUNDS, bots_and_corpus
 
 PLACES = list(range(8))
@@ -226,6 +229,27 @@ def test_a_cost_weighs_on_repeated_questions_alone_and_its_multiplier_rises(make
     charge = free.by_bot[QUESTIONER] - (1 + multiplier) * charged.by_bot[QUESTIONER]
     assert multiplier > 1 and repeats.any() and torch.equal(charge > 0, repeats)
     assert_close(charged.by_bot[ANSWERER], free.by_bot[ANSWERER])
+
+
+def test_the_questions_of_the_training_split_are_not_novel_and_an_untrained_bots_are(make, monkeypatch):
+    def mean_cost(trainer):
+        Step(trainer)
+        return trainer.multipliers.recent_means()
+
+    untrained = mean_cost(make(costs={"novel_questions": 0}))
+    trainer = make(costs={"novel_questions": 0})
+    games = [first_rounds(trainer.corpus.dialogs[place], ROUNDS) for place in PLACES]
+    monkeypatch.setattr("hf_rlft.dialog.trainer.rl.play", lambda *args: games)
+
+    assert mean_cost(trainer) == [0] and untrained[0] > 0.9
+
+
+def test_questions_are_counted_as_a_bot_spells_them_unless_it_cannot():
+    texts = ["a dog", "Is it RED, too?", "no", "is it red too", "no", "is it red"]
+    vocabulary = Vocabulary.of_texts(learn_tokenizer(texts * 20, lowercase=True), texts, 1)
+    dialog = join_turns(vocabulary.encode([*texts, "no", "is it red x", "no"]))
+
+    assert count_questions(vocabulary, [dialog]) == {"is it red too": 2, "is it red": 1}
 
 
 def test_a_frozen_lm_leaves_the_rest_of_its_bot_to_learn(make):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hf_rlft.dialog.rewards import FILLERS
 from hf_rlft.dialog.ridge import fit_ridge, indicators
 from hf_rlft.dialog.turns import Dialog, split_turns
 
@@ -22,13 +23,8 @@ _KINDS = (
 )
 _KIND_OF_WORD = {word: kind for kind, words in enumerate(_KINDS) for word in words.split()}
 _FILLER, _OTHER, _NO = -1, 0, 2
-# These would share the weight of the words that they stand beside, and so pay the questioner for padding.
-_FILLERS = (
-    "a an the this that these those it its they them there is are be 's do does can could would you i see seen have "
-    "has any anything of in on at to with or and what how visible present around nearby shown picture photo image pic "
-    "photograph scene look like else , ."
-)
-_KIND_OF_WORD = dict.fromkeys(_FILLERS.split(), _FILLER) | _KIND_OF_WORD
+# Fillers would share the weight of the words that they stand beside, and so pay the questioner for padding.
+_KIND_OF_WORD = dict.fromkeys(FILLERS, _FILLER) | _KIND_OF_WORD
 # So that "i see 2" is of the kind of "2".
 _WORDS_THAT_DECIDE = 3
 # A word has weights for where it is said: the caption, an answer, a denial, or a question by its answer's kind.

@@ -1,21 +1,40 @@
 """Costs on the questions that the questioner samples."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from hf_rlft.dialog.modeling.vocabulary import Vocabulary
+from hf_rlft.dialog.rewards import plain
 from hf_rlft.dialog.transcripts import as_prompt
+from hf_rlft.dialog.turns import UNKNOWN, Dialog, split_turns
 from hf_rlft.errors import InputError
 from hf_rlft.rewards.cost import Cost
 
 
-def question_costs(costs: Sequence[Cost], so_far: Sequence[list[str]]) -> Tensor:
-    """Return shape `(N, K)`, NaN where a cost does not apply. Each row's turns end with the question to charge."""
+def count_questions(vocabulary: Vocabulary, dialogs: Sequence[Dialog]) -> Counter[str]:
+    """Count the questions that a bot can say, as it would spell them, made `plain`."""
+    counts = Counter[str]()
+    for words, times in Counter(tuple(words) for dialog in dialogs for words in split_turns(dialog)[1::2]).items():
+        if UNKNOWN not in words:
+            counts[plain(vocabulary.decode(words))] += times
+    return counts
+
+
+def question_costs(costs: Sequence[Cost], so_far: Sequence[list[str]], asked: Counter[str]) -> Tensor:
+    """Return shape `(N, K)`, NaN where a cost does not apply.
+
+    Args:
+        so_far: Each row's turns, which end with the question to charge.
+        asked: `count_questions` of the human dialogs.
+    """
     columns = {
         "prompts": [as_prompt(turns[:-1]) for turns in so_far],
         "completions": [turns[-1] for turns in so_far],
         "earlier_questions": [turns[1:-1:2] for turns in so_far],
+        "times_asked": [asked[plain(turns[-1])] for turns in so_far],
     }
     scores = []
     for cost in costs:

@@ -14,7 +14,7 @@ from hf_rlft.dialog.data.corpus import Corpus
 from hf_rlft.dialog.modeling.bots import DialogBots, DialogBotsOutput
 from hf_rlft.dialog.modeling.sight import mean_region, real_regions
 from hf_rlft.dialog.play import play
-from hf_rlft.dialog.trainer.costs import question_costs, standardize
+from hf_rlft.dialog.trainer.costs import count_questions, question_costs, standardize
 from hf_rlft.dialog.trainer.curriculum import human_rounds
 from hf_rlft.dialog.trainer.lookahead import lookahead_rewards
 from hf_rlft.dialog.trainer.refitting import LatestGames
@@ -44,6 +44,7 @@ class SelfPlayTrainer(DialogTrainer, ExtraStateTrainer):
         super().__init__(model, args, corpus, validation)
         self.baselines = [0.0, 0.0]
         self.multipliers = Multipliers(args.question_costs())
+        self.asked = count_questions(model.vocabulary, corpus.dialogs if args.costs else [])
         self.latest_games = None
         if model.reads_words and not args.freeze_feature_head:
             self.latest_games = LatestGames(corpus)
@@ -122,7 +123,7 @@ class SelfPlayTrainer(DialogTrainer, ExtraStateTrainer):
         """Charge the played questions their costs, each with the `spread` of the reward, and move the multipliers."""
         texts = [self.model.vocabulary.decode_turns(game) for game in games]
         so_far = [texts[row][: 2 * number + 2] for row, number in played.nonzero().tolist()]
-        costs = question_costs(self.multipliers.costs, so_far).to(advantages)
+        costs = question_costs(self.multipliers.costs, so_far, self.asked).to(advantages)
         self.multipliers.update(everyones := from_everyone(costs.double()))
         multipliers = self.multipliers.values.to(costs)
         described = self.multipliers.describe(everyones)

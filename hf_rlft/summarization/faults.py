@@ -1,4 +1,4 @@
-"""Where a summary repeats itself or breaks off, so that RL can blame the very token.
+"""Where a summary repeats itself, breaks off or copies, so that RL can blame the very token.
 
 A missed length is no token's fault. Blaming an early end teaches a model to add filler.
 """
@@ -6,15 +6,17 @@ A missed length is no token's fault. Blaming an early end teaches a model to add
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from hf_rlft.summarization.text import is_finished, plain_words, sentences
+from hf_rlft.summarization.text import copied_runs, is_finished, plain_words, sentences
 
-Finder = Callable[[str], list[int]]
+# Takes a summary and its row of the data, and gives the blame at each character. Below 0, that is credit.
+Finder = Callable[[str, Mapping[str, Any]], Mapping[int, float]]
 
 _FEWEST_WORDS_IN_A_SENTENCE = 3
 _FEWEST_USES = 50
@@ -36,8 +38,7 @@ def find_open_words(references: Iterable[str]) -> list[str]:
 
 def repeats(summary: str) -> list[int]:
     """Return the place of each word that completes a trigram which was there before."""
-    found = [(plain[0], word.start()) for word in re.finditer(r"\S+", summary) if (plain := plain_words(word[0]))]
-    seen, places = set(), []
+    found, seen, places = _placed_words(summary), set(), []
     for (first, _), (second, _), (third, place) in zip(found, found[1:], found[2:], strict=False):
         places += [place] * ((first, second, third) in seen)
         seen.add((first, second, third))
@@ -59,15 +60,32 @@ def breaks(open_words: Collection[str], summary: str) -> list[int]:
     return places if is_finished(summary) else [*places, len(summary)]
 
 
-def tokens_at_fault(tokenizer: PreTrainedTokenizerBase, ids: Tensor, mask: Tensor, finders: Sequence[Finder]) -> Tensor:
-    """Return `(B, T, K)`: whether each token wrote a character that each finder names, or ended the text."""
+def copies(document: str, summary: str) -> list[int]:
+    """Return the place of each word that goes on with a run of copied words."""
+    found = _placed_words(summary)
+    runs = copied_runs(plain_words(document), [word for word, _ in found])
+    return [found[number][1] for run in runs for number in run[1:]]
+
+
+def tokens_at_fault(
+    tokenizer: PreTrainedTokenizerBase,
+    ids: Tensor,
+    mask: Tensor,
+    rows: Sequence[Mapping[str, Any]],
+    finders: Sequence[Finder],
+) -> Tensor:
+    """Return `(B, T, K)`: each finder's blame, at the token that wrote the character or ended the text."""
     faults = torch.zeros(*ids.shape, len(finders))
-    for row, (tokens, count) in enumerate(zip(ids.tolist(), mask.sum(dim=1).tolist(), strict=True)):
+    for number, (tokens, count, row) in enumerate(zip(ids.tolist(), mask.sum(dim=1).tolist(), rows, strict=True)):
         text = tokenizer.decode(tokens[:count], skip_special_tokens=True)
-        places = [(place, column) for column, find in enumerate(finders) for place in find(text)]
-        if places and count:
+        found = [(column, *own) for column, find in enumerate(finders) for own in find(text, row).items()]
+        if found and count:
             starts = tokenizer.batch_decode([tokens[: n + 1] for n in range(count)], skip_special_tokens=True)
             ends = [len(start) for start in starts]
-            for place, column in places:
-                faults[row, min(bisect_right(ends, place), count - 1), column] = 1
+            for column, place, blame in found:
+                faults[number, min(bisect_right(ends, place), count - 1), column] = blame
     return faults.to(ids.device)
+
+
+def _placed_words(summary: str) -> list[tuple[str, int]]:
+    return [(plain[0], word.start()) for word in re.finditer(r"\S+", summary) if (plain := plain_words(word[0]))]

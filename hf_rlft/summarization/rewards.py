@@ -3,7 +3,7 @@
 They read the columns `document` and `summary`, and the fields of `Request`.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from hf_rlft.runs.scorers import Makers, Options
 from hf_rlft.summarization import controls as names
 from hf_rlft.summarization.answers import Answerability
 from hf_rlft.summarization.controls import Controls
-from hf_rlft.summarization.faults import Finder, breaks, repeats
+from hf_rlft.summarization.faults import Finder, breaks, copies, repeats
 from hf_rlft.summarization.text import (
     count_mentions,
     count_words,
@@ -37,6 +37,8 @@ CONTROL_OF = {
 }
 COSTS: dict[str, tuple[str, ...]] = {**dict.fromkeys(CONTROL_OF, ()), "qa": ("model", "max_length")}
 _BERTSCORE_WORDS = 200
+# Less than that of a repeat, since many words share it.
+_COPYING_BLAME = 0.25
 
 
 def length_bin_distance(controls: Controls, text: str, asked: int | None) -> float | None:
@@ -86,10 +88,27 @@ def fragments(open_words: Collection[str], text: str) -> float:
     return float(bool(breaks(open_words, text)))
 
 
+def copying_blame(controls: Controls, text: str, row: Mapping[str, Any]) -> dict[int, float]:
+    """Blame the copied words of a summary that copies more than was asked, and credit those of one that copies less."""
+    if (asked := row["abstractiveness"]) is None:
+        return {}
+    got = controls.abstractiveness(fragment_density(row["document"], text))
+    places = set(copies(row["document"], text)) if got != asked else set()
+    if got < asked:
+        return dict.fromkeys(places, _COPYING_BLAME)
+    # With credit for a repeat, the model copies one phrase for ever.
+    return dict.fromkeys(places - set(repeats(text)), -_COPYING_BLAME)
+
+
 def fault_finders(controls: Controls, costs: list[str]) -> list[Finder]:
     """Return, for each cost, what finds the characters of a summary that cause it, if any do."""
-    known: dict[str, Finder] = {"repeated_trigrams": repeats, "fragments": partial(breaks, set(controls.open_words))}
-    return [known.get(name, lambda text: []) for name in costs]
+    open_words = set(controls.open_words)
+    known: dict[str, Finder] = {
+        "repeated_trigrams": lambda text, row: dict.fromkeys(repeats(text), 1),
+        "fragments": lambda text, row: dict.fromkeys(breaks(open_words, text), 1),
+        "abstractiveness": partial(copying_blame, controls),
+    }
+    return [known.get(name, lambda text, row: {}) for name in costs]
 
 
 def makers(controls: Controls) -> Makers:

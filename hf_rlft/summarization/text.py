@@ -42,22 +42,27 @@ def repeated_trigram_share(summary: str) -> float | None:
     return 1 - len(set(trigrams)) / len(trigrams) if trigrams else None
 
 
-def fragment_density(document: str, summary: str) -> float:
-    """Return Σ (length of each run of copied words)² / the summary's length (Grusky et al., arXiv 1804.11283)."""
-    source, words = plain_words(document), plain_words(summary)
+def copied_runs(source: list[str], words: list[str]) -> list[range]:
+    """Return the places in `words` of each run that is also in `source`, taking the longest from left to right."""
     places = defaultdict(list)
     for place, word in enumerate(source):
         places[word].append(place)
-    start = total = 0
+    start, runs = 0, []
     while start < len(words):
         length, matching = 0, places[words[start]]
         while matching:
             length += 1
             following = words[start + length : start + length + 1]
             matching = [at for at in matching if following and source[at + length : at + length + 1] == following]
-        total += length**2
+        runs += [range(start, start + length)] if length else []
         start += max(length, 1)
-    return total / len(words) if words else 0.0
+    return runs
+
+
+def fragment_density(document: str, summary: str) -> float:
+    """Return Σ (length of each run of copied words)² / the summary's length (Grusky et al., arXiv 1804.11283)."""
+    words = plain_words(summary)
+    return sum(len(run) ** 2 for run in copied_runs(plain_words(document), words)) / len(words) if words else 0.0
 
 
 def mention_pattern(entity: str) -> re.Pattern[str]:

@@ -84,7 +84,7 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
         ids, mask = self.rollout_batch["completion_ids"], self.rollout_batch["completion_mask"]
         controls, multipliers = self.summarizer.controls, self.multipliers.values.to(advantages)
         finders = fault_finders(controls, self.multipliers.names)
-        faults = tokens_at_fault(self.text_tokenizer, ids, mask, finders).to(advantages)
+        faults = tokens_at_fault(self.text_tokenizer, ids, mask, self.rollout_inputs, finders).to(advantages)
         blame = constrained_advantages(torch.zeros_like(ids), self.args.token_blame * faults, multipliers)
         return (advantages[:, None] + blame) * mask
 

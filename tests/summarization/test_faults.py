@@ -5,7 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_rlft.summarization.faults import breaks, find_open_words, repeats, tokens_at_fault
+from hf_rlft.summarization.controls import Controls
+from hf_rlft.summarization.faults import breaks, copies, find_open_words, repeats, tokens_at_fault
+from hf_rlft.summarization.rewards import copying_blame, fault_finders
 from hf_rlft.summarization.text import repeated_trigram_share
 from hf_rlft.tokens.untrained import learn_tokenizer
 
@@ -26,6 +28,8 @@ def test_open_words_are_the_common_ones_that_never_end_a_sentence():
         ("Ada goes to the park. Ben^.", partial(breaks, {"the"})),
         ("Ada goes to the park^", partial(breaks, {"the"})),
         ("J. K. Lee comes at 5 p.m. tomorrow.", partial(breaks, {"the"})),
+        ("Ada - ^will ^come, so Ben ^stays. Will", partial(copies, "ben stays and ada will come")),
+        ("come will Ada", partial(copies, "ada will come")),
         ("^", partial(breaks, {"the"})),
     ],
 )
@@ -45,9 +49,30 @@ def test_blame_falls_on_the_token_that_wrote_the_fault_and_a_missing_stop_on_the
     tokenizer = learn_tokenizer(texts * 20, lowercase=False)
     rows = [[*tokenizer(text, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id] for text in texts]
     ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=-1)
+    finders = fault_finders(Controls([], open_words=["the"]), ["repeated_trigrams", "fragments", "unfinished"])
 
-    faults = tokens_at_fault(tokenizer, ids, ids >= 0, [repeats, partial(breaks, {"the"})])
+    faults = tokens_at_fault(tokenizer, ids, ids >= 0, [{}, {}], finders)
 
     blamed = [(row, kind, tokenizer.decode(rows[row][t]).strip()) for row, t, kind in faults.nonzero().tolist()]
     assert blamed == [(0, 0, "home"), (0, 1, tokenizer.eos_token), (1, 1, ".")]
     assert faults[0, :, 0].argmax() == len(rows[0]) - 2
+
+
+@pytest.mark.parametrize(("asked", "blame"), [(0, -0.25), (1, 0), (2, 0.25), (None, 0)])
+def test_copying_is_credited_or_blamed_towards_the_requested_bin(asked, blame):
+    # Runs of 2 and 1 in four words: a density of 1.25, which is the middle bin.
+    text, documents = "we go far home", ["we go home", "nothing alike"]
+    tokenizer = learn_tokenizer([text] * 20, lowercase=False)
+    ids = tokenizer([text] * 2, add_special_tokens=False, return_tensors="pt")["input_ids"]
+    rows = [{"document": document, "abstractiveness": asked} for document in documents]
+    finders = fault_finders(Controls(["abstractiveness"], density_edges=[1, 2]), ["abstractiveness"])
+
+    faults = tokens_at_fault(tokenizer, ids, ids >= 0, rows, finders)
+
+    assert faults[..., 0].tolist() == [[0, blame, 0, 0], [0, 0, 0, 0]]
+
+
+def test_a_copied_phrase_earns_no_credit_once_it_is_a_repeat():
+    controls, row = Controls(["abstractiveness"], density_edges=[9]), {"document": "a b c", "abstractiveness": 0}
+
+    assert sorted(copying_blame(controls, "a b c a b c", row)) == [2, 4, 8]

@@ -16,6 +16,7 @@ from hf_rlft.summarization.controls import Controls, Request
 from hf_rlft.summarization.modeling.base import untrained_base
 from hf_rlft.summarization.modeling.summarizer import Settings, Summarizer
 from hf_rlft.summarization.trainer import ConstrainedTrainer
+from hf_rlft.trainers.trl_seams import rows_of
 from tests import tiny
 from tests.summarization.chats import TINY_RECIPE, splits, write_folder
 from tests.test_cli import call, read_metrics, refused
@@ -210,6 +211,30 @@ def test_blame_lowers_the_advantage_of_the_token_at_fault_and_of_no_other(home, 
     length = int(batch["completion_mask"][row].sum())
     # With no full stop, only the last token is at fault: 2 × 3 / (1 + 1 + 3).
     assert_close(of_tokens[row, :length] - of_rows[row], torch.tensor([0.0] * (length - 1) + [-1.2]))
+
+
+def test_each_summary_is_blamed_by_its_own_row_of_the_data(home, tmp_path, monkeypatch):
+    noted = []
+
+    def noting(trainer, advantages):
+        batch = trainer.rollout_batch
+        noted.append([[ids[mask.bool()].tolist() for ids, mask in zip(*rows_of(batch)[:2], strict=True)], []])
+        blamed = with_blame(trainer, advantages)
+        noted[-1][1] = trainer.text_tokenizer(noted[-1][1])["input_ids"]
+        return blamed
+
+    def finder(text, row):
+        noted[-1][1].append(row["prompt"])
+        return {}
+
+    with_blame = ConstrainedTrainer._with_blame
+    monkeypatch.setattr(ConstrainedTrainer, "_with_blame", noting)
+    monkeypatch.setattr("hf_rlft.summarization.trainer.fault_finders", lambda *args: [finder])
+
+    call("run", home / "tiny.yaml", "--output_dir", tmp_path, "--constrained.costs", '{"fragments": 0}')
+
+    sampled_from, blamed_by = noted[0]
+    assert sampled_from == blamed_by != sampled_from[::-1]
 
 
 def test_the_model_folder_is_a_plain_model_beside_its_countdown(home):

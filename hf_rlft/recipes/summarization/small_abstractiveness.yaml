@@ -23,18 +23,18 @@ stages:
     costs:
       abstractiveness: {limit: 0.05, initial_multiplier: 1}
       conjunction: {limit: 0.1}
-      repeated_trigrams: {limit: 0.005}
-      fragments: {limit: 0.05}
-    token_blame: 8
+      repeated_trigrams: {limit: 0.003, initial_multiplier: 2}
+      fragments: {limit: 0.03, initial_multiplier: 1}
+    token_blame: 16
     likelihood_weight: 0.2
     freeze_embeddings: true
     frozen_layers: 4
-    num_generations: 6
-    temperature: 0.9
-    max_steps: 45
+    num_generations: 4
+    temperature: 0.6
+    max_steps: 100
     per_device_train_batch_size: 36
     learning_rate: 3e-4
-    countdown_learning_rate: 0.03
+    countdown_learning_rate: 0.1
     warmup_steps: 3
     activation_checkpointing: false
     logging_steps: 5

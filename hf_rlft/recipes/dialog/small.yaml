@@ -28,7 +28,7 @@ stages:
     most_human_rounds: 1
     fewest_human_rounds: 0
     curriculum_steps: 1
-    temperature: 0.8
+    temperature: 0.6
     refit_steps: 8
     question_weight: 3
     questioner:
@@ -45,12 +45,13 @@ stages:
       diversity_coef: 0.003
       informativity_coef: 0.003
     costs:
-      repeated_questions: 0.04
-      question_words: {limit: 5, damping: 1}
-    max_steps: 48
+      # With `repeated_questions` alone, the questioner rewords one question, or strings nouns together.
+      repeated_topics: 0.05
+      novel_questions: 0.04
+    max_steps: 220
     per_device_train_batch_size: 64
-    logging_steps: 4
-    save_steps: 8
+    logging_steps: 10
+    save_steps: 20
 evaluation:
   likelihood_dialogs: 50
   batch_size: 128

@@ -31,18 +31,18 @@ stages:
     reward_funcs: [rouge_l]
     costs:
       length_bin: {limit: 0.005, initial_multiplier: 1}
-      repeated_trigrams: {limit: 0.003, initial_multiplier: 1}
+      repeated_trigrams: {limit: 0.002, initial_multiplier: 2}
       fragments: {limit: 0.05, initial_multiplier: 1}
-    token_blame: 12
+    token_blame: 22
     freeze_embeddings: true
     # With no pull towards the references, ROUGE falls, and the model meets a length with fragments or filler.
-    likelihood_weight: 0.2
+    likelihood_weight: 0.3
     frozen_layers: 4
-    num_generations: 8
+    num_generations: 6
     num_generations_eval: 1
     # Greedy summaries repeat themselves more than samples do. Cooler samples show the fault, so RL can mend it.
-    temperature: 0.6
-    max_steps: 120
+    temperature: 0.4
+    max_steps: 200
     per_device_train_batch_size: 48
     per_device_eval_batch_size: 32
     learning_rate: 2e-4
@@ -51,7 +51,7 @@ stages:
     activation_checkpointing: false
     logging_steps: 5
     eval_strategy: steps
-    eval_steps: 60
+    eval_steps: 200
     save_steps: 10
     load_best_model_at_end: false
     validation_examples: 200

@@ -11,14 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_rlft.dialog.english import FILLERS
+
 MARKED_FROM = 0.7
-_FILLERS = (
-    "a an the this that these those it its they them there is are be 's do does can could would you i see seen have "
-    "has any anything of in on at to with or and what how visible present around nearby shown picture photo image pic "
-    "photograph scene look like else , ."
-)
-# The English words that name no topic of a question.
-FILLERS = frozenset(_FILLERS.split())
 
 
 def feature_errors(guesses: Tensor, targets: Tensor) -> Tensor:

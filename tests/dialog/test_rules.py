@@ -19,6 +19,7 @@ from hf_rlft.dialog.evaluation.metric import AnswerMetrics
 from hf_rlft.dialog.evaluation.prior import score_by_frequency
 from hf_rlft.dialog.evaluation.questions import measure_novelty, measure_overlap, measure_repeats
 from hf_rlft.dialog.evaluation.ranks import answer_rank, ndcg, percentile_ranks
+from hf_rlft.dialog.evaluation.truth import measure_truth
 from hf_rlft.dialog.losses import cosine_penalty, huber_penalty
 from hf_rlft.dialog.ridge import fit_ridge, indicators
 from hf_rlft.dialog.trainer.costs import question_costs, standardize
@@ -172,6 +173,24 @@ def test_the_shuffled_check_counts_only_questions_that_name_an_object():
 
     names = ("mrr", "mrr_shuffled", "object_mrr", "object_mrr_shuffled", "object_mrr_over_shuffled")
     assert [found[name].value for name in names] == approx([2.5 / 3, 0.5, 1, 0.5, 0.5])
+
+
+@pytest.mark.parametrize(
+    "rounds, true, false",
+    [
+        (["Are there any people?", "Yes, lots"], 1, 0),
+        (["how many people are there", "about 10"], 1, 0),
+        (["how many buses", "i see 2", "is there a hot dog", "nope"], 2, 0),
+        (["how many buses", "3", "any dogs", "yes", "do you see a bus", "no"], 0, 3),
+        (["any buses", "yes", "is there a bus", "yeah"], 1, 0),
+        (["is the bus red", "no", "any other people", "no", "any trees", "yes", "any dogs", "i can't tell"], 0, 0),
+    ],
+)
+def test_answers_about_a_category_are_checked_against_the_regions(rounds, true, false):
+    objects, categories = ["bus"] * 2 + ["person"] * 7, ["person", "bus", "dog", "hot dog"]
+    measures = measure_truth([["a street", *rounds]], [objects], categories)
+    assert (measures["true_answers"].value, measures["false_answers"].value) == (true, false)
+    assert measure_truth([["a street", *rounds]], [[]], []) == {}
 
 
 def test_the_prior_breaks_its_ties_at_random():

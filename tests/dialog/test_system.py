@@ -36,6 +36,8 @@ def test_a_run_has_the_promised_rows_and_shows_games_side_by_side(run):
     assert list(found["results"]) == ["prior", "sft", "rl"]
     assert all({"mrr", "percentile_rank", "repeated_questions"} <= set(row) for row in found["results"].values())
     assert all("gain" in cell for cell in found["results"]["rl"].values())
+    scripted = found["results"]["prior"]
+    assert scripted["true_answers"]["value"] > scripted["false_answers"]["value"] == 0
     assert [line[0] for line in found["tables"]["Percentile rank by round"]] == ["round", "caption", "1", "2", "3"]
     assert (run / "report.html").read_text().count("Caption: a picture with") == 2 * 4
 

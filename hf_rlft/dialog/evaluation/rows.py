@@ -9,13 +9,15 @@ from datasets import DatasetDict
 
 from hf_rlft.dialog.configs import EvaluationConfig
 from hf_rlft.dialog.data.corpus import Corpus
-from hf_rlft.dialog.data.rows import RegionSettings, settings_of, targets_of
+from hf_rlft.dialog.data.rows import TEXT_COLUMNS, RegionSettings, regions_of, settings_of, targets_of
 from hf_rlft.dialog.evaluation.answers import Scores, measure_answers, score_by_head, score_by_likelihood
 from hf_rlft.dialog.evaluation.games import questions_of, ranks_by_round, self_play
 from hf_rlft.dialog.evaluation.prior import guess_from_captions, score_by_frequency
 from hf_rlft.dialog.evaluation.questions import Questions, measure_novelty, measure_overlap, measure_repeats
 from hf_rlft.dialog.evaluation.ranks import percentile_ranks
+from hf_rlft.dialog.evaluation.truth import measure_truth
 from hf_rlft.dialog.modeling.saving import load_bots
+from hf_rlft.dialog.modeling.vocabulary import texts_of
 from hf_rlft.dialog.rewards import plain
 from hf_rlft.runs.results import RATE, Measure, Results, ResultsWithTables, summarize
 
@@ -29,6 +31,8 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
     settings, targets = settings_of(dialogs), targets_of(dialogs)
     ranked = len(dialogs) if config.likelihood_dialogs is None else min(config.likelihood_dialogs, len(dialogs))
     categories = settings.categories
+    named = dialogs.select_columns("regions").with_format("numpy") if categories else []
+    objects = [settings.objects_in(regions_of(row, settings)) for row in named]
     all_bots = {name: load_bots(folder).to(PartialState().device) for name, folder in models.items()}
     for bots in all_bots.values():
         settings.require_same(RegionSettings(**bots.config.regions), "The data", "the model")
@@ -54,6 +58,7 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
             "percentile_rank": Measure.mean(prior, RATE),
             # The prior asks nothing, so it shows the humans' figures.
             **_measure_questions(list(dialogs["questions"]), known),
+            **measure_truth(list(map(texts_of, dialogs.select_columns(TEXT_COLUMNS))), objects, categories),
             **answers(by_frequency if has_head else None, by_frequency[:ranked]),
         }
     else:
@@ -71,6 +76,7 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
             "caption_percentile_rank": Measure.mean(played[:, 0], RATE),
             "human_percentile_rank": Measure.mean(human[:, -1], RATE),
             **_measure_questions(questions_of(bots, games), known),
+            **measure_truth(list(map(bots.vocabulary.decode_turns, games)), objects, categories),
             **answers(by_head, score_by_likelihood(bots, corpus, ranked, seed)),
         }
     if ranked and not any("mrr" in row for row in rows.values()):

@@ -8,25 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hf_rlft.dialog.rewards import FILLERS
+from hf_rlft.dialog.english import ANSWER_KINDS, FILLERS, KIND_OF_WORD, NO, OTHER, WORDS_THAT_DECIDE
 from hf_rlft.dialog.ridge import fit_ridge, indicators
 from hf_rlft.dialog.turns import Dialog, split_turns
 
-_KINDS = (
-    "",
-    "yes yeah yep yup",
-    "no nope not none 0 zero nobody",
-    "1 one",
-    "2 two",
-    "3 three",
-    "4 5 6 7 8 9 10 four five six seven eight nine ten few several many lots",
-)
-_KIND_OF_WORD = {word: kind for kind, words in enumerate(_KINDS) for word in words.split()}
-_FILLER, _OTHER, _NO = -1, 0, 2
+_FILLER = -1
 # Fillers would share the weight of the words that they stand beside, and so pay the questioner for padding.
-_KIND_OF_WORD = dict.fromkeys(FILLERS, _FILLER) | _KIND_OF_WORD
-# So that "i see 2" is of the kind of "2".
-_WORDS_THAT_DECIDE = 3
+_KIND_OF_WORD = dict.fromkeys(FILLERS, _FILLER) | KIND_OF_WORD
 # A word has weights for where it is said: the caption, an answer, a denial, or a question by its answer's kind.
 _CAPTION, _ANSWER, _DENIAL, _QUESTION = range(4)
 # Of a caption alone, beside its whole dialog. The last guess matters most.
@@ -45,14 +33,14 @@ class WordHead(nn.Module):
     def __init__(self, vocab_size: int, feature_size: int, rounds: int) -> None:
         super().__init__()
         self.vocab_size, self.rounds = vocab_size, rounds
-        self._first_round = (_QUESTION + len(_KINDS)) * vocab_size
+        self._first_round = (_QUESTION + len(ANSWER_KINDS)) * vocab_size
         self.register_buffer("weight", torch.zeros(self._first_round + rounds, feature_size))
         self.register_buffer("bias", torch.zeros(feature_size))
         self.register_buffer("kinds", torch.zeros(vocab_size, dtype=torch.long))
 
     def learn_kinds(self, words: Sequence[str]) -> None:
         """Take the text of every token."""
-        self.kinds.copy_(torch.tensor([_KIND_OF_WORD.get(word, _OTHER) for word in words]))
+        self.kinds.copy_(torch.tensor([_KIND_OF_WORD.get(word, OTHER) for word in words]))
 
     def forward(self, dialogs: Sequence[Dialog]) -> Tensor:
         """Return the guesses `(B, T + 1, D)`. A short dialog repeats its last."""
@@ -96,10 +84,10 @@ class WordHead(nn.Module):
             said = {_CAPTION * size + word for word in caption}
             news.append([sorted(said)])
             for number, (question, answer) in enumerate(zip(turns[::2], turns[1::2], strict=False)):
-                kind = next((kinds[word] for word in answer[:_WORDS_THAT_DECIDE] if kinds[word] > _OTHER), _OTHER)
+                kind = next((kinds[word] for word in answer[:WORDS_THAT_DECIDE] if kinds[word] > OTHER), OTHER)
                 features = {(_QUESTION + kind) * size + word for word in question if kinds[word] != _FILLER}
                 features |= {
-                    (_DENIAL if kind == _NO else _ANSWER) * size + word for word in answer if kinds[word] != _FILLER
+                    (_DENIAL if kind == NO else _ANSWER) * size + word for word in answer if kinds[word] != _FILLER
                 }
                 features.add(self._first_round + min(number, self.rounds - 1))
                 news[-1].append(sorted(features - said))

@@ -5,7 +5,7 @@ seed: 0
 note: >-
   In the data of our docs, the regions are COCO's object boxes, not a vision model's features, and the answer options
   are rebuilt, so figures on it do not compare with published ones. Options are ranked by a dot-product head, except in
-  the `likelihood_` metrics. `prior` asks nothing, so its question figures are the humans'.
+  the `likelihood_` metrics. `prior` asks nothing, so shows the humans' questions and answers.
 stages:
   sft:
     model_name_or_path: EleutherAI/pythia-14m

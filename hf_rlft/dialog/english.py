@@ -1,0 +1,24 @@
+"""The few English words that the costs, the `words` head and the check of answers know."""
+
+_FILLERS = (
+    "a an the this that these those it its they them there is are be 's do does can could would you i see seen have "
+    "has any anything of in on at to with or and what how visible present around nearby shown picture photo image pic "
+    "photograph scene look like else , ."
+)
+# They name no topic of a question.
+FILLERS = frozenset(_FILLERS.split())
+
+# After `NO`, each kind counts one more. The last is any greater number too.
+ANSWER_KINDS = (
+    "",
+    "yes yeah yep yup",
+    "no nope not none 0 zero nobody",
+    "1 one",
+    "2 two",
+    "3 three",
+    "4 5 6 7 8 9 10 four five six seven eight nine ten few several many lots",
+)
+OTHER, YES, NO = range(3)
+KIND_OF_WORD = {word: kind for kind, words in enumerate(ANSWER_KINDS) for word in words.split()}
+# So that "i see 2" is of the kind of "2".
+WORDS_THAT_DECIDE = 3

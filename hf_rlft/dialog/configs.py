@@ -42,6 +42,7 @@ class GameKeys(BestCheckpointKeys):
 
     questioner: dict[str, Any] = key({}, "The keys of `BotKeys`, and in `rl` those of `PlayerKeys`.")
     answerer: dict[str, Any] = key({}, "Likewise.")
+    counting_rounds: int = key(0, "Added to each training dialog: how many of a category its regions have.", least=0)
     question_weight: float = key(1.0, "Of the questioner's cross-entropy.", least=0)
     feature_weight: float = key(1.22, "Of the squared distance of each guess.", least=0)
     feature_dropout: float = key(0.0, "Before a `state` head, in its loss and never in a reward.", least=0)

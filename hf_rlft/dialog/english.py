@@ -1,4 +1,6 @@
-"""The few English words that the costs, the `words` head and the check of answers know."""
+"""The few English words that the costs, the `words` head, the counting rounds and the check of answers know."""
+
+import re
 
 _FILLERS = (
     "a an the this that these those it its they them there is are be 's do does can could would you i see seen have "
@@ -22,3 +24,15 @@ OTHER, YES, NO = range(3)
 KIND_OF_WORD = {word: kind for kind, words in enumerate(ANSWER_KINDS) for word in words.split()}
 # So that "i see 2" is of the kind of "2".
 WORDS_THAT_DECIDE = 3
+
+_IRREGULAR_PLURALS = {"person": "people", "knife": "knives", "mouse": "mice", "sheep": "sheep", "broccoli": "broccoli"}
+
+
+def plural(name: str) -> str:
+    """It is right for COCO's categories, and for most regular nouns."""
+    name = name.lower()
+    if name in _IRREGULAR_PLURALS:
+        return _IRREGULAR_PLURALS[name]
+    if name.endswith(("us", "ss", "ch", "sh", "x")):
+        return f"{name}es"
+    return name if name.endswith("s") else re.sub(r"(?<=[^aeiou])y$", "ie", name) + "s"

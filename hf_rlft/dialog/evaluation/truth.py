@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hf_rlft.dialog.english import ANSWER_KINDS, FILLERS, KIND_OF_WORD, NO, WORDS_THAT_DECIDE, YES
+from hf_rlft.dialog.english import ANSWER_KINDS, FILLERS, KIND_OF_WORD, NO, WORDS_THAT_DECIDE, YES, plural
 from hf_rlft.dialog.rewards import plain
 from hf_rlft.runs.results import Measure
 
@@ -21,8 +21,7 @@ def measure_truth(
     """
     if not categories:
         return {}
-    spellings = {f"{_topic(name)}{ending}": name for ending in ("es", "s", "") for name in categories}
-    spellings |= {"people": "person"} if "person" in categories else {}
+    spellings = {_topic(spelling): name for name in categories for spelling in (plural(name), name)}
     verdicts = []
     for turns, present in zip(dialogs, map(Counter, objects), strict=True):
         rounds = zip(turns[1::2], turns[2::2], strict=False)

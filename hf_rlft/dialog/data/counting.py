@@ -1,0 +1,39 @@
+"""Rounds that count a category, written from the regions and put among a human dialog's.
+
+People seldom ask how many chairs there are. So the answerer cannot count, the head does not know what a count is worth,
+and self-play never tries it. The bots then settle on a code instead, in which idle questions get false answers.
+"""
+
+from collections import Counter
+
+import numpy as np
+from datasets import Dataset, concatenate_datasets
+
+from hf_rlft.dialog.data.rows import regions_of, settings_of
+from hf_rlft.dialog.english import plural
+
+_MOST_COUNTED = 8
+# The others are about any image's categories, so mostly have the answer "none".
+_SHARE_ABOUT_OWN_IMAGE = 0.4
+
+
+def with_counting_rounds(dialogs: Dataset, rounds: int, seed: int) -> Dataset:
+    """Add so many rounds to each dialog, at random places and about distinct categories. The options are left out."""
+    if not rounds:
+        return dialogs
+    settings = settings_of(dialogs)
+    images = dialogs.select_columns("regions").with_format("numpy")
+    objects = [Counter(settings.objects_in(regions_of(row, settings))) for row in images]
+    images_with = Counter(name for own in objects for name in own)
+    names, overall = list(images_with), np.array(list(images_with.values())) / images_with.total()
+
+    generator, talks = np.random.default_rng(seed), dialogs.select_columns(["questions", "answers"]).to_dict()
+    for counts, questions, answers in zip(objects, talks["questions"], talks["answers"], strict=True):
+        own = np.array([name in counts for name in names]) / len(counts)
+        chances = _SHARE_ABOUT_OWN_IMAGE * own + (1 - _SHARE_ABOUT_OWN_IMAGE) * overall
+        for name in generator.choice(names, min(rounds, len(names)), replace=False, p=chances).tolist():
+            place = generator.integers(len(questions) + 1)
+            questions.insert(place, f"how many {plural(name)} are there")
+            answers.insert(place, "lots" if counts[name] > _MOST_COUNTED else str(counts[name] or "none"))
+    rest = dialogs.remove_columns([*talks, "options", "gt_index", "relevance"])
+    return concatenate_datasets([rest, Dataset.from_dict(talks)], axis=1)

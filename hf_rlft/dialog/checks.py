@@ -15,11 +15,6 @@ def check(splits: DatasetDict, configs: dict[str, Any]) -> None:
         if len(dialogs):
             settings_of(dialogs).require_same(settings_of(splits["train"]), f"The {split} split", "the train split")
     _require_disjoint(splits)
-    for stage, config in configs.items():
-        if getattr(config, "counting_rounds", 0) and not settings_of(splits["train"]).categories:
-            raise InputError(
-                f"{stage}.counting_rounds: the regions have no categories. Add `categories.json`, or set it to 0."
-            )
     sft = configs["sft"]
     if "rl" in configs and configs["rl"].most_human_rounds >= sft.rounds:
         raise InputError(

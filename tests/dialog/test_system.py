@@ -180,11 +180,10 @@ def test_counting_rounds_reach_both_stages_and_not_the_evaluation(run, tmp_path,
     assert results(counted)["results"]["prior"] == results(run)["results"]["prior"]
 
 
-def test_counting_rounds_need_categories(tmp_path, capsys):
-    data = worlds.write_folder(tmp_path / "data")
+def test_a_recipe_with_counting_rounds_runs_on_regions_with_no_categories(tmp_path, caplog):
+    data = worlds.write_folder(tmp_path / "plain")
     (data / "categories.json").unlink()
 
-    with pytest.raises(SystemExit, match="2"):
-        main(["run", "dialog/demo", f"--data={data}", f"--output_dir={tmp_path / 'run'}", "--rl.counting_rounds=1"])
+    run = run_tiny(tmp_path, f"--data={data}", "--rl.counting_rounds=1")
 
-    assert "rl.counting_rounds: the regions have no categories" in capsys.readouterr().err
+    assert "`counting_rounds` adds nothing" in caplog.text and "rl" in results(run)["results"]

@@ -4,6 +4,7 @@ People seldom ask how many chairs there are. So the answerer cannot count, the h
 and self-play never tries it. The bots then settle on a code instead, in which idle questions get false answers.
 """
 
+import logging
 from collections import Counter
 
 import numpy as np
@@ -11,6 +12,8 @@ from datasets import Dataset, concatenate_datasets
 
 from hf_rlft.dialog.data.rows import regions_of, settings_of
 from hf_rlft.dialog.english import plural
+
+logger = logging.getLogger(__name__)
 
 _MOST_COUNTED = 8
 # The others are about any image's categories, so mostly have the answer "none".
@@ -22,6 +25,9 @@ def with_counting_rounds(dialogs: Dataset, rounds: int, seed: int) -> Dataset:
     if not rounds:
         return dialogs
     settings = settings_of(dialogs)
+    if not settings.categories:
+        logger.warning("The regions have no categories (`categories.json`), so `counting_rounds` adds nothing.")
+        return dialogs
     images = dialogs.select_columns("regions").with_format("numpy")
     objects = [Counter(settings.objects_in(regions_of(row, settings))) for row in images]
     images_with = Counter(name for own in objects for name in own)

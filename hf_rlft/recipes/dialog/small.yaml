@@ -5,7 +5,8 @@ seed: 0
 note: >-
   In the data of our docs, the regions are COCO's object boxes, not a vision model's features, and the answer options
   are rebuilt, so figures on it do not compare with published ones. Options are ranked by a dot-product head, except in
-  the `likelihood_` metrics. `prior` asks nothing, so shows the humans' questions and answers.
+  the `likelihood_` metrics. `prior` asks nothing, so shows the humans' questions and answers. Where regions have
+  categories, both stages also train on counting rounds that are written from them.
 stages:
   sft:
     model_name_or_path: EleutherAI/pythia-14m
@@ -13,6 +14,7 @@ stages:
     min_token_count: 4
     feature_head: words
     caption_ridge: 2
+    counting_rounds: 3
     ranking_head: true
     cosine_penalty: 0.1
     huber_penalty: 0.007
@@ -28,7 +30,9 @@ stages:
     most_human_rounds: 1
     fewest_human_rounds: 0
     curriculum_steps: 1
-    temperature: 0.6
+    counting_rounds: 3
+    # Warmer samples meet the limit on repeats by chance, while greedy games still loop.
+    temperature: 0.45
     refit_steps: 8
     question_weight: 3
     questioner:
@@ -38,17 +42,18 @@ stages:
       diversity_coef: 0.003
       informativity_coef: 0.003
     answerer:
-      learning_rate: 5e-4
+      # A quicker answerer drifts into a code of false answers.
+      learning_rate: 2e-4
       freeze_lm: true
       max_grad_norm: 1
-      policy_weight: 10
+      policy_weight: 3
       diversity_coef: 0.003
       informativity_coef: 0.003
     costs:
       # With `repeated_questions` alone, the questioner rewords one question, or strings nouns together.
-      repeated_topics: 0.05
+      repeated_topics: 0.015
       novel_questions: 0.04
-    max_steps: 220
+    max_steps: 200
     per_device_train_batch_size: 64
     logging_steps: 10
     save_steps: 20

@@ -1,4 +1,4 @@
-"""Where a summary repeats itself, breaks off or copies, so that RL can blame the very token.
+"""Where a summary repeats itself, breaks off, pads or copies, so that RL can blame the very token.
 
 A missed length is no token's fault. Blaming an early end teaches a model to add filler.
 """
@@ -21,6 +21,8 @@ Finder = Callable[[str, Mapping[str, Any]], Mapping[int, float]]
 _FEWEST_WORDS_IN_A_SENTENCE = 3
 _FEWEST_USES = 50
 _MOST_ENDINGS = 0.02
+# So many letters stand for a word in any of its forms. A shorter word tells little, unless it is a number.
+_STEM_LETTERS = 4
 
 
 def find_open_words(references: Iterable[str]) -> list[str]:
@@ -58,6 +60,26 @@ def breaks(open_words: Collection[str], summary: str) -> list[int]:
             places.append(end - 1)
         words = []
     return places if is_finished(summary) else [*places, len(summary)]
+
+
+def padding(open_words: Collection[str], document: str, summary: str) -> list[int]:
+    """Return the place of each word of a later sentence that tells nothing more of the document.
+
+    A sentence's first word is left out: a new name there tells nothing yet, and blame there would end a summary early.
+    """
+
+    def stems(words: Iterable[str]) -> set[str]:
+        telling = (word for word in words if len(word) >= _STEM_LETTERS or any(map(str.isdigit, word)))
+        return {word[:_STEM_LETTERS] for word in telling if word not in open_words}
+
+    untold, places, end = stems(plain_words(document)), [], 0
+    for number, sentence in enumerate(sentences(summary)):
+        start = summary.index(sentence, end)
+        end, rest = start + len(sentence), _placed_words(sentence)[1:]
+        if number and not untold & stems(word for word, _ in rest):
+            places += [start + place for _, place in rest]
+        untold -= stems(plain_words(sentence))
+    return places
 
 
 def copies(document: str, summary: str) -> list[int]:

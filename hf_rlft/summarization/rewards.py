@@ -14,7 +14,7 @@ from hf_rlft.runs.scorers import Makers, Options
 from hf_rlft.summarization import controls as names
 from hf_rlft.summarization.answers import Answerability
 from hf_rlft.summarization.controls import Controls
-from hf_rlft.summarization.faults import Finder, breaks, copies, repeats
+from hf_rlft.summarization.faults import Finder, breaks, copies, padding, repeats
 from hf_rlft.summarization.text import (
     count_mentions,
     count_words,
@@ -33,7 +33,7 @@ CONTROL_OF = {
     "length": names.LENGTH,
     "abstractiveness": names.ABSTRACTIVENESS,
     **dict.fromkeys(["missing_entities", "repeated_entities", "qa"], names.ENTITIES),
-    **dict.fromkeys(["repeated_trigrams", "conjunction", "unfinished", "fragments"]),
+    **dict.fromkeys(["repeated_trigrams", "conjunction", "unfinished", "fragments", "filler"]),
 }
 COSTS: dict[str, tuple[str, ...]] = {**dict.fromkeys(CONTROL_OF, ()), "qa": ("model", "max_length")}
 _BERTSCORE_WORDS = 200
@@ -88,6 +88,11 @@ def fragments(open_words: Collection[str], text: str) -> float:
     return float(bool(breaks(open_words, text)))
 
 
+def filler(open_words: Collection[str], text: str, document: str) -> float:
+    """Once repeats are charged, a stock sentence is the cheapest way to meet a length."""
+    return float(bool(padding(open_words, document, text)))
+
+
 def copying_blame(controls: Controls, text: str, row: Mapping[str, Any]) -> dict[int, float]:
     """Blame the copied words of a summary that copies more than was asked, and credit those of one that copies less."""
     if (asked := row["abstractiveness"]) is None:
@@ -106,6 +111,7 @@ def fault_finders(controls: Controls, costs: list[str]) -> list[Finder]:
     known: dict[str, Finder] = {
         "repeated_trigrams": lambda text, row: dict.fromkeys(repeats(text), 1),
         "fragments": lambda text, row: dict.fromkeys(breaks(open_words, text), 1),
+        "filler": lambda text, row: dict.fromkeys(padding(open_words, row["document"], text), 1),
         "abstractiveness": partial(copying_blame, controls),
     }
     return [known.get(name, lambda text, row: {}) for name in costs]
@@ -124,6 +130,7 @@ def makers(controls: Controls) -> Makers:
         "conjunction": (conjunction, "summary"),
         "unfinished": (unfinished,),
         "fragments": (partial(fragments, set(controls.open_words)),),
+        "filler": (partial(filler, set(controls.open_words)), "document"),
     }
     return {
         **{name: partial(_row_by_row, name, function, columns) for name, (function, *columns) in of_rows.items()},

@@ -5,11 +5,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_rlft.runs.scorers import Options
 from hf_rlft.summarization.controls import Controls
-from hf_rlft.summarization.faults import breaks, copies, find_open_words, repeats, tokens_at_fault
-from hf_rlft.summarization.rewards import copying_blame, fault_finders
+from hf_rlft.summarization.faults import breaks, copies, find_open_words, padding, repeats, tokens_at_fault
+from hf_rlft.summarization.rewards import copying_blame, fault_finders, makers
 from hf_rlft.summarization.text import repeated_trigram_share
 from hf_rlft.tokens.untrained import learn_tokenizer
+
+CHAT = "Ada: I will be hiking at 5.\nBenjamin: Take water!"
+padded = partial(padding, {"will"}, CHAT)
 
 
 def test_open_words_are_the_common_ones_that_never_end_a_sentence():
@@ -31,6 +35,10 @@ def test_open_words_are_the_common_ones_that_never_end_a_sentence():
         ("Ada - ^will ^come, so Ben ^stays. Will", partial(copies, "ben stays and ada will come")),
         ("come will Ada", partial(copies, "ada will come")),
         ("^", partial(breaks, {"the"})),
+        ("Nothing here is so.", padded),
+        ("Ada is hiking. Benjamin ^will ^be ^glad.", padded),
+        ("Ada is hiking. She ^is ^HIKING. She takes a bottle.", padded),
+        ("Ada is hiking. It is at 5. It ^is ^at ^5.", padded),
     ],
 )
 def test_a_fault_is_found_at_its_own_character(marked, find):
@@ -70,6 +78,15 @@ def test_copying_is_credited_or_blamed_towards_the_requested_bin(asked, blame):
     faults = tokens_at_fault(tokenizer, ids, ids >= 0, rows, finders)
 
     assert faults[..., 0].tolist() == [[0, blame, 0, 0], [0, 0, 0, 0]]
+
+
+@given(st.lists(st.sampled_from(["Ada", "will", "water.", "glad.", "5", "\n"]), max_size=10).map(" ".join))
+def test_words_are_blamed_just_when_the_cost_finds_filler(text):
+    controls = Controls([], open_words=["will"])
+    cost, (find,) = makers(controls)["filler"](Options()), fault_finders(controls, ["filler"])
+
+    assert cost([CHAT], [text], document=[CHAT]) == [bool(padded(text))]
+    assert find(text, {"document": CHAT}) == dict.fromkeys(padded(text), 1)
 
 
 def test_a_copied_phrase_earns_no_credit_once_it_is_a_repeat():

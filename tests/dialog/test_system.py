@@ -96,7 +96,7 @@ def test_an_image_that_cannot_be_played_is_explained(run, image, message):
         ("--rl.most_human_rounds 3", "leaves no self-play"),
         ("--rl.answerer.diversity 1", "Did you mean 'diversity_coef'"),
         ("--sft.answerer.policy_weight 1", "no such key"),
-        ("--rl.costs.repeats 0.1", "repeated_questions"),
+        ("--rl.costs.repeated_question 0.1", "Did you mean 'repeated_questions'"),
         ("--rl.learning_rate 0", "nothing would learn"),
         ("--sft.model_name_or_path no/such/folder", "cannot be loaded"),
     ],

@@ -16,6 +16,7 @@ from hf_rlft.runs.report import compare_runs, write_report
 from hf_rlft.runs.saved import find_model
 from hf_rlft.runs.storage import FORMAT_VERSION, write_output
 from hf_rlft.runs.system import System
+from hf_rlft.runs.user_scores import PREFIXES, UserScoreKeys
 
 
 def get_system(name: object) -> System:
@@ -55,7 +56,11 @@ def evaluate(
         # A model may come from anyone, so only its user may ask for a `module:function` to be imported.
         if not is_own_run and name not in (settings or {}) and isinstance(value, dict) and ":" in "".join(value):
             raise InputError(f"{model} asks for Python functions in `{name}`: {value}. Give `--{name}` yourself.")
-    config = build_config(system.evaluation_config, recipe.evaluation | (settings or {}), "evaluation", {})
+    saved_settings = {name: value for name, value in recipe.evaluation.items() if name not in PREFIXES}
+    config = build_config(system.evaluation_config, saved_settings | (settings or {}), "evaluation", {})
+    if isinstance(config, UserScoreKeys):
+        config.check_user_scorers()
+        config.stages = recipe.stages
     splits = open_data(
         system, data or recipe.data, skip_invalid or recipe.skip_invalid, recipe.prepare | (reading or {})
     ).splits

@@ -11,6 +11,7 @@ from hf_rlft.errors import suggest
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.runs.configs import build_config, import_function
 from hf_rlft.runs.keys import HIGHER, LOWER, BestCheckpointKeys, keeping_the_best, key
+from hf_rlft.runs.user_scores import UserScoreKeys
 from hf_rlft.tokens.untrained import UNTRAINED
 
 
@@ -134,7 +135,7 @@ class DialogRLConfig(GameKeys, TrainingArguments):
 
 
 @dataclass
-class EvaluationConfig:
+class EvaluationConfig(UserScoreKeys):
     likelihood_dialogs: int | None = key(None, "Rank options by likelihood, which is slow, in only so many.", least=0)
     batch_size: int = key(64, "Games played at once.", least=1)
 

@@ -8,6 +8,7 @@ from transformers import TrainingArguments
 from hf_rlft.geo.grid import check_distances
 from hf_rlft.geo.rewards import find_reward
 from hf_rlft.runs.keys import HIGHER, LOWER, BestCheckpointKeys, keeping_the_best, key
+from hf_rlft.runs.user_scores import UserScoreKeys
 
 _PAPER_DISTANCES = [4, 5, 6, 7, 8]
 
@@ -97,7 +98,7 @@ class GeoPPOConfig(EpisodeKeys, TrainingArguments):
 
 
 @dataclass
-class EvaluationConfig:
+class EvaluationConfig(UserScoreKeys):
     episodes: int = key(9600, "For each protocol, rounded up to as many for each image.", least=1)
     distances: list[int] | None = key(None, "Of the main protocol. By default, the goal is uniform.")
     paper_distances: list[int] | None = key(None, "Of the `paper_` metrics. By default 4 to 8, if those fit. []: none.")

@@ -65,13 +65,18 @@ class Episodes:
 
     def rewards(self, reward: MoveReward) -> Tensor:
         """Return shape `(B, budget)`, with 0 outside the mask."""
-        distances, mask = self.grid.distances[self.cells, self.goals[:, None]], self.mask
-        revisited = (self.cells[:, :, None] == self.cells[:, None]).tril(-1).any(dim=-1)
-        scores = reward(distances[:, :-1][mask], distances[:, 1:][mask], revisited[:, 1:][mask])
-        return torch.zeros(mask.shape).masked_scatter(mask, scores.float())
+        return move_rewards(reward, self.grid, self.cells, self.goals, self.mask)
 
     def paths(self) -> list[list[int]]:
         return [cells[: moves + 1] for cells, moves in zip(self.cells.tolist(), self.moves.tolist(), strict=True)]
+
+
+def move_rewards(reward: MoveReward, grid: Grid, cells: Tensor, goals: Tensor, mask: Tensor) -> Tensor:
+    """Return shape `(B, T)` for paths `(B, T + 1)`, with 0 outside the mask of the moves that were made."""
+    distances = grid.distances[cells, goals[:, None]]
+    revisited = (cells[:, :, None] == cells[:, None]).tril(-1).any(dim=-1)
+    scores = reward(distances[:, :-1][mask], distances[:, 1:][mask], revisited[:, 1:][mask])
+    return torch.zeros(mask.shape).masked_scatter(mask, scores.float())
 
 
 def draw_actions(weights: Tensor, draws: Tensor) -> Tensor:

@@ -9,14 +9,15 @@ import numpy as np
 
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.motion import rewards
-from hf_rlft.motion.modeling.encoder import TextMotionEncoder
+from hf_rlft.motion.decoding import SharedDecoder
+from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
 from hf_rlft.motion.modeling.language import M2T, T2M, Layout, split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM, Subject
+from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.runs.configs import import_function
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.keys import key
 from hf_rlft.runs.scorers import Options, build_scorer
-from hf_rlft.runs.weights import load_model
 
 _DEFAULT_WEIGHTS = {T2M: {"consistency": 1.0, "foot": 0.1}, M2T: {"consistency": 1.0}}
 _NEED_THE_ANSWER = ("semantic", "cider")
@@ -40,12 +41,15 @@ class ChainConfig:
 class ChainOfMotion:
     """Picks for each input the candidate with the highest weighted sum of rewards. The rewards see only the input."""
 
-    def __init__(self, model: MotionLM, config: ChainConfig) -> None:
+    def __init__(self, model: MotionLM, config: ChainConfig, guidance_scale: float = 1.0) -> None:
+        self.guidance_scale = guidance_scale
         self.model, self.config, task = model, config, model.layout.task
         self.weights = config.chain_rewards or _DEFAULT_WEIGHTS[task]
         check_chain_rewards(self.weights, model.layout)
-        makers = rewards.makers(task, model.vqvae, lambda: load_reward_encoder(model.source))
-        self.rewards = [build_scorer(name, Options(), makers, model.vqvae.device) for name in self.weights]
+        self.decoder = SharedDecoder(model.vqvae)
+        makers = rewards.makers(task, self.decoder, lambda: load_reward_encoder(model.source))
+        scorers = (build_scorer(name, Options(), makers, model.vqvae.device) for name in self.weights)
+        self.rewards = list(map(self.decoder.serving, scorers))
 
     def sample(self, subjects: Sequence[Subject], seed: int, temperature: float = 1.0) -> list[str]:
         """Return the best completion for each caption or, under `m2t`, each motion's codes."""
@@ -61,7 +65,9 @@ class ChainOfMotion:
         repeated = [subject for subject in subjects for _ in range(count)]
         for _ in range(self.config.rounds):
             drafts = [split_reasoning(completion)[0] for completion in best for _ in range(count)]
-            completions = self.model.sample(repeated, int(generator.integers(2**31)), temperature, drafts)
+            completions = self.model.sample(
+                repeated, int(generator.integers(2**31)), temperature, drafts, self.guidance_scale
+            )
             for row, scores in enumerate(self._score(repeated, completions).reshape(-1, count)):
                 if scores.max() > best_scores[row]:
                     best[row], best_scores[row] = completions[row * count + scores.argmax()], scores.max()
@@ -71,6 +77,7 @@ class ChainOfMotion:
         columns = {"prompts": list(map(self.model.prompt, subjects)), "completions": completions}
         columns["caption" if self.model.layout.task == T2M else "codes"] = subjects  # type: ignore[assignment]
         scores = np.array([reward(**columns) for reward in self.rewards], dtype=float)
+        self.decoder.forget()
         return np.array(list(self.weights.values())) @ np.nan_to_num(scores)
 
 
@@ -97,13 +104,13 @@ def find_reward_encoder(model: Path | None) -> Path | None:
     return next((home for home in homes if home.exists()), None)
 
 
-def load_reward_encoder(model: Path | None) -> TextMotionEncoder:
+def load_reward_encoder(model: Path | None) -> ContrastiveEncoder:
     if (home := find_reward_encoder(model)) is None:
         raise InputError(
             f"The reward 'consistency' needs a `{_ENCODER}`, and {model or 'the recipe'} has none. "
             "Name the model's run folder, or add that stage to the recipe."
         )
-    return load_model(TextMotionEncoder, home)
+    return load_encoder(home)
 
 
 def pack_reward_encoder(folder: Path, final_path: Path, source: Path | None = None) -> None:

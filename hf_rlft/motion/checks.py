@@ -36,6 +36,10 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
     if evaluator and evaluator.pretrained:
         _check_width("evaluator.pretrained", import_evaluator(*evaluator.published_paths), width)
 
+    for config in settings.values():
+        if text_model := getattr(config, "text_model", None):
+            read_config(text_model)
+
     task, base = T2M, None
     for name, config in settings.items():
         if isinstance(config, SFTStageConfig):
@@ -53,6 +57,12 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
         if not starts:
             raise InputError(f"evaluation.task: no stage trains {task}. Remove the key.")
         layouts[task] = MotionLM.from_pretrained(starts[0], task=task).layout
+    supervised = [own for own in settings.values() if isinstance(own, SFTStageConfig)]
+    is_guided = {evaluation.guidance_scale, *evaluation.tuning_guidance_scales} != {1}
+    if is_guided and supervised and not starts and not any(own.caption_dropout for own in supervised):
+        raise InputError(
+            "evaluation: guidance needs a model that has met empty captions. Set `sft.caption_dropout: 0.1`."
+        )
     if task == M2T and evaluation.bertscore_model:
         bertscore_layer(evaluation.bertscore_model, evaluation.bertscore_layer)
     if evaluation.chain_of_motion and layouts:

@@ -14,11 +14,13 @@ from hf_rlft.motion.rewards import COSTS, REWARDS
 from hf_rlft.rewards.text_models import BERTScore
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, check_metric, keeping_the_best, key
 from hf_rlft.runs.scorers import ScorerKeys
+from hf_rlft.runs.user_scores import UserScoreKeys
 from hf_rlft.trainers.grpo_config import GRPOConfig
 from hf_rlft.trainers.ppo_config import PPOConfig
 from hf_rlft.trainers.sft_config import WeightedSFTConfig
 
 TEMPLATED = "templated"
+_GUIDANCE = "Above 1, motions follow their captions more closely. The model must have trained with `caption_dropout`."
 _R_PRECISIONS = {f"r_precision_top{rank}": HIGHER for rank in (1, 2, 3)}
 _OF_BOTH = {"loss": LOWER, "matching_score": LOWER, **_R_PRECISIONS}
 _OF_SAMPLES = {
@@ -28,13 +30,19 @@ _OF_SAMPLES = {
 
 
 @dataclass
-class VQVAEStageConfig(TrainingArguments):
+class MirrorKeys:
+    mirror: bool = key(False, "Whether to train on each clip's left-right mirror too. Held-out clips stay as they are.")
+
+
+@dataclass
+class VQVAEStageConfig(MirrorKeys, TrainingArguments):
     hidden_size: int = key(512, "Width of the convolutions.", least=1)
     codebook_size: int = key(512, "Number of codes.", least=2)
     codebook_dim: int = key(512, "Size of each code's vector.", least=1)
     ema_decay: float = key(0.99, "Decay of the codebook's moving averages.", least=0)
     reset_below: float = key(1.0, "A code used less than this often in a batch, on average, is replaced.", least=0)
     position_weight: float = key(0.5, "Weight of the extra loss on joint positions.", least=0)
+    foot_weight: float = key(0.0, "Weight of the loss on the velocity of the feet over the ground.", least=0)
     commitment_weight: float = key(0.02, "Weight of the loss that keeps the encoder near its codes.", least=0)
     feat_bias: float = key(5.0, "How much more the root's and the contacts' columns count.", least=1e-3)
     window_size: int = key(64, "Frames in a training window: a multiple of 4.", least=FRAMES_PER_CODE)
@@ -53,14 +61,21 @@ class VQVAEStageConfig(TrainingArguments):
 
 
 @dataclass
-class EncoderStageConfig(TrainingArguments):
+class EncoderStageConfig(MirrorKeys, TrainingArguments):
     architecture: str = key("convolutional", "The kind of both towers.", choices=["convolutional", "recurrent"])
     hidden_size: int = key(128, "Width of both towers.", least=1)
     embedding_size: int = key(32, "Keep it well under the number of test clips, or FID is mostly noise.", least=1)
     contrastive_temperature: float = key(0.1, "Of the InfoNCE loss.", least=1e-6)
     feature_noise: float = key(0.1, "Std of an offset added to a clip's normalised features in training.", least=0)
+    text_model: str | None = key(None, "A pretrained sentence model that reads the captions. It stays frozen.")
+    crop_share: float = key(0.0, "With `text_model`: the most of a clip that training cuts from its ends.", least=0)
+    dropout: float = key(0.1, "With `text_model`: the dropout in both towers.", least=0)
 
     def __post_init__(self) -> None:
+        if max(self.crop_share, self.dropout) >= 1:
+            raise ValueError("`crop_share` and `dropout` must be under 1.")
+        if not self.text_model and (self.crop_share or self.dropout != EncoderStageConfig.dropout):
+            raise ValueError("`crop_share` and `dropout` need a `text_model`. Name one, or remove them.")
         check_metric(self, {"loss": LOWER, **_R_PRECISIONS})
         super().__post_init__()
 
@@ -82,7 +97,7 @@ class RewardEncoderStageConfig(EncoderStageConfig):
 
 
 @dataclass
-class SFTStageConfig(BestCheckpointKeys, WeightedSFTConfig):
+class SFTStageConfig(MirrorKeys, BestCheckpointKeys, WeightedSFTConfig):
     task: str = key(T2M, "Text to motion, or motion to text.", choices=[T2M, M2T])
     start_from: str | None = key(None, "A motion model to go on from, in place of this recipe's earlier stages.")
     model_name_or_path: str = key("distilbert/distilgpt2", "A causal LM, or `untrained` for a tiny random one.")
@@ -94,6 +109,11 @@ class SFTStageConfig(BestCheckpointKeys, WeightedSFTConfig):
     lora_target_modules: list[str] | str = key("all-linear", "The layers that get an adapter.")
     new_adapter: bool = key(False, "On top of a motion model: whether to start a LoRA from zero, not copy its own.")
     disable_dropout: bool = key(False, "Whether to turn off the base model's own dropout.")
+    code_dropout: float = key(0.0, "The share of the codes that the model reads which are swapped at random.", least=0)
+    caption_dropout: float = key(0.0, "The share of examples whose caption is left out, for guidance.", least=0)
+    crops: int = key(
+        1, "Versions of each training clip, each starting a frame later, so with other codes.", choices=[1, 2, 3, 4]
+    )
     reasoning: str | None = key(None, "A chain-of-thought JSONL file to train on, or `templated` to make one.")
     reasoning_weight: float = key(1.0, "Of the loss up to and with the answer's opening tags.", least=0)
     answer_weight: float = key(1.0, "Of the loss on the rest.", least=0)
@@ -114,6 +134,12 @@ class SFTStageConfig(BestCheckpointKeys, WeightedSFTConfig):
             raise ValueError(f"`prompt_template` must hold `{PLACEHOLDERS[self.task]}`.")
         if self.refinement_share > bool(self.reasoning):
             raise ValueError("`refinement_share` is at most 1, and needs `reasoning`.")
+        if max(self.code_dropout, self.caption_dropout) >= 1:
+            raise ValueError("`code_dropout` and `caption_dropout` must be under 1.")
+        if self.caption_dropout and self.task == M2T:
+            raise ValueError("`caption_dropout` is for text to motion. Remove it.")
+        if (self.mirror or self.crops > 1) and self.reasoning not in (None, TEMPLATED):
+            raise ValueError("`mirror` and `crops` need clips, but a `reasoning` file holds only codes. Remove them.")
         with keeping_the_best(self, {**_OF_SAMPLES[self.task], "mean_token_accuracy": HIGHER}):
             super().__post_init__()
 
@@ -123,7 +149,7 @@ class SFTStageConfig(BestCheckpointKeys, WeightedSFTConfig):
 
 
 @dataclass
-class RLKeys(BestCheckpointKeys, ScorerKeys):
+class RLKeys(MirrorKeys, BestCheckpointKeys, ScorerKeys):
     """What the stages that learn from rewards share."""
 
     task: str = key(T2M, "That of the SFT stage before it.", choices=[T2M, M2T])
@@ -155,10 +181,14 @@ class PPOStageConfig(RLKeys, PPOConfig):
 
 
 @dataclass
-class EvaluationConfig(ChainConfig):
+class EvaluationConfig(UserScoreKeys, ChainConfig):
     task: str | None = key(None, "The one to measure. By default, the last that was trained.", choices=[T2M, M2T])
     repeats: int = key(3, "Motions sampled for each clip, each from the next of its captions.", least=1)
     temperature: float = key(1.0, "Of sampling motions. 0 takes the likeliest token each time.", least=0)
+    guidance_scale: float = key(1.0, _GUIDANCE, least=0)
+    tuning_temperatures: list[float] = key([], "Those to try on validation, for the row `sft_tuned`.")
+    tuning_guidance_scales: list[float] = key([], "Those to try with each of `tuning_temperatures`.")
+    tuning_repeats: int = key(2, "Motions sampled for each validation clip, under each of those pairs.", least=1)
     caption_temperature: float = key(0.0, "Of sampling captions.", least=0)
     multimodality_captions: int = key(100, "Captions that multimodality is measured on.", least=1)
     multimodality_samples: int = key(30, "Motions sampled for each of those captions.", least=2)
@@ -167,10 +197,24 @@ class EvaluationConfig(ChainConfig):
     bertscore_layer: int | None = key(None, "By default, the one that BERTScore's paper chose.", least=0)
     bertscore_baseline: float = key(0.0, "The BERTScore that is rescaled to 0.")
 
+    def __post_init__(self) -> None:
+        if min([*self.tuning_temperatures, *self.tuning_guidance_scales], default=0) < 0:
+            raise ValueError("`tuning_temperatures` and `tuning_guidance_scales` must be 0 or more.")
+        super().__post_init__()
+
+    @property
+    def tunes_sampler(self) -> bool:
+        return bool(self.tuning_temperatures or self.tuning_guidance_scales)
+
+    @property
+    def samplers_to_try(self) -> tuple[list[float], list[float]]:
+        return self.tuning_temperatures or [self.temperature], self.tuning_guidance_scales or [self.guidance_scale]
+
 
 @dataclass
 class GenerateConfig(ChainConfig, MotionDataConfig):
     temperature: float | None = key(None, "By default, 1 for a motion and 0 for a caption.", least=0)
+    guidance_scale: float = key(1.0, _GUIDANCE, least=0)
 
     def __post_init__(self) -> None:
         for name in ("mirror", "captions", "skeleton", "validation_share", "test_share", "split_seed"):

@@ -1,11 +1,9 @@
 """Using a trained motion model."""
 
-import io
 import logging
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,49 +18,19 @@ from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
 from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
 from hf_rlft.motion.data.sources import read_clip
 from hf_rlft.motion.evaluation.rows import models_for
+from hf_rlft.motion.evaluation.sampling import Sampler
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, read_codes, split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM, Subject, task_of
-from hf_rlft.motion.output.bvh import to_bvh
 from hf_rlft.motion.output.gif import render_gif
+from hf_rlft.motion.output.motion import Motion, motion_format
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.storage import write_output
 from hf_rlft.runs.system import Samples
 
 logger = logging.getLogger(__name__)
 
-_FORMATS = (".gif", ".npy", ".bvh")
 _BATCH_SIZE = 256
 _REPORT_SAMPLES = 4
-
-
-@dataclass(frozen=True)
-class Motion:
-    """A generated motion, at its skeleton's frame rate.
-
-    Attributes:
-        features: Not normalised. Shape `(T, 263)` for HumanML3D's skeleton.
-        reasoning: What the model wrote before the motion, if it was trained to.
-    """
-
-    caption: str
-    codes: list[int]
-    features: np.ndarray
-    reasoning: str = ""
-
-    @property
-    def joints(self) -> np.ndarray:
-        """Shape `(T, 22, 3)`, in metres with Y up, for HumanML3D's skeleton."""
-        return features_to_joints(self.features)
-
-    def save(self, path: str | Path) -> None:
-        """Write an animation (`.gif`), the joints (`.npy`) or a skeleton with rotations (`.bvh`)."""
-        path = Path(path)
-        if (extension := _extension(path)) == ".npy":
-            np.save(array := io.BytesIO(), self.joints)
-            content = array.getvalue()
-        else:
-            content = to_bvh(self.joints).encode() if extension == ".bvh" else render_gif(self.joints, self.caption)
-        write_output(path, content)
 
 
 Clip = Path | np.ndarray | Motion
@@ -149,7 +117,7 @@ def generate(
         return caption
     if output is None:
         output = next(path for n in range(1, 10**6) if not (path := Path(f"motion-{n}.gif")).exists())
-    _extension(output)
+    motion_format(output)
     temperature = 1.0 if config.temperature is None else config.temperature
     [motion] = TextToMotion(folder).generate([text], seed, temperature, config)
     if motion.reasoning:
@@ -177,7 +145,11 @@ def _sample(
 ) -> list[str]:
     if not temperature >= 0:
         raise InputError(f"`temperature` must be 0 or more, but is {temperature}.")
-    sample = ChainOfMotion(model, config).sample if config.chain_of_motion else model.sample
+    if config.guidance_scale != 1 and model.layout.task == M2T:
+        raise InputError("`guidance_scale` is for making motions, not captions. Remove it.")
+    sample: Sampler = partial(model.sample, guidance_scale=config.guidance_scale)
+    if config.chain_of_motion:
+        sample = ChainOfMotion(model, config, config.guidance_scale).sample
     seed = secrets.randbits(31) if seed is None else seed
     return [
         completion
@@ -207,11 +179,3 @@ def _features(clip: Clip | str, num_features: int, config: GenerateConfig) -> np
     if len(features) >= most + FRAMES_PER_CODE:
         logger.warning("%s has %d frames. The caption is of its first %d.", name, len(features), most)
     return features[:most].astype(np.float32)
-
-
-def _extension(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS:
-        raise InputError(
-            f"{path}: a motion cannot be written as '{path.suffix}'. End the name in {', '.join(_FORMATS)}."
-        )
-    return path.suffix.lower()

@@ -8,14 +8,17 @@ import numpy as np
 import torch
 
 from hf_rlft.motion.data.features import features_to_joints
+from hf_rlft.motion.decoding import SharedDecoder
 from hf_rlft.motion.evaluation.feet import contact_speed, foot_skating
 from hf_rlft.motion.evaluation.ngrams import Cider
 from hf_rlft.motion.modeling import language
-from hf_rlft.motion.modeling.encoder import TextMotionEncoder
+from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rewards.reward import Reward, Scores
 from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity
 from hf_rlft.runs.scorers import Makers, Options
+
+Decoder = MotionVQVAE | SharedDecoder
 
 BUILT_IN = ("format", "consistency", "physical", "foot")
 _OF_MODELS = ("model", "max_length")
@@ -49,7 +52,7 @@ class Format(Reward):
 class _MotionReward(Reward):
     """Scores the decoded motion. A completion that cannot be decoded gets `None`, and only `Format` judges it."""
 
-    def __init__(self, name: str, vqvae: MotionVQVAE, columns: Sequence[str] = ("completions",)) -> None:
+    def __init__(self, name: str, vqvae: Decoder, columns: Sequence[str] = ("completions",)) -> None:
         super().__init__(name=name, columns=columns, batch_size=256, device=vqvae.device)
         self.vqvae = vqvae
 
@@ -70,7 +73,7 @@ class _MotionReward(Reward):
 class Consistency(_MotionReward):
     """The cosine between the `caption` column and the motion, under an encoder that is not the judge."""
 
-    def __init__(self, vqvae: MotionVQVAE, encoder: TextMotionEncoder) -> None:
+    def __init__(self, vqvae: Decoder, encoder: ContrastiveEncoder) -> None:
         super().__init__("consistency", vqvae, columns=["completions", "caption"])
         self.encoder = encoder
 
@@ -83,7 +86,7 @@ class Consistency(_MotionReward):
 class Physical(_MotionReward):
     """MoRL's penalty on large normalised features, steps and jerks. It knows no feet, and favours a frozen body."""
 
-    def __init__(self, vqvae: MotionVQVAE) -> None:
+    def __init__(self, vqvae: Decoder) -> None:
         super().__init__("physical", vqvae)
 
     def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
@@ -94,7 +97,7 @@ class Physical(_MotionReward):
 class Foot(_MotionReward):
     """Minus the toes' horizontal speed while they touch the ground, in metres a second."""
 
-    def __init__(self, vqvae: MotionVQVAE) -> None:
+    def __init__(self, vqvae: Decoder) -> None:
         super().__init__("foot", vqvae)
 
     def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
@@ -104,7 +107,7 @@ class Foot(_MotionReward):
 class FootSkating(_MotionReward):
     """A cost: the share of steps in which a toe slides, as the metric counts it."""
 
-    def __init__(self, vqvae: MotionVQVAE) -> None:
+    def __init__(self, vqvae: Decoder) -> None:
         super().__init__("foot_skating", vqvae)
 
     def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
@@ -114,7 +117,7 @@ class FootSkating(_MotionReward):
 class CaptionConsistency(Reward):
     """The cosine between the answer and the motion in the `codes` column. It needs no reference caption."""
 
-    def __init__(self, vqvae: MotionVQVAE, encoder: TextMotionEncoder) -> None:
+    def __init__(self, vqvae: Decoder, encoder: ContrastiveEncoder) -> None:
         super().__init__(name="consistency", columns=["completions", "codes"], batch_size=256, device=vqvae.device)
         self.vqvae, self.encoder = vqvae, encoder
 
@@ -166,12 +169,15 @@ class Coherence(Reward):
 
 
 def makers(
-    task: str, vqvae: MotionVQVAE, load_encoder: Callable[[], TextMotionEncoder], corpus: Sequence[Sequence[str]] = ()
+    task: str,
+    shared: SharedDecoder,
+    load_encoder: Callable[[], ContrastiveEncoder],
+    corpus: Sequence[Sequence[str]] = (),
 ) -> Makers:
     """Return what makes each of a task's rewards and costs. A model is loaded only if it is asked for."""
 
-    def decoder(options: Options) -> MotionVQVAE:
-        return vqvae if options.device == str(vqvae.device) else copy.deepcopy(vqvae).to(options.device)
+    def decoder(options: Options) -> Decoder:
+        return shared if options.device == str(shared.device) else copy.deepcopy(shared.vqvae).to(options.device)
 
     if task == language.M2T:
         return {
@@ -181,7 +187,7 @@ def makers(
             "coherence": lambda options: Coherence(**options.of_model()),
         }
     return {
-        "format": lambda options: Format(vqvae.config.codebook_size),
+        "format": lambda options: Format(shared.config.codebook_size),
         "consistency": lambda options: Consistency(decoder(options), load_encoder().to(options.device)),
         "physical": lambda options: Physical(decoder(options)),
         "foot": lambda options: Foot(decoder(options)),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 from peft import LoraConfig
 from transformers import AutoTokenizer, TrainingArguments
 
@@ -17,24 +17,29 @@ from hf_rlft.motion.configs import (
     EncoderStageConfig,
     EvaluatorStageConfig,
     GRPOStageConfig,
+    MirrorKeys,
     PPOStageConfig,
     SFTStageConfig,
     VQVAEStageConfig,
 )
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import feature_statistics
+from hf_rlft.motion.data.mirror import with_mirrors
 from hf_rlft.motion.data.training import Windows, caption_pairs
+from hf_rlft.motion.decoding import SharedDecoder
 from hf_rlft.motion.evaluation.captions import CaptionJudge
 from hf_rlft.motion.evaluation.judge import Judge, measure_vqvae
 from hf_rlft.motion.modeling.base import UNTRAINED, load_base, untrained_base
-from hf_rlft.motion.modeling.encoder import TextMotionEncoder, TextMotionEncoderConfig, vocabulary
+from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, TextMotionEncoder, TextMotionEncoderConfig, vocabulary
 from hf_rlft.motion.modeling.language import M2T, T2M
 from hf_rlft.motion.modeling.lm import MotionLM, find_adapter, point_to_own_base
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae, load_encoder
+from hf_rlft.motion.modeling.sentence_encoder import SentenceMotionEncoder, SentenceMotionEncoderConfig
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
 from hf_rlft.motion.order import starting_stage
 from hf_rlft.motion.reasoning.examples import supervised_data, training_texts
-from hf_rlft.motion.trainer import MotionGRPOTrainer, MotionPPOTrainer, MotionSFTTrainer
+from hf_rlft.motion.trainer import MotionGRPOTrainer, MotionPPOTrainer, MotionSFTTrainer, code_dropout
+from hf_rlft.rewards.text_models import read_config
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.saved import find_model
 from hf_rlft.runs.weights import load_model
@@ -55,11 +60,12 @@ def vqvae(run: Run, config: VQVAEStageConfig) -> None:
     if config.pretrained:
         run.save(import_vqvae(*config.published_paths).save_pretrained)
         return
-    clips, held_out = (list(iter_features(run.data[split])) for split in ("train", "validation"))
+    clips, held_out = (list(iter_features(split)) for split in _splits(run, config).values())
     if short := sum(len(clip) < config.window_size for clip in clips):
         logger.warning("vqvae: %d of %d clips are shorter than `window_size`, so do not train it.", short, len(clips))
     model = MotionVQVAE(_model_config(MotionVQVAEConfig, config, num_features=clips[0].shape[1]))
     model.mean, model.std = map(torch.from_numpy, feature_statistics(clips, config.feat_bias))
+    model.foot_weight = config.foot_weight
 
     trainer = MeasuringTrainer(
         model=model,
@@ -82,15 +88,10 @@ def evaluator(run: Run, config: EvaluatorStageConfig) -> None:
 
 def encoder(run: Run, config: EncoderStageConfig) -> None:
     """Learn to match captions and motions. A recipe does this twice: for the judge, and for the reward."""
-    pairs, held_out = (
-        caption_pairs(run.data[split]["captions"], list(iter_features(run.data[split])))
-        for split in ("train", "validation")
-    )
-    words = vocabulary(caption for caption, _ in pairs)
-    model = TextMotionEncoder(
-        _model_config(TextMotionEncoderConfig, config, words=words, num_features=pairs[0][1].shape[1])
-    )
-    model.mean, model.std = map(torch.from_numpy, feature_statistics(iter_features(run.data["train"])))
+    data = _splits(run, config)
+    pairs, held_out = (caption_pairs(split["captions"], list(iter_features(split))) for split in data.values())
+    model = _new_encoder(config, [caption for caption, _ in pairs], num_features=pairs[0][1].shape[1])
+    model.mean, model.std = map(torch.from_numpy, feature_statistics(iter_features(data["train"])))
 
     def measure() -> dict[str, Any]:
         judge = Judge(model, run.data["validation"], 1, config.seed, _VALIDATION_BATCH_SIZE)
@@ -111,7 +112,7 @@ def encoder(run: Run, config: EncoderStageConfig) -> None:
 def sft(run: Run, config: SFTStageConfig) -> None:
     """Teach an LM to answer each caption with its clip's codes, or each clip's codes with a caption."""
     start = _starting_model(run, config)
-    policy, examples, held_out = supervised_data(_supervised_policy(run, config, start), run.data, config)
+    policy, examples, held_out = supervised_data(_supervised_policy(run, config, start), _splits(run, config), config)
     if config.disable_dropout:
         turn_off_dropout(policy.lm, but_for="lora_dropout")
 
@@ -125,7 +126,8 @@ def sft(run: Run, config: SFTStageConfig) -> None:
         grammar=policy.grammar,
         measure=lambda: judge.measure_model(policy, _VALIDATION_TEMPERATURES[config.task]),
     )
-    run.train(trainer)
+    with code_dropout(policy.lm, policy.code_ids, config.code_dropout):
+        run.train(trainer)
     run.save(_model_folder(run, policy, trained_weights(trainer), judge))
 
 
@@ -136,10 +138,10 @@ def grpo(run: Run, config: GRPOStageConfig | PPOStageConfig) -> None:
     config.max_completion_length = max(config.max_completion_length, policy.grammar.max_length)
     if config.reference_adapter:
         config.reference_adapter = str(find_adapter(config.reference_adapter, config.task))
+    clips = _splits(run, config)["train"]
     # Not the evaluator: a policy must not be able to tune itself to its judge.
-    makers = rewards.makers(
-        config.task, policy.vqvae, lambda: load_reward_encoder(start), run.data["train"]["captions"]
-    )
+    decoder = SharedDecoder(policy.vqvae)
+    makers = rewards.makers(config.task, decoder, lambda: load_reward_encoder(start), clips["captions"])
     reward_funcs, costs = config.build_scorers(makers, config.device)
 
     judge, held_out = _validation_judge(run, config, start), _prompts(policy, run.data["validation"]).shuffle(0)
@@ -149,13 +151,34 @@ def grpo(run: Run, config: GRPOStageConfig | PPOStageConfig) -> None:
         processing_class=policy.tokenizer,
         reward_funcs=reward_funcs,
         costs=costs,
-        train_dataset=_prompts(policy, run.data["train"]),
+        decoder=decoder,
+        train_dataset=_prompts(policy, clips),
         eval_dataset=held_out.take(min(_HELD_OUT_PROMPTS, len(held_out))),
         grammar=policy.grammar,
         measure=lambda: judge.measure_model(policy, _VALIDATION_TEMPERATURES[config.task]),
     )
     run.train(trainer)
     run.save(_model_folder(run, policy, trained_weights(trainer), judge))
+
+
+def _splits(run: Run, config: MirrorKeys) -> DatasetDict:
+    train = with_mirrors(run.data["train"]) if config.mirror else run.data["train"]
+    return DatasetDict(train=train, validation=run.data["validation"])
+
+
+def _new_encoder(config: EncoderStageConfig, captions: list[str], num_features: int) -> ContrastiveEncoder:
+    if not config.text_model:
+        words = vocabulary(captions)
+        return TextMotionEncoder(_model_config(TextMotionEncoderConfig, config, words=words, num_features=num_features))
+    config.text_model = _absolute(config.text_model)
+    sizes = {"text_size": read_config(config.text_model).hidden_size, "num_features": num_features}
+    model = SentenceMotionEncoder(_model_config(SentenceMotionEncoderConfig, config, **sizes)).to(config.device)
+    model.fit_captions(captions)
+    return model
+
+
+def _absolute(model_name_or_path: str) -> str:
+    return str(Path(model_name_or_path).resolve()) if Path(model_name_or_path).exists() else model_name_or_path
 
 
 def _starting_model(run: Run, config: SFTStageConfig) -> Path | None:
@@ -179,8 +202,7 @@ def _supervised_policy(run: Run, config: SFTStageConfig, start: Path | None) -> 
     if config.model_name_or_path == UNTRAINED:
         base, tokenizer = untrained_base(training_texts(run.data["train"], config))
     else:
-        name = config.model_name_or_path
-        name = str(Path(name).resolve()) if Path(name).exists() else name
+        name = _absolute(config.model_name_or_path)
         base, tokenizer = load_base(name, config.dtype), AutoTokenizer.from_pretrained(name)
     codec = load_model(MotionVQVAE, run.output_of("vqvae")).to(config.device)
     return MotionLM.from_base(base, tokenizer, codec, adapter, config.prompt_template)

@@ -49,4 +49,5 @@ SYSTEM = System(
     higher_is_better={"r_precision_top1": True, "fid": False, "foot_skating": False, "cider": True, "rouge_l": True},
     usage='from hf_rlft import load\n\nmotion = load("{model}")("a person walks forward")\nmotion.save("walk.gif")',
     annotate=annotate,
+    checks=("format",),
 )

@@ -1,5 +1,13 @@
-"""Trainers whose validation also measures motions or captions."""
+"""Trainers whose validation also measures motions or captions, and whose rewards can see the motion."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_rlft.motion.decoding import SharedDecoder
 from hf_rlft.trainers.grpo import GRPOTrainer
 from hf_rlft.trainers.measuring import MeasuringTrainer
 from hf_rlft.trainers.ppo import PPOTrainer
@@ -11,8 +19,37 @@ class MotionSFTTrainer(MeasuringTrainer, WeightedSFTTrainer):
 
 
 class MotionGRPOTrainer(MeasuringTrainer, GRPOTrainer):
+    """Gives a reward or a cost with a parameter `motions` each completion's `Motion`, from `decoder`."""
+
+    def __init__(self, *args: Any, decoder: SharedDecoder, **kwargs: Any) -> None:
+        self.decoder = decoder
+        super().__init__(*args, **kwargs)
+
+    def guard(self, name: str, scorer: Any) -> Any:
+        return super().guard(name, self.decoder.serving(scorer))
+
+    def on_scored(self, *args: Any) -> None:
+        self.decoder.forget()
+        super().on_scored(*args)
+
+
+class MotionPPOTrainer(MotionGRPOTrainer, PPOTrainer):
     pass
 
 
-class MotionPPOTrainer(MeasuringTrainer, PPOTrainer):
-    pass
+@contextmanager
+def code_dropout(lm: Any, code_ids: Sequence[int], share: float) -> Iterator[None]:
+    """In training, swap a share of the codes that an LM reads for random ones. Its targets stay as they are.
+
+    The next code follows so well from the last few that a model which can trust them all but ignores the caption.
+    """
+
+    def swap(embedding: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
+        if not (share and embedding.training and torch.is_grad_enabled()):
+            return None
+        [ids], codes = args, args[0].new_tensor(code_ids)
+        is_swapped = torch.isin(ids, codes) & (torch.rand(ids.shape, device=ids.device) < share)
+        return (torch.where(is_swapped, codes[torch.randint_like(ids, len(codes))], ids),)
+
+    with lm.get_input_embeddings().register_forward_pre_hook(swap):
+        yield

@@ -55,9 +55,13 @@ class Cost:
             )
 
     def __call__(self, **columns: Any) -> list[float | None]:
-        costs = self.fn(**columns)
-        if inspect.iscoroutine(costs):
-            # In a thread, because a notebook's own thread already runs a loop.
-            with ThreadPoolExecutor(1) as thread:
-                return thread.submit(asyncio.run, costs).result()
-        return costs
+        return awaited(self.fn(**columns))
+
+
+def awaited(scores: Any) -> Any:
+    """Return what a function returned or, if it is async, what it goes on to return."""
+    if not inspect.iscoroutine(scores):
+        return scores
+    # In a thread, because a notebook's own thread already runs a loop.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, scores).result()

@@ -42,6 +42,13 @@ class SamplingSettings:
     suppress_tokens: Sequence[int] | None = None
 
 
+class Guidance(NamedTuple):
+    """Classifier-free guidance: the logits become base + `scale` · (logits − base), where `prompt` gives the base."""
+
+    scale: float
+    prompt: Sequence[int]
+
+
 @dataclass(frozen=True)
 class ScoringSettings:
     """How log-probabilities are taken.

@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import nn
 
 from hf_rlft.rollouts import plain, sampling, scoring, support
-from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
+from hf_rlft.rollouts.batches import Guidance, Rows, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.head import TokenScores
 from hf_rlft.tokens.grammar import Grammar
 
@@ -54,12 +54,16 @@ class Rollouts:
             self._check(prompts)
         return job not in self.fallbacks
 
-    def sample(self, prompts: Sequence[Sequence[int]], settings: SamplingSettings, seed: int) -> list[list[int]]:
-        """Sample one completion for each prompt. Repeat a prompt to get a group."""
+    def sample(
+        self, prompts: Sequence[Sequence[int]], settings: SamplingSettings, seed: int, guidance: Guidance | None = None
+    ) -> list[list[int]]:
+        """Sample one completion for each prompt. Repeat a prompt to get a group. `guidance` is for causal LMs."""
         if not self.is_fast("sampling", prompts):
-            return plain.sample(self.model, prompts, self.grammar, settings, seed)
+            return plain.sample(self.model, prompts, self.grammar, settings, seed, guidance=guidance)
         lm = support.causal_lm(self.model)
-        return sampling.sample(lm, prompts, self.grammar, settings, seed, self.fold_adapters, self.head_in_fp32)
+        return sampling.sample(
+            lm, prompts, self.grammar, settings, seed, self.fold_adapters, self.head_in_fp32, guidance
+        )
 
     def score(self, wrapped: nn.Module, model: nn.Module, rows: Rows, settings: ScoringSettings) -> TokenScores:
         """Score completions with `model`, ours or a reference of the same kind, called through `wrapped`."""

@@ -6,9 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedModel
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedModel,
+    UnbatchedClassifierFreeGuidanceLogitsProcessor,
+)
 
-from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings, pad_on_the_right, pad_prompts
+from hf_rlft.rollouts.batches import Guidance, Rows, SamplingSettings, ScoringSettings, pad_on_the_right, pad_prompts
 from hf_rlft.rollouts.head import TokenScores, score_logits
 from hf_rlft.rollouts.patching import patched, without_dropout
 from hf_rlft.rollouts.seq2seq import decoder_inputs, start_token
@@ -57,6 +63,7 @@ def sample(
     settings: SamplingSettings,
     seed: int,
     num_beams: int = 1,
+    guidance: Guidance | None = None,
 ) -> list[list[int]]:
     """Sample one completion for each prompt, up to and with its end-of-sequence token."""
     ids, mask = pad_prompts(prompts, settings.pad_token_id, model.device)
@@ -65,6 +72,9 @@ def sample(
     if lm.config.is_encoder_decoder:
         (ids, mask), width, start = pad_on_the_right(ids, mask), 1, start_token(lm)
     processors = LogitsProcessorList([] if grammar is None else [_FollowGrammar(grammar, width)])
+    if guidance is not None:
+        base_ids = ids.new_tensor(guidance.prompt).repeat(len(ids), 1)
+        processors.insert(0, UnbatchedClassifierFreeGuidanceLogitsProcessor(guidance.scale, lm, base_ids))
     with (
         steered(lm, offsets),
         torch.no_grad(),

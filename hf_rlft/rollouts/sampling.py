@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from hf_rlft.rollouts.attention import own_attention
-from hf_rlft.rollouts.batches import SamplingSettings, pad_prompts
+from hf_rlft.rollouts.batches import Guidance, SamplingSettings, pad_prompts
 from hf_rlft.rollouts.decoding import Decoder
 from hf_rlft.rollouts.head import Head
 from hf_rlft.rollouts.layers import decoding_layers, lean_layers
@@ -49,6 +49,7 @@ def sample(
     seed: int,
     fold_adapters: bool = False,
     head_in_fp32: bool = False,
+    guidance: Guidance | None = None,
 ) -> list[list[int]]:
     """Sample one completion for each prompt, up to and with its end-of-sequence token.
 
@@ -67,8 +68,10 @@ def sample(
     states = torch.zeros_like(rows)
 
     with decoding(lm, prompt_ids, prompt_mask, head, fold_adapters) as (decoder, offsets, hidden):
+        guide = guidance and _Guide(lm, guidance, len(prompts))
         for step in range(settings.max_new_tokens):
-            columns = chooser.choose(head.logits(hidden, states), rows, step)
+            logits = head.logits(hidden, states)
+            columns = chooser.choose(guide.push(logits, head, states) if guide else logits, rows, step)
             tokens = completions[rows, step] = token_ids[columns]
             if step + 1 == settings.max_new_tokens:
                 break
@@ -86,8 +89,25 @@ def sample(
                 rows, tokens, states = rows[kept], tokens[kept], states[kept]
                 decoder.keep(kept)
                 offsets.keep(kept)
+                if guide:
+                    guide.decoder.keep(kept)
             hidden = decoder.step(tokens)
+            if guide:
+                guide.hidden = guide.decoder.step(tokens)
     return [[token for token in row if token >= 0] for row in completions.tolist()]
+
+
+class _Guide:
+    """Reads each row's completion a second time, after the prompt that guidance pushes away from."""
+
+    def __init__(self, lm: PreTrainedModel, guidance: Guidance, num_rows: int) -> None:
+        self.scale = guidance.scale
+        self.decoder = Decoder(lm, *pad_prompts([guidance.prompt] * num_rows, 0, lm.device))
+        self.hidden = self.decoder.start()
+
+    def push(self, logits: Tensor, head: Head, states: Tensor) -> Tensor:
+        pushed = torch.lerp(head.logits(self.hidden, states), logits, self.scale)
+        return torch.where(logits.isneginf(), logits, pushed)
 
 
 class _Chooser:

@@ -27,6 +27,7 @@ from hf_rlft.runs.results import ResultsWithTables
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.storage import read_json, whole_folder, write_json
 from hf_rlft.runs.system import System
+from hf_rlft.runs.user_scores import UserScoreKeys
 
 logger = logging.getLogger(__name__)
 
@@ -40,6 +41,9 @@ def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool
     data = open_data(system, recipe.data, recipe.skip_invalid, recipe.prepare).splits
     require_splits(data, {"train", "validation", recipe.split}, recipe.data)
     system.check(data, configs)
+    if isinstance(evaluation := configs["evaluation"], UserScoreKeys):
+        evaluation.check_user_scorers()
+        evaluation.stages, evaluation.trusts_stages = recipe.stages, True
     if recipe.data is not None and recipe.data not in system.built_in_data and Path(recipe.data).exists():
         recipe.data = str(Path(recipe.data).resolve())
 

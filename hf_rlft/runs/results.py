@@ -41,6 +41,20 @@ class Measure:
         """The mean of one value for each example."""
         return cls(lambda rows: float(values[rows].mean()), len(values), bounds)
 
+    @classmethod
+    def ratio(cls, sums: np.ndarray, counts: np.ndarray, bounds: tuple[float, float] = (0.0, math.inf)) -> "Measure":
+        """The mean of some values, of which each example has a sum and a count. A count may be 0."""
+        overall = float(sums.sum() / counts.sum())
+
+        def statistic(rows: np.ndarray) -> float:
+            return float(sums[rows].sum() / count) if (count := counts[rows].sum()) else overall
+
+        return cls(statistic, len(sums), bounds)
+
+    def minus(self, other: "Measure") -> "Measure":
+        """The paired difference from a measure of the same examples."""
+        return Measure(lambda rows: self.statistic(rows) - other.statistic(rows), self.n, (-math.inf, math.inf))
+
     @cached_property
     def value(self) -> float:
         return self.statistic(np.arange(self.n))
@@ -57,7 +71,7 @@ def summarize(measures: dict[str, Measure], start: dict[str, Measure] | None = N
     row = {}
     for name, measure in track(measures.items(), "Intervals"):
         row[name] = _interval(measure.value, measure.resampled, measure.n, measure.bounds)
-        if start is not None:
+        if start is not None and name in start:
             gain, resampled = measure.value - start[name].value, measure.resampled - start[name].resampled
             row[name]["gain"] = _interval(gain, resampled, measure.n, (-math.inf, math.inf))
     return row

@@ -68,6 +68,7 @@ class System:
             report.
         usage: Python that uses a model, with `{model}` for its name.
         higher_is_better: For the metrics that RL should not make worse, which way is better. The report watches them.
+        checks: Rewards that every sample is meant to pass. The report says nothing of one that never varies.
         convert: Takes a Hub dataset or a saved one that lacks `columns`, and then what `read_raw` takes.
         annotate: Takes a model folder and examples, and returns the records of `hf-rlft annotate`.
         read_named: As `read_raw`, for a source that is no path. Returns `None` if the name is not of its kind.
@@ -92,3 +93,4 @@ class System:
     convert: Callable[[DatasetDict, bool, Any], Data] | None = None
     annotate: Callable[[Path, Any], list[dict[str, Any]]] | None = None
     read_named: Callable[[str, bool, Any], Data | None] | None = None
+    checks: tuple[str, ...] = ()

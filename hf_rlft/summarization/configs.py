@@ -8,6 +8,7 @@ from transformers import Seq2SeqTrainingArguments
 from hf_rlft.errors import suggest
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, keeping_the_best, key
 from hf_rlft.runs.scorers import ScorerKeys
+from hf_rlft.runs.user_scores import UserScoreKeys
 from hf_rlft.summarization.controls import LENGTH, LENGTH_BIN, NAMES
 from hf_rlft.summarization.rewards import COSTS, REWARDS
 from hf_rlft.trainers.grpo_config import GRPOConfig
@@ -96,7 +97,7 @@ class ConstrainedStageConfig(SharedKeys, ScorerKeys, GRPOConfig):
 
 
 @dataclass
-class EvaluationConfig:
+class EvaluationConfig(UserScoreKeys):
     max_examples: int | None = key(None, "Measure only this many documents, picked at random.", least=1)
     num_beams: int = key(1, "Only for a model with no countdown.", least=1)
     batch_size: int = key(32, "Summaries written at once.", least=1)

@@ -13,6 +13,7 @@ from hf_rlft.runs.results import RATE, Measure, Results, ResultsWithTables, summ
 from hf_rlft.runs.scorers import Options, build_scorer
 from hf_rlft.runs.sharing import map_batches
 from hf_rlft.runs.storage import MANIFEST, read_json
+from hf_rlft.runs.user_scores import Scorers, mean_scores, score_rows
 from hf_rlft.summarization import rewards
 from hf_rlft.summarization.configs import EvaluationConfig
 from hf_rlft.summarization.controls import ABSTRACTIVENESS, ENTITIES, LENGTH, LENGTH_BIN, Controls
@@ -28,6 +29,7 @@ class Judge:
 
     def __init__(self, controls: Controls, pairs: Dataset, batch_size: int, num_beams: int = 1) -> None:
         self.controls, self.batch_size, self.num_beams = controls, batch_size, num_beams
+        self.ids = list(pairs["id"])
         self.documents, self.references = list(pairs["document"]), list(pairs["summary"])
         self.requests = [controls.in_rotation(row, turn) for turn, row in enumerate(pairs)]
         self.own_requests = [controls.of_reference(row) for row in pairs]
@@ -78,6 +80,27 @@ class Judge:
         values = {f"cost_{name}": cost(self.documents, texts, **columns) for name, cost in costs.items()}
         return _means(values, (-math.inf, math.inf))
 
+    def measure_user_scores(self, model: Summarizer, outputs: list[Output], scorers: Scorers) -> dict[str, Measure]:
+        """Call a user's functions with the columns that they had in training."""
+        if not scorers:
+            return {}
+        texts = [output.text for output in outputs]
+        ids = (
+            own if output.has_ended else own[:-1]
+            for own, output in zip(model.completion_ids(texts), outputs, strict=True)
+        )
+        columns = {
+            "prompts": model.write_prompts(self.documents, self.requests)[0],
+            "reference_prompt": model.write_prompts(self.documents, self.own_requests)[0],
+            "completions": texts,
+            "completion_ids": list(ids),
+            "id": self.ids,
+            "document": self.documents,
+            "summary": self.references,
+            **request_columns(self.requests),
+        }
+        return mean_scores(score_rows(scorers, columns), range(len(texts)))
+
     def confusions(self, row: str, outputs: list[Output]) -> dict[str, Table]:
         """Count, for each bin that was requested, the outputs in each bin. Those that did not end stand apart."""
         controls, tables = self.controls, {}
@@ -110,6 +133,8 @@ def evaluate(
     }
     costs = {name: build_scorer(name, own, makers, device) for name, own in options.items()}
 
+    user_scorers = config.user_scorers(models)
+
     leads = [Output(lead(document), True) for document in judge.documents]
     results, start = {"lead": summarize(judge.measure(leads, leads))}, None
     tables: dict[str, Table] = {}
@@ -120,6 +145,7 @@ def evaluate(
             model.report_cuts(model.write_prompts(judge.documents, judge.requests)[1], len(judge.documents))
         outputs, own_outputs = judge.summarize(model)
         measures = judge.measure(outputs, own_outputs) | judge.measure_costs(outputs, costs)
+        measures |= judge.measure_user_scores(model, outputs, user_scorers)
         results[name], start = summarize(measures, start), measures
         tables |= judge.confusions(name, outputs)
     if limits:
@@ -128,10 +154,10 @@ def evaluate(
 
 
 def _cost_table(limits: dict[str, dict[str, Any]], results: Results) -> Table:
-    """A user's own function is not imported on a model's say-so, so it has only its mean from training."""
     table = [["cost", "limit", *results, "last training samples"]]
     for name, own in limits.items():
-        means = [*(row.get(f"cost_{name}", {}).get("value") for row in results.values()), own.get("in_training")]
+        metric = f"cost_{name.removeprefix('own ')}"
+        means = [*(row.get(metric, {}).get("value") for row in results.values()), own.get("in_training")]
         table.append([name, f"{own['limit']:g}", *("" if mean is None else f"{mean:.4f}" for mean in means)])
     return table
 

@@ -19,6 +19,7 @@ from transformers.trainer_utils import has_length
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import component_advantages, constrained_advantages, group_z_scores
 from hf_rlft.rewards.cost import Cost
+from hf_rlft.rewards.guards import Guards, describe
 from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.head import TokenScores
 from hf_rlft.rollouts.layers import projections
@@ -33,7 +34,6 @@ from hf_rlft.trainers.checks import require_enforceable, require_own_rollouts, r
 from hf_rlft.trainers.dropout import turn_off_dropout
 from hf_rlft.trainers.generation import clashes_with_grammar, read_sampling_settings
 from hf_rlft.trainers.grpo_config import GRPOConfig
-from hf_rlft.trainers.guards import Guards, describe
 from hf_rlft.trainers.multipliers import Multipliers
 from hf_rlft.trainers.reference import load_reference
 from hf_rlft.trainers.regrouping import regroup

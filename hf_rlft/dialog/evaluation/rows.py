@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from accelerate import PartialState
-from datasets import DatasetDict
+from datasets import Dataset, DatasetDict
 
 from hf_rlft.dialog.configs import EvaluationConfig
 from hf_rlft.dialog.data.corpus import Corpus
@@ -16,10 +16,14 @@ from hf_rlft.dialog.evaluation.prior import guess_from_captions, score_by_freque
 from hf_rlft.dialog.evaluation.questions import Questions, measure_novelty, measure_overlap, measure_repeats
 from hf_rlft.dialog.evaluation.ranks import percentile_ranks
 from hf_rlft.dialog.evaluation.truth import measure_truth
+from hf_rlft.dialog.modeling.bots import DialogBots
 from hf_rlft.dialog.modeling.saving import load_bots
 from hf_rlft.dialog.modeling.vocabulary import texts_of
 from hf_rlft.dialog.rewards import plain
+from hf_rlft.dialog.trainer.costs import count_questions, question_columns
+from hf_rlft.dialog.turns import Dialog
 from hf_rlft.runs.results import RATE, Measure, Results, ResultsWithTables, summarize
+from hf_rlft.runs.user_scores import Scorers, mean_scores, score_rows
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +68,7 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
     else:
         logger.warning("The data has no train split, so there is no `prior` and no `novel_questions`.")
 
+    user_scorers = config.user_scorers(models)
     for name, bots in all_bots.items():
         corpus = Corpus(dialogs, bots.vocabulary)
         games = self_play(bots, corpus, config.batch_size)
@@ -78,6 +83,7 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
             **_measure_questions(questions_of(bots, games), known),
             **measure_truth(list(map(bots.vocabulary.decode_turns, games)), objects, categories),
             **answers(by_head, score_by_likelihood(bots, corpus, ranked, seed)),
+            **_measure_user_scores(bots, games, train, user_scorers),
         }
     if ranked and not any("mrr" in row for row in rows.values()):
         logger.warning("No round of the %s split has options with a known answer, so there is no `mrr`.", split)
@@ -88,6 +94,19 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
 def _measure_questions(questions: Questions, known: set[str] | None) -> dict[str, Measure]:
     novelty = {} if known is None else {"novel_questions": measure_novelty(questions, known)}
     return {**measure_repeats(questions), **novelty, "question_overlap": measure_overlap(questions)}
+
+
+def _measure_user_scores(
+    bots: DialogBots, games: list[Dialog], train: Dataset | None, scorers: Scorers
+) -> dict[str, Measure]:
+    """Score every question of the games, as training scores those that it samples."""
+    if not scorers:
+        return {}
+    asked = count_questions(bots.vocabulary, Corpus(train, bots.vocabulary).dialogs if train else [])
+    texts = list(map(bots.vocabulary.decode_turns, games))
+    places = [(game, end) for game, turns in enumerate(texts) for end in range(2, len(turns) + 1, 2)]
+    columns = question_columns([texts[game][:end] for game, end in places], asked)
+    return mean_scores(score_rows(scorers, columns, as_trl=False), [game for game, _ in places])
 
 
 def _table(by_round: dict[str, np.ndarray]) -> list[list[str]]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,20 +24,24 @@ def count_questions(vocabulary: Vocabulary, dialogs: Sequence[Dialog]) -> Counte
     return counts
 
 
-def question_costs(costs: Sequence[Cost], so_far: Sequence[list[str]], asked: Counter[str]) -> Tensor:
-    """Return shape `(N, K)`, NaN where a cost does not apply.
+def question_columns(so_far: Sequence[list[str]], asked: Counter[str]) -> dict[str, list[Any]]:
+    """Return what a cost is called with.
 
     Args:
         so_far: Each row's turns, which end with the question to charge.
         asked: `count_questions` of the human dialogs.
     """
-    columns = {
+    return {
         "prompts": [as_prompt(turns[:-1]) for turns in so_far],
         "completions": [turns[-1] for turns in so_far],
         "earlier_questions": [turns[1:-1:2] for turns in so_far],
         "times_asked": [asked[plain(turns[-1])] for turns in so_far],
     }
-    scores = []
+
+
+def question_costs(costs: Sequence[Cost], so_far: Sequence[list[str]], asked: Counter[str]) -> Tensor:
+    """Return shape `(N, K)`, NaN where a cost does not apply."""
+    columns, scores = question_columns(so_far, asked), []
     for cost in costs:
         scores.append(torch.tensor([torch.nan if score is None else float(score) for score in cost(**columns)]))
         if len(scores[-1]) != len(so_far) or scores[-1].isinf().any():

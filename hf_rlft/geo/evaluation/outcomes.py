@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from hf_rlft.geo.acting import AgentPolicy
 from hf_rlft.geo.data.atlas import Atlas, Tasks
+from hf_rlft.geo.episodes import move_rewards
 from hf_rlft.geo.modeling.agent import GeoAgent
+from hf_rlft.geo.rewards import MoveReward
 from hf_rlft.runs.results import RATE, Measure
 from hf_rlft.runs.sharing import map_batches
+from hf_rlft.runs.user_scores import Scorers
 
 
 @dataclass
@@ -29,8 +34,12 @@ class Outcomes:
     tasks: Tasks
     paths: list[list[int]]
 
-    def measures(self, by_distance: bool = False) -> dict[str, EpisodeMeasure]:
-        """`steps` and `deviation` are means over the successes, so are left out where there is none."""
+    def measures(self, by_distance: bool = False, rewards: Scorers | None = None) -> dict[str, EpisodeMeasure]:
+        """`steps` and `deviation` are means over the successes, so are left out where there is none.
+
+        Args:
+            rewards: By their metrics' names. Each is summed over an episode's moves.
+        """
         distances = self.atlas.grid.distances[self.tasks.starts, self.tasks.goals].numpy()
         arrived = np.array([path[-1] for path in self.paths]) == self.tasks.goals.numpy()
         steps = np.array([len(path) - 1 for path in self.paths])
@@ -43,6 +52,7 @@ class Outcomes:
             "success_ratio": (arrived, True, RATE),
             "steps": (steps, arrived, (0.0, math.inf)),
             "deviation": (steps - distances, arrived, (0.0, math.inf)),
+            **{name: (self._returns(own), True, (-math.inf, math.inf)) for name, own in (rewards or {}).items()},
         }
         return {
             name + suffix: _mean(values, counted & group, units, bounds)
@@ -50,6 +60,11 @@ class Outcomes:
             for name, (values, counted, bounds) in metrics.items()
             if (counted & group).any()
         }
+
+    def _returns(self, reward: MoveReward) -> np.ndarray:
+        cells = pad_sequence(list(map(torch.tensor, self.paths)), batch_first=True, padding_value=-1)
+        rewards = move_rewards(reward, self.atlas.grid, cells.clamp(min=0), self.tasks.goals, cells[:, 1:] >= 0)
+        return rewards.sum(dim=1).numpy()
 
     def record(self, index: int) -> dict[str, Any]:
         area, path, goal = self.tasks.areas[index], self.paths[index], int(self.tasks.goals[index])
@@ -83,10 +98,5 @@ def play_agent(agent: GeoAgent, atlas: Atlas, tasks: Tasks, batch_size: int, zer
 
 
 def _mean(values: np.ndarray, counted: np.ndarray, units: np.ndarray, bounds: tuple[float, float]) -> EpisodeMeasure:
-    sums, counts = np.bincount(units, values * counted), np.bincount(units, counted)
-    overall = float(sums.sum() / counts.sum())
-
-    def statistic(chosen: np.ndarray) -> float:
-        return float(sums[chosen].sum() / count) if (count := counts[chosen].sum()) else overall
-
-    return EpisodeMeasure(statistic, len(sums), bounds, episodes=int(counted.sum()))
+    ratio = Measure.ratio(np.bincount(units, values * counted), np.bincount(units, counted))
+    return EpisodeMeasure(ratio.statistic, ratio.n, bounds, episodes=int(counted.sum()))

@@ -62,11 +62,11 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
         "images_zeroed": player(last, zeroed=True),
     }
     measures: dict[str, dict[str, EpisodeMeasure]] = {name: {} for name in players}
-    trajectories = []
+    trajectories, rewards = [], config.user_scorers(models)
     for name, play in players.items():
         for protocol in protocols:
             outcomes = play(protocol)
-            own = outcomes.measures(config.by_distance)
+            own = outcomes.measures(config.by_distance, rewards)
             measures[name] |= {protocol.prefix + metric: measure for metric, measure in own.items()}
             if config.trajectories:
                 trajectories.append(outcomes.trajectories(policy=name, protocol=protocol.prefix[:-1] or "main"))

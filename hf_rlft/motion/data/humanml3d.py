@@ -14,10 +14,9 @@ from datasets import DatasetDict
 from hf_rlft.errors import InputError, first_few, listing
 from hf_rlft.motion.data.arrays import read_array, require_finite
 from hf_rlft.motion.data.clips import to_dataset
-from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
-from hf_rlft.motion.data.mirror import mirror_joints, mirror_words
+from hf_rlft.motion.data.mirror import mirror_features, mirror_ids, mirror_words
 from hf_rlft.motion.data.omissions import Omissions
-from hf_rlft.motion.data.skeleton import FPS, HUMANML3D, SKELETONS, Skeleton, skeleton_of
+from hf_rlft.motion.data.skeleton import FPS, HUMANML3D, KIT, SKELETONS, Skeleton, skeleton_of
 from hf_rlft.runs.progress import track
 from hf_rlft.runs.system import Data
 from hf_rlft.textfiles import name_key, plain_phrase, read_lines
@@ -86,18 +85,27 @@ def read_humanml3d(path: Path, skip_invalid: bool = False, mirror: bool = False)
     every_id = [clip_id for clip_ids in ids.values() for clip_id in clip_ids]
     listed = {clip_id.lower() for clip_id in every_id}
     skeleton = _usual_skeleton([vectors / f"{name}.npy" for name in every_id[:: len(every_id) // _FILES_POLLED + 1]])
-    omissions, cut_short = Omissions(), list[str]()
+    omissions, cut_short, unconverted, absent = Omissions(), list[str](), list[str](), list[str]()
 
     def read(clip_id: str) -> list[dict[str, Any]]:
-        file = vectors / f"{clip_id}.npy"
+        file, text_file = vectors / f"{clip_id}.npy", texts / f"{clip_id}.txt"
+        # KIT-ML's own lists name clips that it does not have, and the published loaders pass over them.
+        if skeleton is KIT and not (file.exists() and text_file.exists()):
+            absent.append(clip_id)
+            return []
         features = read_features(file, skeleton)
-        captions = read_captions(texts / f"{clip_id}.txt", skeleton.fps)
+        # HumanML3D's own test list names two clips that its scripts fail to convert.
+        if len(features) and np.isnan(features).any(axis=1).all():
+            unconverted.append(clip_id)
+            return []
+        require_finite(file, features)
+        captions = read_captions(text_file, skeleton.fps)
         rows = list(_cut(clip_id, features, captions))
         spans = dict.fromkeys(caption.span for caption in captions if caption.span)
         cut_short.extend(f"{clip_id}:{start}-{end}" for start, end in spans if start < len(features) < end - _END_SLACK)
-        if mirror and len(features) and listed.isdisjoint(_mirror_ids(clip_id.lower())):
+        if mirror and len(features) and listed.isdisjoint(mirror_ids(clip_id)):
             try:
-                features = features_of_every_frame(mirror_joints(features_to_joints(features)))
+                features = mirror_features(features)
             except InputError as error:
                 raise InputError(f"{file}: cannot be mirrored. {error}") from None
             captions = [Caption(mirror_words(text), mirror_words(tagged), span) for text, tagged, span in captions]
@@ -114,6 +122,9 @@ def read_humanml3d(path: Path, skip_invalid: bool = False, mirror: bool = False)
     splits = DatasetDict({split: to_dataset(usable_rows(split)) for split in ids})
     omissions.refuse_invalid(skip_invalid)
     left_out = omissions.lines(skeleton)
+    for reason, names in (("with NaN in every frame", unconverted), ("with no features or no captions", absent)):
+        if names:
+            left_out.append(f"{len(names)} {reason}: {', '.join(names)}")
     if cut_short:
         left_out.append(f"the end of {len(cut_short)} time ranges, which run past their clips: {first_few(cut_short)}")
     stems = (name[:-4] for name in vectors.names if name.lower().endswith(".npy"))
@@ -126,7 +137,7 @@ def read_humanml3d(path: Path, skip_invalid: bool = False, mirror: bool = False)
 
 
 def read_features(path: Path, skeleton: Skeleton | None = None) -> np.ndarray:
-    """Read features `(T, D)` of this skeleton, or by default of either."""
+    """Read features `(T, D)` of this skeleton, or by default of either. They may hold NaN."""
     features = read_array(path, if_missing="Add it, or take its id off the split's list.")
     if features.ndim != 2:
         raise InputError(
@@ -139,7 +150,6 @@ def read_features(path: Path, skeleton: Skeleton | None = None) -> np.ndarray:
             f"{path}: found {features.shape[1]} features a frame{expected}. "
             "Use clips of one skeleton only: HumanML3D has 263 features and KIT-ML has 251."
         )
-    require_finite(path, features)
     return features
 
 
@@ -174,10 +184,6 @@ def _usual_skeleton(files: list[Path]) -> Skeleton:
         with suppress(InputError):
             found[skeleton_of(read_features(file))] += 1
     return max(SKELETONS, key=lambda skeleton: found[skeleton])
-
-
-def _mirror_ids(lowercase_id: str) -> list[str]:
-    return [f"m{lowercase_id}", *([lowercase_id[1:]] if lowercase_id.startswith("m") else [])]
 
 
 def _cut(clip_id: str, features: np.ndarray, captions: list[Caption]) -> Iterator[dict[str, Any]]:

@@ -1,9 +1,15 @@
 """The left-right mirror of a motion, and of the words that describe it."""
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from datasets import Dataset
 
+from hf_rlft.errors import InputError
+from hf_rlft.motion.data.clips import to_dataset
+from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
 from hf_rlft.motion.data.skeleton import skeleton_of
 
 # Whole words only, so that "upright" and "bright" stay.
@@ -17,6 +23,33 @@ _SPLIT_COUNTER = re.compile(r"\b(counter|anti)/\w+ (?=clockwise/)", re.IGNORECAS
 
 def mirror_joints(joints: np.ndarray) -> np.ndarray:
     return joints[:, skeleton_of(joints).mirrored_joints] * np.array([-1, 1, 1], dtype=joints.dtype)
+
+
+def mirror_features(features: np.ndarray) -> np.ndarray:
+    return features_of_every_frame(mirror_joints(features_to_joints(features)))
+
+
+def mirror_ids(clip_id: str) -> list[str]:
+    """Return the ids, in lower case, that a clip's mirror could have."""
+    return [f"m{clip_id.lower()}", *([clip_id[1:].lower()] if clip_id.lower().startswith("m") else [])]
+
+
+def with_mirrors(clips: Dataset) -> Dataset:
+    """Return the clips, each followed by its mirror unless that is among them already."""
+    listed = {clip_id.lower() for clip_id in clips["id"]}
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for name, captions, row in zip(clips["id"], clips["captions"], clips.with_format("numpy"), strict=True):
+            clip = {"id": name, "captions": captions, "tagged_captions": [], "features": row["features"]}
+            yield clip
+            if listed.isdisjoint(mirror_ids(name)):
+                try:
+                    features = mirror_features(row["features"])
+                except InputError as error:
+                    raise InputError(f"Clip '{name}' cannot be mirrored. {error}") from None
+                yield clip | {"id": f"M{name}", "captions": list(map(mirror_words, captions)), "features": features}
+
+    return to_dataset(rows())
 
 
 def mirror_words(text: str) -> str:

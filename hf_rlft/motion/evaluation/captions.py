@@ -6,17 +6,19 @@ from functools import partial
 
 import numpy as np
 from datasets import Dataset
+from scipy.spatial.distance import cdist
 
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.evaluation.embeddings import retrieval_hits
 from hf_rlft.motion.evaluation.ngrams import bleu, bleu_counts, cider
-from hf_rlft.motion.evaluation.sampling import Sampler, sample_in_batches
-from hf_rlft.motion.modeling.encoder import TextMotionEncoder
+from hf_rlft.motion.evaluation.sampling import Sampler, measure_user_scores, sample_in_batches
+from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
 from hf_rlft.motion.modeling.language import split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM
 from hf_rlft.rewards.rouge import rouge
 from hf_rlft.rewards.text_models import BERTScore
 from hf_rlft.runs.results import RATE, Measure
+from hf_rlft.runs.user_scores import Scorers
 
 _SHUFFLES = 10
 
@@ -26,13 +28,14 @@ class CaptionJudge:
 
     def __init__(
         self,
-        evaluator: TextMotionEncoder,
+        evaluator: ContrastiveEncoder,
         clips: Dataset,
         seed: int,
         batch_size: int,
         bertscore: BERTScore | None = None,
     ) -> None:
         self.evaluator, self.seed, self.batch_size, self.bertscore = evaluator, seed, batch_size, bertscore
+        self.ids = list(clips["id"])
         self.clips, self.references = list(iter_features(clips)), list(clips["captions"])
         self.real = evaluator.embed_motions(self.clips)
 
@@ -57,7 +60,16 @@ class CaptionJudge:
         measures["words"] = Measure.mean(np.array([len(caption.split()) for caption in captions]))
         return measures
 
-    def measure_model(self, model: MotionLM, temperature: float, sample: Sampler | None = None) -> dict[str, Measure]:
+    def measure_model(
+        self, model: MotionLM, temperature: float, sample: Sampler | None = None, user_scorers: Scorers | None = None
+    ) -> dict[str, Measure]:
         codes = model.vqvae.encode(self.clips)
         completions = sample_in_batches(model, codes, (self.seed,), temperature, self.batch_size, sample)
-        return self.measure([split_reasoning(completion)[1] for completion in completions])
+        columns = {"codes": codes, "captions": self.references, "id": self.ids}
+        of_users = measure_user_scores(model, user_scorers or {}, [columns], [completions])
+        return self.measure([split_reasoning(completion)[1] for completion in completions]) | of_users
+
+    def nearest_captions(self, train: Dataset) -> list[str]:
+        """Return the first caption of each clip's nearest training clip, as the evaluator sees them."""
+        nearest = cdist(self.real, self.evaluator.embed_motions(list(iter_features(train)))).argmin(axis=1)
+        return [own[0] for own in train.select(nearest)["captions"]]

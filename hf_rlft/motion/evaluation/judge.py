@@ -12,12 +12,14 @@ from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.evaluation.embeddings import frechet_distance, mean_pair_distance, retrieval_hits
 from hf_rlft.motion.evaluation.feet import contact_share, foot_skating
-from hf_rlft.motion.evaluation.sampling import Sampler, sample_in_batches
+from hf_rlft.motion.evaluation.instructions import check_instructions
+from hf_rlft.motion.evaluation.sampling import Sampler, measure_user_scores, sample_in_batches
 from hf_rlft.motion.modeling import language
-from hf_rlft.motion.modeling.encoder import TextMotionEncoder
+from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
 from hf_rlft.motion.modeling.lm import MotionLM
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.runs.results import RATE, Measure
+from hf_rlft.runs.user_scores import Scorers
 
 _SHUFFLES = 10
 
@@ -28,11 +30,11 @@ class Judge:
     Every model meets the same captions, pools and random numbers, so differences between models are paired.
     """
 
-    def __init__(self, evaluator: TextMotionEncoder, clips: Dataset, repeats: int, seed: int, batch_size: int) -> None:
+    def __init__(self, evaluator: ContrastiveEncoder, clips: Dataset, repeats: int, seed: int, batch_size: int) -> None:
         if len(clips) < 2:
             raise InputError(f"A split needs 2 clips or more to be measured, but this one has {len(clips)}.")
         self.evaluator, self.seed, self.batch_size = evaluator, seed, batch_size
-        self.clips = list(iter_features(clips))
+        self.ids, self.clips = list(clips["id"]), list(iter_features(clips))
         self.real = evaluator.embed_motions(self.clips)
         # The rounds go through each clip's captions in turn, from a random one.
         firsts = np.random.default_rng(seed).integers(2**16, size=len(clips))
@@ -48,10 +50,14 @@ class Judge:
         """Measure one motion for each clip in each round."""
         generator = np.random.default_rng(self.seed)
         embeddings, per_clip = [], []
-        for captions, clips in zip(self._as_read, rounds, strict=True):
+        followed, instructions = np.zeros((2, len(self.clips)))
+        for written, captions, clips in zip(self.rounds, self._as_read, rounds, strict=True):
             texts, motions = self.evaluator.embed_captions(captions), self.evaluator.embed_motions(clips)
             hits, joints = retrieval_hits(texts, motions, generator, _SHUFFLES), list(map(features_to_joints, clips))
             embeddings.append(motions)
+            checks = list(map(check_instructions, written, joints))
+            followed += [sum(own.values()) for own in checks]
+            instructions += list(map(len, checks))
             per_clip.append(
                 {
                     **{f"r_precision_top{rank}": hits[:, rank - 1] for rank in (1, 2, 3)},
@@ -67,6 +73,8 @@ class Judge:
             measures[name] = (
                 Measure.mean(values) if name in ("matching_score", "length") else Measure.mean(values, RATE)
             )
+        if instructions.any():
+            measures["instruction_accuracy"] = Measure.ratio(followed, instructions, RATE)
         return measures
 
     def fid(self, rounds: Sequence[np.ndarray]) -> Measure:
@@ -76,7 +84,9 @@ class Judge:
             len(self.real),
         )
 
-    def measure_model(self, model: MotionLM, temperature: float, sample: Sampler | None = None) -> dict[str, Measure]:
+    def measure_model(
+        self, model: MotionLM, temperature: float, sample: Sampler | None = None, user_scorers: Scorers | None = None
+    ) -> dict[str, Measure]:
         """Measure a model's own samples, or those that `sample` picks from it."""
         completions = [
             sample_in_batches(model, captions, (self.seed, turn), temperature, self.batch_size, sample)
@@ -84,13 +94,19 @@ class Judge:
         ]
         valid = [[language.is_valid(text, model.vqvae.config.codebook_size) for text in own] for own in completions]
         measures = self.measure(model.vqvae.decode([language.read_codes(text) for text in own]) for own in completions)
-        return {**measures, "valid_rate": Measure.mean(np.mean(valid, axis=0), RATE)}
+        rounds = [{"caption": captions, "id": self.ids} for captions in self.rounds]
+        of_users = measure_user_scores(model, user_scorers or {}, rounds, completions)
+        return {**measures, "valid_rate": Measure.mean(np.mean(valid, axis=0), RATE), **of_users}
 
-    def multimodality(self, model: MotionLM, temperature: float, num_captions: int, num_samples: int) -> Measure:
+    def multimodality(
+        self, model: MotionLM, temperature: float, num_captions: int, num_samples: int, sample: Sampler | None = None
+    ) -> Measure:
         """How far apart the motions for one caption are."""
         captions = np.random.default_rng(self.seed).permutation(self.rounds[0])[:num_captions].tolist()
         repeated = [caption for caption in captions for _ in range(num_samples)]
-        completions = sample_in_batches(model, repeated, (self.seed, len(self.rounds)), temperature, self.batch_size)
+        completions = sample_in_batches(
+            model, repeated, (self.seed, len(self.rounds)), temperature, self.batch_size, sample
+        )
         motions = self.evaluator.embed_motions(model.vqvae.decode([language.read_codes(text) for text in completions]))
         return Measure.mean(np.array([mean_pair_distance(group) for group in np.split(motions, len(captions))]))
 
@@ -111,7 +127,7 @@ def measure_vqvae(vqvae: MotionVQVAE, clips: Sequence[np.ndarray]) -> tuple[list
     return rebuilt, {"reconstruction_error": Measure.mean(np.array(errors)), "codebook_use": use}
 
 
-def _as_read_by(evaluator: TextMotionEncoder, clips: Dataset) -> list[list[str]]:
+def _as_read_by(evaluator: ContrastiveEncoder, clips: Dataset) -> list[list[str]]:
     """Return each clip's captions, as `lemma/POS` words if the evaluator reads those and the data has them."""
     if not evaluator.reads_tags or "tagged_captions" not in clips.column_names:
         return list(clips["captions"])

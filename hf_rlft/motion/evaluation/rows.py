@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +20,14 @@ from hf_rlft.motion.data.skeleton import skeleton_for, skeleton_of
 from hf_rlft.motion.evaluation.captions import CaptionJudge
 from hf_rlft.motion.evaluation.judge import Judge, measure_vqvae
 from hf_rlft.motion.evaluation.sampling import Sampler
+from hf_rlft.motion.evaluation.tuning import METRIC, best_sampling
 from hf_rlft.motion.modeling.language import M2T
 from hf_rlft.motion.modeling.lm import MotionLM, Subject, task_of
 from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rewards.text_models import BERTScore
-from hf_rlft.runs.results import Measure, Results, summarize
+from hf_rlft.runs.data import require_splits
+from hf_rlft.runs.results import Measure, Results, ResultsWithTables, summarize
 from hf_rlft.runs.weights import load_model
 
 
@@ -44,21 +47,36 @@ def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: Eva
         judge = CaptionJudge(evaluator, data[split], seed, config.batch_size, bertscore)
         [(commonest, _)] = Counter(caption for own in train["captions"] for caption in own).most_common(1)
         results = {"prior": summarize(judge.measure([commonest] * len(judge.clips)))}
-        temperature = config.caption_temperature
+        if "train" in data:
+            results["nearest"] = summarize(judge.measure(judge.nearest_captions(train)))
+        temperature, guidance_scale = config.caption_temperature, 1.0
     else:
         judge = Judge(evaluator, data[split], config.repeats, seed, config.batch_size)
-        results, temperature = _motion_baselines(judge, vqvae, train), config.temperature
+        results = _motion_baselines(judge, vqvae, train)
+        temperature, guidance_scale = config.temperature, config.guidance_scale
 
-    start = None
-    for name, folder in models_for(task, models).items():
+    models = models_for(task, models)
+    start, tuned, tables, user_scorers = None, None, {}, config.user_scorers(models)
+    for name, folder in models.items():
         model = MotionLM.from_pretrained(folder, task=task).to(device)
-        measures = judge.measure_model(model, temperature, timed := _Timed(model.sample))
+        sample = partial(model.sample, guidance_scale=guidance_scale)
+        measures = judge.measure_model(model, temperature, timed := _Timed(sample), user_scorers)
         if isinstance(judge, Judge):
             sizes = (config.multimodality_captions, config.multimodality_samples)
-            measures["multimodality"] = judge.multimodality(model, temperature, *sizes)
+            measures["multimodality"] = judge.multimodality(model, temperature, *sizes, sample)
         is_supervised = name.endswith("sft")
         results[name] = summarize(measures, start=None if is_supervised else start)
         start = measures if is_supervised else start
+        if is_supervised and isinstance(judge, Judge) and config.tunes_sampler:
+            require_splits(data, {"validation"}, "To tune the sampler")
+            on_validation = Judge(evaluator, data["validation"], config.tuning_repeats, seed, config.batch_size)
+            sampling, tables[f"{name}_tuned: samplers tried on validation"] = best_sampling(
+                on_validation, model, *config.samplers_to_try
+            )
+            tuned = sampling.measure(judge, model, user_scorers)
+            results[f"{name}_tuned"] = summarize(tuned)
+        elif tuned:
+            results[name] |= summarize({f"{METRIC}_over_sft_tuned": measures[METRIC].minus(tuned[METRIC])})
 
     if config.chain_of_motion:
         results[name] |= summarize({"seconds": timed.measure()})
@@ -66,10 +84,12 @@ def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: Eva
         # With no reasoning to refine, the two are one method.
         searches = {"best_of_n": plain} if model.layout.max_reasoning_length else {}
         for row, search in {**searches, "chain_of_motion": config}.items():
-            timed = _Timed(ChainOfMotion(model, search).sample)
-            results[row] = summarize(judge.measure_model(model, temperature or 1.0, timed), start=measures)
+            timed = _Timed(ChainOfMotion(model, search, guidance_scale).sample)
+            results[row] = summarize(
+                judge.measure_model(model, temperature or 1.0, timed, user_scorers), start=measures
+            )
             results[row] |= summarize({"seconds": timed.measure()})
-    return results
+    return ResultsWithTables(results, tables) if tables else results
 
 
 def models_for(task: str, models: dict[str, Path]) -> dict[str, Path]:

@@ -40,7 +40,7 @@ def vocabulary(captions: Iterable[str]) -> list[str]:
     return sorted({word for caption in captions for word in split_words(caption)})
 
 
-def _mask(states: Tensor, lengths: Tensor) -> Tensor:
+def length_mask(states: Tensor, lengths: Tensor) -> Tensor:
     """Return shape `(B, T, 1)` for states `(B, T, D)`."""
     return (torch.arange(states.size(1), device=states.device) < lengths[:, None])[..., None]
 
@@ -64,9 +64,9 @@ class _Convolutions(nn.Module):
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
         for layer in self.layers:
             # Zeroed, so that a clip's embedding does not depend on the padding that its batch gives it.
-            states = layer((states * _mask(states, lengths)).mT).mT.relu()
+            states = layer((states * length_mask(states, lengths)).mT).mT.relu()
             lengths = lengths // layer.stride[0]  # type: ignore[index]
-        states = states * _mask(states, lengths)
+        states = states * length_mask(states, lengths)
         return self.output(torch.cat([states.sum(dim=1) / lengths[:, None], states.amax(dim=1)], dim=1))
 
 
@@ -76,7 +76,7 @@ class _BagOfWords(nn.Module):
         self.layers = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, outputs))
 
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
-        return self.layers((states * _mask(states, lengths)).sum(dim=1))
+        return self.layers((states * length_mask(states, lengths)).sum(dim=1))
 
 
 class _Recurrent(nn.Module):
@@ -92,18 +92,69 @@ class _Recurrent(nn.Module):
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
         steps, lengths = states.size(1) // self.stride, lengths // self.stride
         states, _ = self.gru(self.input(states[:, : steps * self.stride].reshape(len(states), steps, -1)))
-        return self.output((states * _mask(states, lengths)).sum(dim=1) / lengths[:, None])
+        return self.output((states * length_mask(states, lengths)).sum(dim=1) / lengths[:, None])
 
 
-class TextMotionEncoder(PreTrainedModel):
+class ContrastiveEncoder(PreTrainedModel):
     """Gives a caption and its motion unit vectors that lie close together. It is trained by InfoNCE."""
 
-    config_class = TextMotionEncoderConfig
     main_input_name = "features"
     # Whether `embed_captions` wants `lemma/POS` words where the data has them.
     reads_tags = False
     mean: Tensor
     std: Tensor
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        self.register_buffer("mean", torch.zeros(config.num_features))
+        self.register_buffer("std", torch.ones(config.num_features))
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Keep torch's own initialisation, but let words start small: one that is seldom seen then says little."""
+        if isinstance(module, nn.Embedding):
+            nn.init.normal_(module.weight, std=0.1)
+
+    def collate(self, pairs: Sequence[tuple[str, np.ndarray]]) -> dict[str, Tensor]:
+        captions, clips = zip(*pairs, strict=True)
+        return {**self._pad_captions(captions), **self._pad_clips(clips)}
+
+    def embed_captions(self, captions: Sequence[str]) -> np.ndarray:
+        return self._in_batches(captions, self._pad_captions, self._text)
+
+    def embed_motions(self, clips: Sequence[np.ndarray]) -> np.ndarray:
+        """Embed features `(T, D)`, not normalised, of 4 frames or more."""
+        return self._in_batches(clips, self._pad_clips, self._motion)
+
+    def _loss(self, texts: Tensor, motions: Tensor) -> dict[str, Tensor]:
+        if self.training and torch.distributed.is_available() and torch.distributed.is_initialized():
+            texts, motions = _with_other_processes(texts), _with_other_processes(motions)
+        logits = texts @ motions.T / self.config.contrastive_temperature
+        own = torch.arange(len(logits), device=logits.device)
+        return {"loss": (nn.functional.cross_entropy(logits, own) + nn.functional.cross_entropy(logits.T, own)) / 2}
+
+    def _with_noise(self, states: Tensor) -> Tensor:
+        """Add one offset for the whole clip in training, so that a take is not known by its exact pose."""
+        if self.training and self.config.feature_noise:
+            return states + self.config.feature_noise * torch.randn_like(states[:, :1])
+        return states
+
+    def _pad_clips(self, clips: Sequence[np.ndarray]) -> dict[str, Tensor]:
+        features = pad_sequence([torch.as_tensor(clip, dtype=torch.float32) for clip in clips], batch_first=True)
+        return {"features": features, "lengths": torch.tensor([len(clip) for clip in clips])}
+
+    @torch.no_grad()
+    def _in_batches(
+        self, items: Sequence[Any], pad: Callable[[Any], dict[str, Tensor]], embed: Callable[..., Tensor]
+    ) -> np.ndarray:
+        batches = (pad(items[start : start + _BATCH_SIZE]) for start in range(0, len(items), _BATCH_SIZE))
+        embeddings = [embed(**{name: value.to(self.device) for name, value in batch.items()}) for batch in batches]
+        return torch.cat(embeddings).float().cpu().numpy()
+
+
+class TextMotionEncoder(ContrastiveEncoder):
+    """Learns its words from the training captions alone, so needs no download."""
+
+    config_class = TextMotionEncoderConfig
 
     def __init__(self, config: TextMotionEncoderConfig) -> None:
         super().__init__(config)
@@ -117,35 +168,12 @@ class TextMotionEncoder(PreTrainedModel):
             self.text: nn.Module = _Recurrent(width, width, size, stride=1)
         else:
             self.motion, self.text = _Convolutions(self.seen_columns, width, size), _BagOfWords(width, size)
-        self.register_buffer("mean", torch.zeros(config.num_features))
-        self.register_buffer("std", torch.ones(config.num_features))
         self.post_init()
-
-    def _init_weights(self, module: nn.Module) -> None:
-        """Keep torch's own initialisation, but let words start small: one that is seldom seen then says little."""
-        if isinstance(module, nn.Embedding):
-            nn.init.normal_(module.weight, std=0.1)
-
-    def collate(self, pairs: Sequence[tuple[str, np.ndarray]]) -> dict[str, Tensor]:
-        captions, clips = zip(*pairs, strict=True)
-        return {**self._pad_captions(captions), **self._pad_clips(clips)}
 
     def forward(
         self, word_ids: Tensor, features: Tensor, lengths: Tensor, return_loss: bool = True
     ) -> dict[str, Tensor]:
-        texts, motions = self._text(word_ids), self._motion(features, lengths)
-        if self.training and torch.distributed.is_available() and torch.distributed.is_initialized():
-            texts, motions = _with_other_processes(texts), _with_other_processes(motions)
-        logits = texts @ motions.T / self.config.contrastive_temperature
-        own = torch.arange(len(logits), device=logits.device)
-        return {"loss": (nn.functional.cross_entropy(logits, own) + nn.functional.cross_entropy(logits.T, own)) / 2}
-
-    def embed_captions(self, captions: Sequence[str]) -> np.ndarray:
-        return self._in_batches(captions, self._pad_captions, self._text)
-
-    def embed_motions(self, clips: Sequence[np.ndarray]) -> np.ndarray:
-        """Embed features `(T, D)`, not normalised, of 4 frames or more."""
-        return self._in_batches(clips, self._pad_clips, self._motion)
+        return self._loss(self._text(word_ids), self._motion(features, lengths))
 
     def _text(self, word_ids: Tensor) -> Tensor:
         embeddings = self.text(self.word_embeddings(word_ids), (word_ids != _PADDING).sum(dim=1))
@@ -153,23 +181,8 @@ class TextMotionEncoder(PreTrainedModel):
 
     def _motion(self, features: Tensor, lengths: Tensor) -> Tensor:
         states = ((features - self.mean) / self.std)[..., : self.seen_columns]
-        if self.training and self.config.feature_noise:
-            # One offset for the whole clip, so that a take is not known by its exact pose.
-            states = states + self.config.feature_noise * torch.randn_like(states[:, :1])
-        return nn.functional.normalize(self.motion(states, lengths), dim=-1)
+        return nn.functional.normalize(self.motion(self._with_noise(states), lengths), dim=-1)
 
     def _pad_captions(self, captions: Sequence[str]) -> dict[str, Tensor]:
         rows = [[self.word_ids.get(word, _UNKNOWN) for word in split_words(text)] or [_UNKNOWN] for text in captions]
         return {"word_ids": pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=_PADDING)}
-
-    def _pad_clips(self, clips: Sequence[np.ndarray]) -> dict[str, Tensor]:
-        features = pad_sequence([torch.as_tensor(clip, dtype=torch.float32) for clip in clips], batch_first=True)
-        return {"features": features, "lengths": torch.tensor([len(clip) for clip in clips])}
-
-    @torch.no_grad()
-    def _in_batches(
-        self, items: Sequence[Any], pad: Callable[[Any], dict[str, Tensor]], embed: Callable[..., Tensor]
-    ) -> np.ndarray:
-        batches = (pad(items[start : start + _BATCH_SIZE]) for start in range(0, len(items), _BATCH_SIZE))
-        embeddings = [embed(**{name: value.to(self.device) for name, value in batch.items()}) for batch in batches]
-        return torch.cat(embeddings).float().cpu().numpy()

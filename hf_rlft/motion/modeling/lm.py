@@ -19,7 +19,7 @@ from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.base import load_base
 from hf_rlft.motion.modeling.language import M2T, T2M, Layout
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
-from hf_rlft.rollouts.batches import SamplingSettings
+from hf_rlft.rollouts.batches import Guidance, SamplingSettings
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.runs.saved import find_model
 from hf_rlft.runs.storage import MANIFEST, read_json, write_json
@@ -136,6 +136,10 @@ class MotionLM:
         self.vqvae.to(device)
         return self
 
+    @property
+    def code_ids(self) -> list[int]:
+        return self.tokenizer.convert_tokens_to_ids(language.code_tokens(self.vqvae.config.codebook_size))
+
     @cached_property
     def grammar(self) -> Grammar:
         return self.layout.grammar(self.tokenizer, self.vqvae.config.codebook_size)
@@ -174,11 +178,17 @@ class MotionLM:
         return example
 
     def sample(
-        self, captions: Sequence[Subject], seed: int, temperature: float = 1.0, drafts: Sequence[str] | None = None
+        self,
+        captions: Sequence[Subject],
+        seed: int,
+        temperature: float = 1.0,
+        drafts: Sequence[str] | None = None,
+        guidance_scale: float = 1.0,
     ) -> list[str]:
         """Return one completion for each caption or, under `m2t`, each motion's codes. Repeats share one pass.
 
-        A temperature of 0 takes the likeliest token each time.
+        A temperature of 0 takes the likeliest token each time. A `guidance_scale` above 1 pushes each token away from
+        what the model writes for an empty caption.
         """
         texts = [self.prompt(*pair) for pair in zip(captions, drafts or [""] * len(captions), strict=True)]
         prompts = self.tokenizer(texts)["input_ids"]
@@ -186,7 +196,12 @@ class MotionLM:
             check_length(caption, len(prompt), self.lm.config, self.layout)
         end = self.tokenizer.eos_token_id
         settings = SamplingSettings(self.grammar.max_length, [end], end, temperature > 0, temperature or 1.0)
-        return self.tokenizer.batch_decode(self.rollouts.sample(prompts, settings, seed), skip_special_tokens=True)
+        guidance = (
+            None if guidance_scale == 1 else Guidance(guidance_scale, self.tokenizer(self.prompt(""))["input_ids"])
+        )
+        return self.tokenizer.batch_decode(
+            self.rollouts.sample(prompts, settings, seed, guidance), skip_special_tokens=True
+        )
 
 
 def task_of(folder: Path) -> str:

@@ -8,11 +8,13 @@ from transformers import PreTrainedModel
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, Skeleton, skeleton_for
-from hf_rlft.motion.modeling.encoder import TextMotionEncoder
+from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, TextMotionEncoder
 from hf_rlft.motion.modeling.published_evaluator import PublishedEvaluator, PublishedEvaluatorConfig
 from hf_rlft.motion.modeling.published_files import read_glove, read_state_dicts, read_statistics
+from hf_rlft.motion.modeling.sentence_encoder import SentenceMotionEncoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
 from hf_rlft.runs.storage import read_json
+from hf_rlft.runs.weights import load_model
 
 __all__ = ["PublishedEvaluator", "PublishedEvaluatorConfig", "import_evaluator", "import_vqvae", "load_encoder"]
 
@@ -77,16 +79,16 @@ def import_evaluator(checkpoint: Path, glove: Path | None = None, meta: Path | N
     return _with_weights(PublishedEvaluator, config, weights, checkpoint, _EVALUATOR_FILE)
 
 
-def load_encoder(folder: Path) -> TextMotionEncoder | PublishedEvaluator:
-    """Load a saved encoder of either kind."""
+def load_encoder(folder: Path) -> ContrastiveEncoder | PublishedEvaluator:
+    """Load a saved encoder of any kind."""
     folder = Path(folder)
     for name in ("config.json", "model.safetensors"):
         if not (folder / name).exists():
             raise InputError(f"{folder / name}: the file is missing. Copy the model's folder whole.")
     config = read_json(folder / "config.json")
-    for kind in (TextMotionEncoder, PublishedEvaluator):
+    for kind in (TextMotionEncoder, SentenceMotionEncoder, PublishedEvaluator):
         if config.get("model_type") == kind.config_class.model_type:
-            return kind.from_pretrained(folder, dtype=torch.float32)
+            return load_model(kind, folder)
     raise InputError(f"{folder}: holds a '{config.get('model_type')}' model, not a text-motion encoder.")
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, NUM_FEATURES
+from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, NUM_FEATURES, skeleton_for
 from hf_rlft.motion.modeling.quantizer import EMAQuantizer
 
 _BATCH_SIZE = 128
@@ -49,11 +49,28 @@ def _convolution(inputs: int, outputs: int) -> nn.Conv1d:
     return nn.Conv1d(inputs, outputs, 3, padding=1)
 
 
+def foot_velocities(features: Tensor) -> Tensor:
+    """Return how the ankles and toes move over the ground in metres a second, for features `(B, T, D)`.
+
+    The shape is `(B, T − 1, 4, 3)`, in each frame's own heading. They follow from the root's path and the positions, as
+    a drawn figure's do. The features' own velocity columns are free to disagree with those.
+    """
+    skeleton = skeleton_for(features.size(-1))
+    feet = features[..., skeleton.positions].unflatten(-1, (-1, 3))[:, :, [j - 1 for j in skeleton.contact_joints]]
+    half_turn, step_x, step_z = features[:, :-1, :3, None].unbind(dim=2)
+    x, y, z = feet[:, 1:].unbind(dim=-1)
+    x, z, cos, sin = x + step_x, z + step_z, (2 * half_turn).cos(), (2 * half_turn).sin()
+    following = torch.stack([x * cos - z * sin, y, x * sin + z * cos], dim=-1)
+    return (following - feet[:, :-1]) * skeleton.fps / skeleton.units_per_metre
+
+
 class MotionVQVAE(PreTrainedModel):
     """Turns features into codes and back. Its inputs and outputs are not normalised: it keeps its own mean and std."""
 
     config_class = MotionVQVAEConfig
     main_input_name = "features"
+    # Of the loss that keeps a planted foot still. Only training reads it, so it is not saved.
+    foot_weight = 0.0
     mean: Tensor
     std: Tensor
 
@@ -97,6 +114,9 @@ class MotionVQVAE(PreTrainedModel):
             * nn.functional.smooth_l1_loss(rebuilt[..., positions], target[..., positions])
             + self.config.commitment_weight * nn.functional.mse_loss(latents, quantized)
         )
+        if self.foot_weight:
+            slip = foot_velocities(rebuilt * self.std + self.mean) - foot_velocities(features)
+            loss = loss + self.foot_weight * slip.abs().mean()
         return {"loss": loss}
 
     def normalize(self, features: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from datasets import Dataset, DatasetDict
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.configs import TEMPLATED, SFTStageConfig
-from hf_rlft.motion.data.clips import iter_features
-from hf_rlft.motion.modeling.language import M2T, text_token_ids
+from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
+from hf_rlft.motion.modeling.language import M2T, MIN_CODES, text_token_ids
 from hf_rlft.motion.modeling.lm import MotionLM
 from hf_rlft.motion.reasoning.records import Record, check_codes, read_records
 from hf_rlft.motion.reasoning.templates import describe
@@ -30,7 +30,7 @@ def supervised_data(policy: MotionLM, data: DatasetDict, config: SFTStageConfig)
         train = read_records(Path(str(config.reasoning)), config.task)
         check_codes(train, policy.vqvae)
     else:
-        train = _from_clips(policy, data["train"], config)
+        train = [own for start in range(config.crops) for own in _from_clips(policy, data["train"], config, start)]
     held_out = _from_clips(policy, data["validation"], config)
 
     used = _text_tokens(policy, train + held_out, config)
@@ -48,6 +48,12 @@ def supervised_data(policy: MotionLM, data: DatasetDict, config: SFTStageConfig)
     weights = (config.reasoning_weight, config.answer_weight)
     # A file's reasoning does not cover the validation clips, whose loss is then on the answer alone.
     held_out_weights = (0.0, config.answer_weight) if from_file else weights
+    if config.caption_dropout:
+        luck = np.random.default_rng([config.seed, 1]).random(len(train))
+        train = [
+            replace(own, caption="") if draw < config.caption_dropout else own
+            for own, draw in zip(train, luck, strict=True)
+        ]
     drafts = _drafts(train, config.refinement_share, config.seed)
     return (
         policy,
@@ -67,8 +73,11 @@ def reasoning_texts(splits: Iterable[Dataset], config: SFTStageConfig) -> list[s
     return [own.reasoning for own in read_records(Path(config.reasoning), config.task)] if config.reasoning else []
 
 
-def _from_clips(policy: MotionLM, clips: Dataset, config: SFTStageConfig) -> list[Record]:
-    features = list(iter_features(clips))
+def _from_clips(policy: MotionLM, clips: Dataset, config: SFTStageConfig, first_frame: int = 0) -> list[Record]:
+    # A clip of the fewest codes has no frame to spare.
+    features = [
+        clip[first_frame:] if len(clip) > MIN_CODES * FRAMES_PER_CODE else clip for clip in iter_features(clips)
+    ]
     reasoning = [describe(clip) if config.reasoning == TEMPLATED else "" for clip in features]
     rows = zip(clips["id"], clips["captions"], policy.vqvae.encode(features), reasoning, strict=True)
     return [Record(f"Clip '{name}'", text, codes, why) for name, captions, codes, why in rows for text in captions]

@@ -33,7 +33,7 @@ class _Shown:
     def of(cls, folder: RunFolder, system: System, name: str) -> "_Shown":
         outcome = read_json(folder.results) if folder.results.exists() else {"results": {}}
         stages = curves_by_stage(folder.metrics.read())
-        signs = warning_signs(stages, outcome["results"], system.higher_is_better)
+        signs = warning_signs(stages, outcome["results"], system.higher_is_better, system.checks)
         return cls(name, folder.recorded(), outcome, stages, signs)
 
 

@@ -1,6 +1,6 @@
 """Signs that an RL stage has failed, though it ran to its end."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -13,20 +13,24 @@ _SLACK = 0.2
 _NO_SPREAD = 1e-9
 
 
-def warning_signs(stages: dict[str, Curves], results: Results, higher_is_better: Mapping[str, bool]) -> list[str]:
+def warning_signs(
+    stages: dict[str, Curves], results: Results, higher_is_better: Mapping[str, bool], checks: Collection[str] = ()
+) -> list[str]:
     """Return a sentence or two for each sign, with what to try."""
     signs = []
     for stage, curves in stages.items():
-        found = [*_flat_rewards(curves), *_broken_limits(curves)]
+        found = [*_flat_rewards(curves, checks), *_broken_limits(curves)]
         if "reward" in curves:
             found += [*_collapsed_entropy(curves), *_gamed_reward(curves, results.get(stage, {}), higher_is_better)]
         signs += [f"{stage}: {sign}" for sign in found]
     return signs
 
 
-def _flat_rewards(curves: Curves) -> Iterator[str]:
+def _flat_rewards(curves: Curves, checks: Collection[str]) -> Iterator[str]:
     spreads = {f"The reward '{name}'": f"rewards/{name}/std" for name in names_under(curves, "rewards")}
     logged = {subject: name for subject, name in spreads.items() if name in curves}
+    # A check that is the only reward does leave nothing to learn from.
+    logged = {subject: name for subject, name in logged.items() if name.split("/")[1] not in checks}
     for subject, name in (logged or {"The reward": "reward_std"}).items():
         if name in curves and all(value <= _NO_SPREAD for _, value in curves[name]):
             yield (

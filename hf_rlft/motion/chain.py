@@ -41,7 +41,7 @@ class ChainConfig:
 class ChainOfMotion:
     """Picks for each input the candidate with the highest weighted sum of rewards. The rewards see only the input."""
 
-    def __init__(self, model: MotionLM, config: ChainConfig, guidance_scale: float = 1.0) -> None:
+    def __init__(self, model: MotionLM, config: ChainConfig, guidance_scale: float | None = None) -> None:
         self.guidance_scale = guidance_scale
         self.model, self.config, task = model, config, model.layout.task
         self.weights = config.chain_rewards or _DEFAULT_WEIGHTS[task]
@@ -107,7 +107,7 @@ def find_reward_encoder(model: Path | None) -> Path | None:
 def load_reward_encoder(model: Path | None) -> ContrastiveEncoder:
     if (home := find_reward_encoder(model)) is None:
         raise InputError(
-            f"The reward 'consistency' needs a `{_ENCODER}`, and {model or 'the recipe'} has none. "
+            f"The rewards 'consistency' and 'sides' need a `{_ENCODER}`, and {model or 'the recipe'} has none. "
             "Name the model's run folder, or add that stage to the recipe."
         )
     return load_encoder(home)

@@ -17,7 +17,7 @@ from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M
 from hf_rlft.motion.modeling.lm import MotionLM, base_of, check_length, find_adapter
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
-from hf_rlft.motion.order import starting_stage
+from hf_rlft.motion.order import NEED_AN_ENCODER, starting_stage
 from hf_rlft.motion.reasoning.examples import reasoning_texts, training_texts
 from hf_rlft.motion.reasoning.records import check_codes, read_records
 from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity, bertscore_layer, entailment_label, read_config
@@ -58,7 +58,7 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
             raise InputError(f"evaluation.task: no stage trains {task}. Remove the key.")
         layouts[task] = MotionLM.from_pretrained(starts[0], task=task).layout
     supervised = [own for own in settings.values() if isinstance(own, SFTStageConfig)]
-    is_guided = {evaluation.guidance_scale, *evaluation.tuning_guidance_scales} != {1}
+    is_guided = {evaluation.guidance_scale, *evaluation.tuning_guidance_scales} - {None, 1}
     if is_guided and supervised and not starts and not any(own.caption_dropout for own in supervised):
         raise InputError(
             "evaluation: guidance needs a model that has met empty captions. Set `sft.caption_dropout: 0.1`."
@@ -67,7 +67,7 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
         bertscore_layer(evaluation.bertscore_model, evaluation.bertscore_layer)
     if evaluation.chain_of_motion and layouts:
         check_chain_rewards(evaluation.chain_rewards, layouts[task])
-        if "consistency" in (evaluation.chain_rewards or ["consistency"]):
+        if not evaluation.chain_rewards or evaluation.chain_rewards.keys() & NEED_AN_ENCODER:
             _check_reward_encoder(settings)
 
 
@@ -93,7 +93,9 @@ def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: 
     """Check what an SFT stage starts from. Return the LM's config and tokenizer, unless they are an earlier stage's."""
     config, earlier = settings[name], starting_stage(name, settings)
     of_adapter = [] if config.new_adapter else ["lora_r", "lora_alpha", "lora_dropout", "lora_target_modules"]
-    for setting in ["model_name_or_path", "dtype", *of_adapter] if config.start_from or earlier else []:
+    for setting in (
+        ["model_name_or_path", "num_hidden_layers", "dtype", *of_adapter] if config.start_from or earlier else []
+    ):
         if getattr(config, setting) != getattr(SFTStageConfig, setting):
             fix = "Remove it, or set `new_adapter`" if setting in of_adapter else "Remove it"
             raise InputError(f"{name}.{setting}: the model that this stage goes on from has its own. {fix}.")
@@ -115,7 +117,7 @@ def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: 
     if earlier:
         return None
     if config.model_name_or_path != UNTRAINED:
-        return check_base(config.model_name_or_path)
+        return check_base(config.model_name_or_path, config.num_hidden_layers)
     base, tokenizer = untrained_base(training_texts(data["train"], config))
     return base.config, tokenizer
 
@@ -158,7 +160,7 @@ def _check_rl(name: str, settings: dict[str, Any], data: DatasetDict) -> None:
     if config.reference_adapter:
         find_adapter(config.reference_adapter, config.task)
     for reward, options in config.scorer_options():
-        if reward == "consistency":
+        if reward in NEED_AN_ENCODER:
             _check_reward_encoder(settings)
         elif reward == "semantic":
             read_config(options.model or SentenceSimilarity.DEFAULT)

@@ -15,12 +15,13 @@ from hf_rlft.rewards.text_models import BERTScore
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, check_metric, keeping_the_best, key
 from hf_rlft.runs.scorers import ScorerKeys
 from hf_rlft.runs.user_scores import UserScoreKeys
+from hf_rlft.tokens.untrained import UNTRAINED
 from hf_rlft.trainers.grpo_config import GRPOConfig
 from hf_rlft.trainers.ppo_config import PPOConfig
 from hf_rlft.trainers.sft_config import WeightedSFTConfig
 
 TEMPLATED = "templated"
-_GUIDANCE = "Above 1, motions follow their captions more closely. The model must have trained with `caption_dropout`."
+_GUIDANCE = "Above 1, motions follow their captions more closely. By default, the model's own."
 _R_PRECISIONS = {f"r_precision_top{rank}": HIGHER for rank in (1, 2, 3)}
 _OF_BOTH = {"loss": LOWER, "matching_score": LOWER, **_R_PRECISIONS}
 _OF_SAMPLES = {
@@ -70,12 +71,13 @@ class EncoderStageConfig(MirrorKeys, TrainingArguments):
     text_model: str | None = key(None, "A pretrained sentence model that reads the captions. It stays frozen.")
     crop_share: float = key(0.0, "With `text_model`: the most of a clip that training cuts from its ends.", least=0)
     dropout: float = key(0.1, "With `text_model`: the dropout in both towers.", least=0)
+    side_weight: float = key(0.0, "With `text_model`: weight of the loss that tells left from right.", least=0)
 
     def __post_init__(self) -> None:
         if max(self.crop_share, self.dropout) >= 1:
             raise ValueError("`crop_share` and `dropout` must be under 1.")
-        if not self.text_model and (self.crop_share or self.dropout != EncoderStageConfig.dropout):
-            raise ValueError("`crop_share` and `dropout` need a `text_model`. Name one, or remove them.")
+        if not self.text_model and (self.crop_share or self.side_weight or self.dropout != EncoderStageConfig.dropout):
+            raise ValueError("`crop_share`, `side_weight` and `dropout` need a `text_model`. Name one, or remove them.")
         check_metric(self, {"loss": LOWER, **_R_PRECISIONS})
         super().__post_init__()
 
@@ -101,8 +103,12 @@ class SFTStageConfig(MirrorKeys, BestCheckpointKeys, WeightedSFTConfig):
     task: str = key(T2M, "Text to motion, or motion to text.", choices=[T2M, M2T])
     start_from: str | None = key(None, "A motion model to go on from, in place of this recipe's earlier stages.")
     model_name_or_path: str = key("distilbert/distilgpt2", "A causal LM, or `untrained` for a tiny random one.")
+    num_hidden_layers: int | None = key(
+        None, "Keep only the LM's lowest layers, and save them with the model.", least=1
+    )
     dtype: str = key("float32", "Of the base model's weights.", choices=["float32", "bfloat16", "float16"])
     prompt_template: str = key("", "Text around `{caption}`, or under `m2t` around `{motion}`. By default, none.")
+    token_learning_rate: float | None = key(None, "Of the added tokens' rows. By default, `learning_rate`.", least=0)
     lora_r: int = key(64, "Rank of the adapter.", least=1)
     lora_alpha: int = key(64, "The adapter is scaled by this over its rank.", least=1)
     lora_dropout: float = key(0.0, "Dropout on the adapter's input.", least=0)
@@ -110,7 +116,9 @@ class SFTStageConfig(MirrorKeys, BestCheckpointKeys, WeightedSFTConfig):
     new_adapter: bool = key(False, "On top of a motion model: whether to start a LoRA from zero, not copy its own.")
     disable_dropout: bool = key(False, "Whether to turn off the base model's own dropout.")
     code_dropout: float = key(0.0, "The share of the codes that the model reads which are swapped at random.", least=0)
+    final_code_dropout: float | None = key(None, "What that moves to over the second half of the stage.", least=0)
     caption_dropout: float = key(0.0, "The share of examples whose caption is left out, for guidance.", least=0)
+    guidance_scale: float = key(1.0, "What the model samples with by default. It needs `caption_dropout`.", least=0)
     crops: int = key(
         1, "Versions of each training clip, each starting a frame later, so with other codes.", choices=[1, 2, 3, 4]
     )
@@ -134,14 +142,22 @@ class SFTStageConfig(MirrorKeys, BestCheckpointKeys, WeightedSFTConfig):
             raise ValueError(f"`prompt_template` must hold `{PLACEHOLDERS[self.task]}`.")
         if self.refinement_share > bool(self.reasoning):
             raise ValueError("`refinement_share` is at most 1, and needs `reasoning`.")
-        if max(self.code_dropout, self.caption_dropout) >= 1:
-            raise ValueError("`code_dropout` and `caption_dropout` must be under 1.")
+        if max(self.code_dropout, self.final_code_dropout or 0, self.caption_dropout) >= 1:
+            raise ValueError("`code_dropout`, `final_code_dropout` and `caption_dropout` must be under 1.")
+        if self.guidance_scale != 1 and not self.caption_dropout:
+            raise ValueError("`guidance_scale` needs a model that has met empty captions. Set `caption_dropout: 0.1`.")
+        if self.num_hidden_layers and self.model_name_or_path == UNTRAINED:
+            raise ValueError("`num_hidden_layers` cuts a pretrained LM. An untrained one has 2.")
         if self.caption_dropout and self.task == M2T:
             raise ValueError("`caption_dropout` is for text to motion. Remove it.")
         if (self.mirror or self.crops > 1) and self.reasoning not in (None, TEMPLATED):
             raise ValueError("`mirror` and `crops` need clips, but a `reasoning` file holds only codes. Remove them.")
         with keeping_the_best(self, {**_OF_SAMPLES[self.task], "mean_token_accuracy": HIGHER}):
             super().__post_init__()
+
+    def code_dropout_at(self, progress: float) -> float:
+        final = self.code_dropout if self.final_code_dropout is None else self.final_code_dropout
+        return self.code_dropout + (final - self.code_dropout) * max(0.0, 2 * progress - 1)
 
     @property
     def layout(self) -> Layout:
@@ -155,6 +171,7 @@ class RLKeys(MirrorKeys, BestCheckpointKeys, ScorerKeys):
     task: str = key(T2M, "That of the SFT stage before it.", choices=[T2M, M2T])
     reward_funcs: list[str] = key(["format", "consistency", "foot"], "Built-in names, or `module:function`.")
     validation_repeats: int = key(1, "Motions sampled for each validation clip, for `eval_fid`.", least=1)
+    rewording_share: float = key(0.0, "The share of training captions that are reworded, in English.", least=0)
     max_completion_length: int = key(MAX_COMPLETION_LENGTH, "Raised to fit the grammar.", least=MAX_COMPLETION_LENGTH)
     disable_dropout: bool = key(True, "Dropout would make the policy differ from its reference at step 0.")
     loss_type: str = key("dapo", "TRL's normalisation of the loss.", choices=LOSS_TYPES)
@@ -163,6 +180,8 @@ class RLKeys(MirrorKeys, BestCheckpointKeys, ScorerKeys):
     def __post_init__(self: Any) -> None:
         if self.use_vllm or self.use_transformers_continuous_batching or self.generation_kwargs:
             raise ValueError("the motion grammar rules out vLLM, continuous batching and `generation_kwargs`.")
+        if self.rewording_share > (self.task == T2M):
+            raise ValueError("`rewording_share` is at most 1, and is for text to motion.")
         if self.sync_ref_model:
             raise ValueError("`sync_ref_model` needs full fine-tuning, but a motion model trains an adapter.")
         self.check_scorers(REWARDS[self.task], COSTS[self.task])
@@ -185,7 +204,7 @@ class EvaluationConfig(UserScoreKeys, ChainConfig):
     task: str | None = key(None, "The one to measure. By default, the last that was trained.", choices=[T2M, M2T])
     repeats: int = key(3, "Motions sampled for each clip, each from the next of its captions.", least=1)
     temperature: float = key(1.0, "Of sampling motions. 0 takes the likeliest token each time.", least=0)
-    guidance_scale: float = key(1.0, _GUIDANCE, least=0)
+    guidance_scale: float | None = key(None, _GUIDANCE, least=0)
     tuning_temperatures: list[float] = key([], "Those to try on validation, for the row `sft_tuned`.")
     tuning_guidance_scales: list[float] = key([], "Those to try with each of `tuning_temperatures`.")
     tuning_repeats: int = key(2, "Motions sampled for each validation clip, under each of those pairs.", least=1)
@@ -206,15 +225,11 @@ class EvaluationConfig(UserScoreKeys, ChainConfig):
     def tunes_sampler(self) -> bool:
         return bool(self.tuning_temperatures or self.tuning_guidance_scales)
 
-    @property
-    def samplers_to_try(self) -> tuple[list[float], list[float]]:
-        return self.tuning_temperatures or [self.temperature], self.tuning_guidance_scales or [self.guidance_scale]
-
 
 @dataclass
 class GenerateConfig(ChainConfig, MotionDataConfig):
     temperature: float | None = key(None, "By default, 1 for a motion and 0 for a caption.", least=0)
-    guidance_scale: float = key(1.0, _GUIDANCE, least=0)
+    guidance_scale: float | None = key(None, _GUIDANCE, least=0)
 
     def __post_init__(self) -> None:
         for name in ("mirror", "captions", "skeleton", "validation_share", "test_share", "split_seed"):

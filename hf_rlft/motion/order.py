@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 Settings = dict[str, dict[str, Any]]
+# The rewards that read the stage `reward_encoder`.
+NEED_AN_ENCODER = ("consistency", "sides")
 
 
 def starting_stage(name: str, stages: Collection[str]) -> str | None:
@@ -27,7 +29,7 @@ def rl_needs(name: str) -> Callable[[Settings], tuple[str, ...]]:
     def needs(stages: Settings) -> tuple[str, ...]:
         # A model from elsewhere brings its own encoder.
         may_have_one = any(settings.get("start_from") for settings in stages.values())
-        uses_one = "consistency" in str(stages[name].get("reward_funcs", "consistency"))
+        uses_one = any(own in str(stages[name].get("reward_funcs", own)) for own in NEED_AN_ENCODER)
         encoder = ["reward_encoder"] if uses_one and ("reward_encoder" in stages or not may_have_one) else []
         return (str(starting_stage(name, stages)), *encoder)
 

@@ -145,7 +145,7 @@ def _sample(
 ) -> list[str]:
     if not temperature >= 0:
         raise InputError(f"`temperature` must be 0 or more, but is {temperature}.")
-    if config.guidance_scale != 1 and model.layout.task == M2T:
+    if config.guidance_scale not in (None, 1) and model.layout.task == M2T:
         raise InputError("`guidance_scale` is for making motions, not captions. Remove it.")
     sample: Sampler = partial(model.sample, guidance_scale=config.guidance_scale)
     if config.chain_of_motion:

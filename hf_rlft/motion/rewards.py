@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from hf_rlft.motion.data.features import features_to_joints
+from hf_rlft.motion.data.mirror import mirror_words
 from hf_rlft.motion.decoding import SharedDecoder
 from hf_rlft.motion.evaluation.feet import contact_speed, foot_skating
 from hf_rlft.motion.evaluation.ngrams import Cider
@@ -20,7 +22,7 @@ from hf_rlft.runs.scorers import Makers, Options
 
 Decoder = MotionVQVAE | SharedDecoder
 
-BUILT_IN = ("format", "consistency", "physical", "foot")
+BUILT_IN = ("format", "consistency", "sides", "physical", "foot")
 _OF_MODELS = ("model", "max_length")
 # By task: each name, with the options that it takes beside the common ones.
 REWARDS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -81,6 +83,25 @@ class Consistency(_MotionReward):
         return (
             (self.encoder.embed_captions(columns["caption"]) * self.encoder.embed_motions(clips)).sum(axis=1).tolist()
         )
+
+
+class Sides(Consistency):
+    """How much better the motion fits its caption than that caption with left and right swapped.
+
+    A motion and its mirror differ little in `consistency`, so by that alone a policy is slow to learn which is meant.
+    """
+
+    def __init__(self, vqvae: Decoder, encoder: ContrastiveEncoder) -> None:
+        super().__init__(vqvae, encoder)
+        self.__name__ = "sides"
+
+    def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
+        captions, scores = columns["caption"], np.zeros(len(clips))
+        if rows := [row for row, caption in enumerate(captions) if mirror_words(caption) != caption]:
+            written = self.encoder.embed_captions([captions[row] for row in rows])
+            swapped = self.encoder.embed_captions([mirror_words(captions[row]) for row in rows])
+            scores[rows] = ((written - swapped) * self.encoder.embed_motions([clips[row] for row in rows])).sum(axis=1)
+        return scores.tolist()
 
 
 class Physical(_MotionReward):
@@ -179,16 +200,21 @@ def makers(
     def decoder(options: Options) -> Decoder:
         return shared if options.device == str(shared.device) else copy.deepcopy(shared.vqvae).to(options.device)
 
+    @cache
+    def encoder(device: str) -> ContrastiveEncoder:
+        return load_encoder().to(device)
+
     if task == language.M2T:
         return {
-            "consistency": lambda options: CaptionConsistency(decoder(options), load_encoder().to(options.device)),
+            "consistency": lambda options: CaptionConsistency(decoder(options), encoder(options.device)),
             "cider": lambda options: Consensus(corpus),
             "semantic": lambda options: Semantic(**options.of_model()),
             "coherence": lambda options: Coherence(**options.of_model()),
         }
     return {
         "format": lambda options: Format(shared.config.codebook_size),
-        "consistency": lambda options: Consistency(decoder(options), load_encoder().to(options.device)),
+        "consistency": lambda options: Consistency(decoder(options), encoder(options.device)),
+        "sides": lambda options: Sides(decoder(options), encoder(options.device)),
         "physical": lambda options: Physical(decoder(options)),
         "foot": lambda options: Foot(decoder(options)),
         "foot_skating": lambda options: FootSkating(decoder(options)),

@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset, DatasetDict
 from peft import LoraConfig
@@ -25,6 +26,7 @@ from hf_rlft.motion.configs import (
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import feature_statistics
 from hf_rlft.motion.data.mirror import with_mirrors
+from hf_rlft.motion.data.rewording import reword
 from hf_rlft.motion.data.training import Windows, caption_pairs
 from hf_rlft.motion.decoding import SharedDecoder
 from hf_rlft.motion.evaluation.captions import CaptionJudge
@@ -126,7 +128,9 @@ def sft(run: Run, config: SFTStageConfig) -> None:
         grammar=policy.grammar,
         measure=lambda: judge.measure_model(policy, _VALIDATION_TEMPERATURES[config.task]),
     )
-    with code_dropout(policy.lm, policy.code_ids, config.code_dropout):
+    with code_dropout(
+        policy.lm, policy.code_ids, lambda: config.code_dropout_at(trainer.state.global_step / trainer.state.max_steps)
+    ):
         run.train(trainer)
     run.save(_model_folder(run, policy, trained_weights(trainer), judge))
 
@@ -152,7 +156,7 @@ def grpo(run: Run, config: GRPOStageConfig | PPOStageConfig) -> None:
         reward_funcs=reward_funcs,
         costs=costs,
         decoder=decoder,
-        train_dataset=_prompts(policy, clips),
+        train_dataset=_prompts(policy, clips, config.rewording_share, config.seed),
         eval_dataset=held_out.take(min(_HELD_OUT_PROMPTS, len(held_out))),
         grammar=policy.grammar,
         measure=lambda: judge.measure_model(policy, _VALIDATION_TEMPERATURES[config.task]),
@@ -203,19 +207,23 @@ def _supervised_policy(run: Run, config: SFTStageConfig, start: Path | None) -> 
         base, tokenizer = untrained_base(training_texts(run.data["train"], config))
     else:
         name = _absolute(config.model_name_or_path)
-        base, tokenizer = load_base(name, config.dtype), AutoTokenizer.from_pretrained(name)
+        base, tokenizer = load_base(name, config.dtype, config.num_hidden_layers), AutoTokenizer.from_pretrained(name)
     codec = load_model(MotionVQVAE, run.output_of("vqvae")).to(config.device)
     return MotionLM.from_base(base, tokenizer, codec, adapter, config.prompt_template)
 
 
-def _prompts(policy: MotionLM, clips: Dataset) -> Dataset:
+def _prompts(policy: MotionLM, clips: Dataset, rewording_share: float = 0.0, seed: int = 0) -> Dataset:
     """Return a row for each caption or, under `m2t`, for each clip, with the columns that rewards can read."""
     if policy.layout.task == M2T:
         rows = zip(clips["id"], clips["captions"], policy.vqvae.encode(list(iter_features(clips))), strict=True)
         return Dataset.from_list(
             [{"prompt": policy.prompt(codes), "codes": codes, "captions": own, "id": clip} for clip, own, codes in rows]
         )
-    pairs = caption_pairs(clips["captions"], clips["id"])
+    generator = np.random.default_rng(seed)
+    pairs = [
+        (reword(text, generator) if generator.random() < rewording_share else text, clip)
+        for text, clip in caption_pairs(clips["captions"], clips["id"])
+    ]
     return Dataset.from_list([{"prompt": policy.prompt(text), "caption": text, "id": clip} for text, clip in pairs])
 
 

@@ -1,5 +1,6 @@
 """Motion, as the core sees it."""
 
+from functools import partial
 from pathlib import Path
 
 from hf_rlft.motion import configs, pipeline, stages
@@ -37,7 +38,7 @@ SYSTEM = System(
     evaluation_config=configs.EvaluationConfig,
     data_config=MotionDataConfig,
     generate_config=configs.GenerateConfig,
-    built_in_data={"procedural": procedural_clips},
+    built_in_data={"procedural": procedural_clips, "procedural_sliding": partial(procedural_clips, sliding=True)},
     read_raw=read_raw,
     columns=("id", "captions", "features"),
     check=check,

@@ -1,21 +1,27 @@
 """Trainers whose validation also measures motions or captions, and whose rewards can see the motion."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
 from hf_rlft.motion.decoding import SharedDecoder
 from hf_rlft.trainers.grpo import GRPOTrainer
 from hf_rlft.trainers.measuring import MeasuringTrainer
 from hf_rlft.trainers.ppo import PPOTrainer
+from hf_rlft.trainers.rates import OwnRatesTrainer
 from hf_rlft.trainers.sft import WeightedSFTTrainer
 
 
-class MotionSFTTrainer(MeasuringTrainer, WeightedSFTTrainer):
-    pass
+class MotionSFTTrainer(MeasuringTrainer, OwnRatesTrainer, WeightedSFTTrainer):
+    def own_rates(self) -> dict[nn.Module, float]:
+        if self.args.token_learning_rate is None:
+            return {}
+        rows = (module for module in self.model.modules() if isinstance(module, TrainableTokensWrapper))
+        return dict.fromkeys(rows, self.args.token_learning_rate)
 
 
 class MotionGRPOTrainer(MeasuringTrainer, GRPOTrainer):
@@ -38,17 +44,17 @@ class MotionPPOTrainer(MotionGRPOTrainer, PPOTrainer):
 
 
 @contextmanager
-def code_dropout(lm: Any, code_ids: Sequence[int], share: float) -> Iterator[None]:
-    """In training, swap a share of the codes that an LM reads for random ones. Its targets stay as they are.
+def code_dropout(lm: Any, code_ids: Sequence[int], share: Callable[[], float]) -> Iterator[None]:
+    """In training, swap the current share of the codes that an LM reads for random ones. Its targets stay as they are.
 
     The next code follows so well from the last few that a model which can trust them all but ignores the caption.
     """
 
     def swap(embedding: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
-        if not (share and embedding.training and torch.is_grad_enabled()):
+        if not (embedding.training and torch.is_grad_enabled() and share()):
             return None
         [ids], codes = args, args[0].new_tensor(code_ids)
-        is_swapped = torch.isin(ids, codes) & (torch.rand(ids.shape, device=ids.device) < share)
+        is_swapped = torch.isin(ids, codes) & (torch.rand(ids.shape, device=ids.device) < share())
         return (torch.where(is_swapped, codes[torch.randint_like(ids, len(codes))], ids),)
 
     with lm.get_input_embeddings().register_forward_pre_hook(swap):

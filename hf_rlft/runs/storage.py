@@ -14,6 +14,8 @@ from hf_rlft.textfiles import read_text
 # Says which system a model folder or a folder of prepared data belongs to.
 MANIFEST = "hf_rlft.json"
 FORMAT_VERSION = 1
+# Version 2 adds a motion model's `guidance_scale`. A manifest without one is still written as version 1.
+MANIFEST_VERSION = 2
 
 
 def partial_path(path: Path) -> Path:
@@ -77,15 +79,16 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: {error.msg}. Restore the file, or make it again.") from None
-    check_version(content.get("format_version") if isinstance(content, dict) else None, path)
+    newest = MANIFEST_VERSION if path.name == MANIFEST else FORMAT_VERSION
+    check_version(content.get("format_version") if isinstance(content, dict) else None, path, newest)
     return content
 
 
-def check_version(version: object, source: object) -> None:
+def check_version(version: object, source: object, newest: int = FORMAT_VERSION) -> None:
     if not isinstance(version, int):
         raise InputError(f"{source} has no `format_version`, so hf-rlft did not write it.")
-    if version > FORMAT_VERSION:
-        raise InputError(f"{source} has format {version}, but this hf-rlft reads up to {FORMAT_VERSION}. Upgrade it.")
+    if version > newest:
+        raise InputError(f"{source} has format {version}, but this hf-rlft reads up to {newest}. Upgrade it.")
 
 
 def _flush(path: Path) -> None:

@@ -172,3 +172,23 @@ def test_a_listed_mirror_is_read_as_it_is_and_not_made_again(folder):
 )
 def test_only_whole_sided_words_are_mirrored(text, mirrored):
     assert mirror_words(text) == mirrored
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(67, 193)])
+def test_a_clip_with_nan_in_every_frame_is_left_out_as_in_humanml3ds_own_test_list(folder, columns):
+    clip = np.zeros((50, 263))
+    clip[:, columns] = np.nan
+    np.save(folder / "new_joint_vecs/test-3.npy", clip)
+
+    data = read_humanml3d(folder, mirror=True)
+
+    assert (len(data.splits["test"]), data.left_out) == (24, ["1 with NaN in every frame: test-3"])
+
+
+def test_clips_that_kits_lists_name_but_it_does_not_have_are_left_out(folder):
+    for path in folder.glob("new_joint_vecs/*"):
+        np.save(path, np.zeros((30, 251)))
+    (folder / "new_joint_vecs/train-1.npy").unlink()
+    (folder / "texts/test-2.txt").unlink()
+
+    assert read_humanml3d(folder).left_out == ["2 with no features or no captions: train-1, test-2"]

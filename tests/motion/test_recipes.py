@@ -65,7 +65,7 @@ def home(tmp_path_factory):
 def test_a_captioning_run_has_its_rows_and_logs_its_costs_and_caches(home):
     rows, lines = results(home / "run"), {line["stage"]: line for line in read_metrics(home / "run")}
 
-    assert list(rows) == ["prior", "sft", "grpo"]
+    assert list(rows) == ["prior", "nearest", "sft", "grpo"]
     assert rows["grpo"].keys() >= {"bleu_1", "bleu_4", "rouge_l", "cider", "bertscore", "r_precision_top1"}
     assert "gain" in rows["grpo"]["cider"] and "gain" not in rows["sft"]["cider"]
     assert (lines["t2m_grpo"]["costs/foot_skating/limit"], lines["t2m_grpo"]["cache/foot_skating/size"]) == (0.01, 3)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from hf_rlft import Grammar, add_codebook_tokens
 from hf_rlft.rollouts import head, plain, sampling, scoring
-from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
+from hf_rlft.rollouts.batches import Guidance, Rows, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.layers import decoding_layers, linear_for_few_rows
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.support import causal_lm
@@ -203,3 +203,18 @@ def test_the_self_check_passes_on_cuda(name, dtype):
 
     assert len(rollouts.sample(PROMPTS, SamplingSettings(8, [tiny.EOS], tiny.PAD), 0)) == len(PROMPTS)
     assert rollouts.fallbacks == {}
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("with_grammar", [False, True])
+def test_guidance_gives_what_transformers_own_does(name, with_grammar):
+    model, settings = adapted(name), SamplingSettings(9, [tiny.EOS], tiny.PAD, do_sample=False)
+    grammar = Grammar(tiny.tokenizer(), [(tiny.WORDS[3:9], 1, 7), "w20"]) if with_grammar else None
+
+    def fast(prompts, guidance=None):
+        return sampling.sample(causal_lm(model), prompts, grammar, settings, 0, guidance=guidance)
+
+    guided = fast(PROMPTS, Guidance(3.0, [7, 3]))
+
+    assert guided == plain.sample(model, PROMPTS, grammar, settings, 0, guidance=Guidance(3.0, [7, 3])) != fast(PROMPTS)
+    assert fast(PROMPTS, Guidance(0.0, [7, 3])) == fast([[7, 3]]) * len(PROMPTS)

@@ -108,3 +108,12 @@ def test_runs_of_two_systems_are_not_compared(tmp_path, capsys):
         main(["report", write_run(tmp_path / "a", 1), write_run(tmp_path / "b", 1, system="motion")])
 
     assert "geo and motion" in capsys.readouterr().err
+
+
+def test_a_check_that_every_sample_passes_is_no_warning_unless_nothing_else_is_rewarded():
+    passed = {"rewards/format/mean": [1.0] * 4, "rewards/format/std": [0.0] * 4}
+    alone = {**passed, "reward": [1.0] * 4, "reward_std": [0.0] * 4}
+
+    assert len(warning_signs({"rl": curves(HEALTHY | passed)}, {}, {})) == 1
+    assert warning_signs({"rl": curves(HEALTHY | passed)}, {}, {}, checks=["format"]) == []
+    assert "never varied" in warning_signs({"rl": curves(alone)}, {}, {}, checks=["format"])[0]

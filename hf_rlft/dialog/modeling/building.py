@@ -19,6 +19,7 @@ from hf_rlft.dialog.modeling.vocabulary import Vocabulary, texts_of
 from hf_rlft.dialog.turns import ANSWERER, FIRST_WORD, QUESTIONER, UNKNOWN
 from hf_rlft.errors import InputError
 from hf_rlft.rewards.text_models import read_config
+from hf_rlft.runs.weights import keep_lowest_layers
 from hf_rlft.tokens.untrained import UNTRAINED, learn_tokenizer
 
 _UNTRAINED_HEAD_SIZE = 16
@@ -45,11 +46,7 @@ def lm_config(name: str, layers: int | None) -> Any:
             "other than attention. Name a model like GPT-2, Pythia, Llama or Qwen."
         )
     if layers is not None:
-        if layers > config.num_hidden_layers:
-            raise InputError(f"sft.num_hidden_layers: is {layers}, but '{name}' has {config.num_hidden_layers}.")
-        config.num_hidden_layers = layers
-        if kinds:
-            config.layer_types = kinds[:layers]
+        keep_lowest_layers(config, layers, name)
     return config
 
 

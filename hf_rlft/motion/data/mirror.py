@@ -52,6 +52,12 @@ def with_mirrors(clips: Dataset) -> Dataset:
     return to_dataset(rows())
 
 
+def sided_words(text: str) -> Iterator[tuple[int, int]]:
+    """Yield where each word that a mirror changes begins, with 1 if it points to the left and −1 to the right."""
+    for match in _SIDED.finditer(text):
+        yield match.start(), 1 if match["counter"] or (match["side"] or "").lower() == "left" else -1
+
+
 def mirror_words(text: str) -> str:
     """Swap left with right, and clockwise with counterclockwise, in a caption or in its `lemma/POS` words."""
 

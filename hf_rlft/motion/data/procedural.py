@@ -18,6 +18,8 @@ _HIP, _KNEE, _ANKLE = {LEFT: 1, RIGHT: 2}, {LEFT: 4, RIGHT: 5}, {LEFT: 7, RIGHT:
 _SHOULDER, _ELBOW = {LEFT: 16, RIGHT: 17}, {LEFT: 18, RIGHT: 19}
 _WAIST = 3
 _SUBJECTS = ("a person", "someone", "a man", "a woman", "the figure")
+# In metres a second, to the side.
+_SLIDE = np.array([0.9, 0.0, 0.0])
 _CLIPS_PER_ACTION = {"train": 32, "validation": 4, "test": 8}
 
 
@@ -129,15 +131,23 @@ _ACTIONS: list[tuple[Callable[[_Body], None], tuple[str, ...]]] = [
 ]
 
 
-def procedural_clips(clips_per_action: dict[str, int] = _CLIPS_PER_ACTION) -> DatasetDict:
-    """Return thirteen actions at varied sizes, speeds and lengths. They are the same on every call."""
+def procedural_clips(clips_per_action: dict[str, int] = _CLIPS_PER_ACTION, sliding: bool = False) -> DatasetDict:
+    """Return thirteen actions at varied sizes, speeds and lengths. They are the same on every call.
+
+    Args:
+        sliding: Whether every other training take of an action slides across the floor, as badly retargeted capture
+            does. Imitation copies that fault, and a reward can remove it. Held-out clips never slide.
+    """
     generator = np.random.default_rng(0)
 
     def clip(split: str, number: int) -> dict[str, Any]:
         act, phrases = _ACTIONS[number % len(_ACTIONS)]
         act(body := _Body(generator))
         captions = [f"{generator.choice(_SUBJECTS)} {phrase}" for phrase in phrases]
-        features = joints_to_features(body.joints())
+        joints = body.joints()
+        if sliding and split == "train" and number // len(_ACTIONS) % 2:
+            joints += np.arange(len(joints))[:, None, None] * _SLIDE / skeleton.FPS
+        features = joints_to_features(joints)
         return {"id": f"{split}-{number}", "captions": captions, "tagged_captions": [""] * 3, "features": features}
 
     return DatasetDict(

@@ -41,6 +41,7 @@ def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: Eva
         raise InputError(f"The clips have {found.name}'s skeleton, but the model has {known.name}'s. Name other data.")
 
     judge: Judge | CaptionJudge
+    guidance_scale: float | None
     if task == M2T:
         settings = (config.bertscore_model, config.bertscore_layer, config.bertscore_baseline)
         bertscore = BERTScore(*settings, device=device) if config.bertscore_model else None
@@ -70,8 +71,9 @@ def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: Eva
         if is_supervised and isinstance(judge, Judge) and config.tunes_sampler:
             require_splits(data, {"validation"}, "To tune the sampler")
             on_validation = Judge(evaluator, data["validation"], config.tuning_repeats, seed, config.batch_size)
+            scales = config.tuning_guidance_scales or [guidance_scale or model.guidance_scale]
             sampling, tables[f"{name}_tuned: samplers tried on validation"] = best_sampling(
-                on_validation, model, *config.samplers_to_try
+                on_validation, model, config.tuning_temperatures or [temperature], scales
             )
             tuned = sampling.measure(judge, model, user_scorers)
             results[f"{name}_tuned"] = summarize(tuned)

@@ -19,11 +19,12 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_rlft.errors import InputError, suggest
+from hf_rlft.runs.weights import keep_lowest_layers
 from hf_rlft.tokens.untrained import UNTRAINED as UNTRAINED
 from hf_rlft.tokens.untrained import learn_tokenizer
 
 
-def check_base(name: str) -> tuple[Any, PreTrainedTokenizerBase]:
+def check_base(name: str, num_layers: int | None = None) -> tuple[Any, PreTrainedTokenizerBase]:
     """Return a base model's config and tokenizer, without loading its weights."""
     try:
         config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
@@ -31,6 +32,8 @@ def check_base(name: str) -> tuple[Any, PreTrainedTokenizerBase]:
         raise InputError(f"The base model '{name}' cannot be loaded: {str(error).splitlines()[0]}") from None
     if config.is_encoder_decoder or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise InputError(f"'{name}' is a {config.model_type} model. Name a causal LM, such as distilbert/distilgpt2.")
+    if num_layers is not None:
+        keep_lowest_layers(config, num_layers, name)
     return config, tokenizer
 
 
@@ -51,9 +54,15 @@ def check_target_modules(config: Any, targets: list[str] | str) -> None:
             )
 
 
-def load_base(name: str | Path, dtype: str = "float32") -> PreTrainedModel:
+def load_base(name: str | Path, dtype: str = "float32", num_layers: int | None = None) -> PreTrainedModel:
+    """A model that is cut to its lowest layers has no `name_or_path`, since that name would load all of them."""
     try:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+        if num_layers is None:
+            return AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+        config, _ = check_base(str(name), num_layers)
+        model = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=getattr(torch, dtype))
+        model.name_or_path = model.config.name_or_path = ""
+        return model
     except OSError as error:
         raise InputError(f"The base model '{name}' cannot be loaded: {str(error).splitlines()[0]}") from None
 

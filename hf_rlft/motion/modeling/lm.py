@@ -22,7 +22,7 @@ from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rollouts.batches import Guidance, SamplingSettings
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.runs.saved import find_model
-from hf_rlft.runs.storage import MANIFEST, read_json, write_json
+from hf_rlft.runs.storage import MANIFEST, MANIFEST_VERSION, read_json, write_json
 from hf_rlft.runs.weights import load_model
 from hf_rlft.tokens.codebook import add_codebook_tokens
 from hf_rlft.tokens.grammar import Grammar
@@ -42,6 +42,7 @@ class MotionLM:
         prompt_template: Holds `{caption}`, or under `m2t` `{motion}`. Training and sampling both use it.
         own_base: The base model as it was, if it exists nowhere else and so is saved in the model's folder.
         source: The model folder that it was loaded from, if any.
+        guidance_scale: What `sample` uses unless it is given another.
     """
 
     lm: PeftModel
@@ -51,6 +52,7 @@ class MotionLM:
     own_base: PreTrainedModel | None = None
     layout: Layout = field(default_factory=Layout)
     source: Path | None = None
+    guidance_scale: float = 1.0
 
     @classmethod
     def from_base(
@@ -92,7 +94,16 @@ class MotionLM:
         lm = PeftModel.from_pretrained(base, str(home), is_trainable=is_trainable)
         mend_token_rows(lm)
         vqvae, layout = load_model(MotionVQVAE, folder / "vqvae"), Layout(**settings.get("layout", {}))
-        return cls(lm, tokenizer, vqvae, settings["prompt_template"], own_base, layout, folder)
+        return cls(
+            lm,
+            tokenizer,
+            vqvae,
+            settings["prompt_template"],
+            own_base,
+            layout,
+            folder,
+            settings.get("guidance_scale", 1.0),
+        )
 
     def with_new_adapter(self, peft_config: LoraConfig) -> "MotionLM":
         """Return a model with this one's rows for the added tokens, and a LoRA that starts from zero."""
@@ -128,6 +139,10 @@ class MotionLM:
             self.own_base.save_pretrained(folder / _BASE)
         dtype = str(self.lm.get_base_model().config.dtype or torch.float32).removeprefix("torch.")
         settings = {"prompt_template": self.prompt_template, "layout": asdict(self.layout)}
+        if self.layout.task == T2M:
+            manifest.pop("guidance_scale", None)
+            if self.guidance_scale != 1:
+                manifest |= {"format_version": MANIFEST_VERSION, "guidance_scale": self.guidance_scale}
         manifest |= {"system": "motion", "stage": stage, "task": self.layout.task, "dtype": dtype}
         write_json(folder / MANIFEST, manifest | ({_CAPTIONING: settings} if self.layout.task == M2T else settings))
 
@@ -183,7 +198,7 @@ class MotionLM:
         seed: int,
         temperature: float = 1.0,
         drafts: Sequence[str] | None = None,
-        guidance_scale: float = 1.0,
+        guidance_scale: float | None = None,
     ) -> list[str]:
         """Return one completion for each caption or, under `m2t`, each motion's codes. Repeats share one pass.
 
@@ -196,9 +211,8 @@ class MotionLM:
             check_length(caption, len(prompt), self.lm.config, self.layout)
         end = self.tokenizer.eos_token_id
         settings = SamplingSettings(self.grammar.max_length, [end], end, temperature > 0, temperature or 1.0)
-        guidance = (
-            None if guidance_scale == 1 else Guidance(guidance_scale, self.tokenizer(self.prompt(""))["input_ids"])
-        )
+        scale = self.guidance_scale if guidance_scale is None else guidance_scale
+        guidance = None if scale == 1 else Guidance(scale, self.tokenizer(self.prompt(""))["input_ids"])
         return self.tokenizer.batch_decode(
             self.rollouts.sample(prompts, settings, seed, guidance), skip_special_tokens=True
         )

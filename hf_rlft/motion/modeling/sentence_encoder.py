@@ -6,17 +6,21 @@ A few thousand captions are too few to learn a language from, so this one knows 
 from collections.abc import Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, PreTrainedConfig
 
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE
+from hf_rlft.motion.data.mirror import mirror_words, sided_words
 from hf_rlft.motion.data.skeleton import NUM_FEATURES, skeleton_for
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, length_mask
 from hf_rlft.rewards.text_models import TextModel
 
 _MAX_TOKENS = 64
+# In units of the spread of the sentence model's states.
+_SIDE_OFFSET = 2.0
 _MAX_CACHED_CAPTIONS = 100_000
 
 
@@ -36,6 +40,7 @@ class SentenceMotionEncoderConfig(PreTrainedConfig):
     feature_noise: float = 0.1
     crop_share: float = 0.0
     dropout: float = 0.1
+    side_weight: float = 0.0
 
 
 class _Tower(nn.Module):
@@ -64,7 +69,11 @@ class _Tower(nn.Module):
 
 
 class SentenceMotionEncoder(ContrastiveEncoder):
-    """Its text tower reads the sentence model's state at every token, since their mean blurs left with right."""
+    """Its text tower reads the sentence model's state at every token.
+
+    To a sentence model, left and right are nearly one word. So their states are moved apart, and with `side_weight`
+    a clip must fit its caption better than the same caption with the sides swapped.
+    """
 
     config_class = SentenceMotionEncoderConfig
     text_mean: Tensor
@@ -89,21 +98,41 @@ class SentenceMotionEncoder(ContrastiveEncoder):
     def fit_captions(self, captions: Sequence[str]) -> None:
         """Take the mean and the spread of the sentence model's states from the training captions."""
         distinct = self._read(sorted(set(captions)))
-        states = torch.cat(distinct[:: len(distinct) // 4096 + 1]).float()
+        states = torch.cat(distinct[:: len(distinct) // 4096 + 1])[:, :-1].float()
         self.text_mean.copy_(states.mean(dim=0))
         self.text_std.copy_((states - states.mean(dim=0)).std())
 
+    def collate(self, pairs: Sequence[tuple[str, np.ndarray]]) -> dict[str, Tensor]:
+        """After the captions come the mirrors of those that name a side, which are in the rows `sided`."""
+        captions, clips = zip(*pairs, strict=True)
+        sided = [row for row, text in enumerate(captions) if self.config.side_weight and mirror_words(text) != text]
+        texts = [*captions, *(mirror_words(captions[row]) for row in sided)]
+        return {**self._pad_clips(clips), **self._pad_captions(texts), "sided": torch.tensor(sided, dtype=torch.long)}
+
     def forward(
-        self, token_states: Tensor, token_counts: Tensor, features: Tensor, lengths: Tensor, return_loss: bool = True
+        self,
+        features: Tensor,
+        lengths: Tensor,
+        token_states: Tensor,
+        token_counts: Tensor,
+        sided: Tensor,
+        return_loss: bool = True,
     ) -> dict[str, Tensor]:
         if self.training and self.config.crop_share:
             features, lengths = random_crops(features, lengths, self.config.crop_share)
-        return self._loss(self._text(token_states, token_counts), self._motion(features, lengths))
+        texts, swapped = self._text(token_states, token_counts, sided).split([len(features), len(sided)])
+        motions = self._motion(features, lengths)
+        margins = ((texts[sided] - swapped) * motions[sided]).sum(dim=1) / self.config.contrastive_temperature
+        side_loss = nn.functional.softplus(-margins).sum() / max(len(sided), 1)
+        return {"loss": self._loss(texts, motions)["loss"] + self.config.side_weight * side_loss}
 
-    def _text(self, token_states: Tensor, token_counts: Tensor) -> Tensor:
-        states = (token_states - self.text_mean) / self.text_std
-        # The same channels are dropped from every token, or its neighbours would fill them in.
-        states = states * self.text.dropout(torch.ones_like(states[:, :1]))
+    def _text(self, token_states: Tensor, token_counts: Tensor, sided: Tensor | None = None) -> Tensor:
+        states, sides = (token_states[..., :-1] - self.text_mean) / self.text_std, token_states[..., -1:]
+        # The same channels are dropped from every token, or its neighbours would fill them in, and from a mirror.
+        kept = self.text.dropout(torch.ones_like(states[:, :1]))
+        if sided is not None:
+            kept = torch.cat([kept[: len(kept) - len(sided)], kept[sided]])
+        states = states * kept + _SIDE_OFFSET * sides
         return nn.functional.normalize(self.text(states, token_counts), dim=-1)
 
     def _motion(self, features: Tensor, lengths: Tensor) -> Tensor:
@@ -120,14 +149,21 @@ class SentenceMotionEncoder(ContrastiveEncoder):
 
     @torch.no_grad()
     def _read(self, captions: Sequence[str]) -> list[Tensor]:
-        """Return each caption's states `(tokens, text_size)`. They are kept, since the model behind them is frozen."""
+        """Return each caption's states `(tokens, text_size + 1)`, whose last column is each token's side.
+
+        They are kept, since the model behind them is frozen.
+        """
         if len(self._token_states) > _MAX_CACHED_CAPTIONS:
             self._token_states.clear()
         if unread := [caption for caption in dict.fromkeys(captions) if caption not in self._token_states]:
             for rows, tokens in self.sentence_model.batches(unread):
                 states = self.sentence_model.model(**tokens).last_hidden_state.half().cpu()
-                for row, own, mask in zip(rows, states, tokens["attention_mask"].bool().cpu(), strict=True):
-                    self._token_states[unread[row]] = own[mask]
+                states, masks = nn.functional.pad(states, (0, 1)), tokens["attention_mask"].bool().cpu()
+                for index, caption in enumerate(unread[row] for row in rows):
+                    for start, side in sided_words(caption):
+                        if (token := tokens.char_to_token(index, start)) is not None:
+                            states[index, token, -1] = side
+                    self._token_states[caption] = states[index, masks[index]]
         return [self._token_states[caption] for caption in captions]
 
 

@@ -3,6 +3,8 @@
 #   hf-rlft run motion/captioning --data PATH --sft.start_from RUN --output_dir DIR
 system: motion
 seed: 0
+# The published loaders pass over any clip that they cannot read. We list those that are left out.
+skip_invalid: true
 note: ROUGE-L and BERTScore are not counted quite as in papers; see docs/motion.md.
 stages:
   sft:

@@ -1,8 +1,10 @@
 # The whole pipeline in a few minutes, with no data and no network.
 system: motion
-data: procedural
+data: procedural_sliding
 seed: 0
-note: The demo's motions are procedural, its captions are templated, and its LM is tiny and starts untrained.
+note: >-
+  The demo's motions are procedural, its captions are templated, and its LM is tiny and starts untrained. Half of the
+  training takes slide across the floor on purpose: SFT copies that fault, and GRPO's foot reward removes it.
 stages:
   vqvae:
     hidden_size: 64
@@ -49,9 +51,8 @@ stages:
     eval_steps: 200
     validation_repeats: 3
   grpo:
-    # The paper's physical reward is logged, but has no weight.
-    reward_funcs: [format, consistency, foot, physical]
-    reward_weights: [0.2, 0.5, 0.8, 0.0]
+    reward_funcs: [consistency, foot]
+    reward_weights: [1.0, 0.8]
     # Normalising within a group would make a waving figure's still feet count as much as a walker's sliding ones.
     scale_rewards: batch
     num_generations: 8
@@ -60,7 +61,7 @@ stages:
     per_device_train_batch_size: 64
     per_device_eval_batch_size: 64
     learning_rate: 3e-4
-    beta: 0.2
+    beta: 0.05
     activation_checkpointing: false
     logging_first_step: true
     logging_steps: 5

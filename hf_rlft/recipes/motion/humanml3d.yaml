@@ -4,6 +4,8 @@
 #   --vqvae.pretrained net_last.pth --evaluator.pretrained text_mot_match/model/finest.tar
 system: motion
 seed: 0
+# The published loaders pass over any clip that they cannot read. We list those that are left out.
+skip_invalid: true
 note: Unless `evaluator.pretrained` names the published evaluator, these figures do not compare with papers'.
 stages:
   vqvae:

@@ -1,8 +1,4 @@
-"""A reward of your own that looks at the motion. From the root of the repository:
-
-hf-rlft run motion/demo --output_dir outputs/hands_up --grpo.beta 0 --grpo.temperature 1.5 \\
-    --grpo.reward_funcs "[examples.motion_rewards:hands_above_head]" --grpo.reward_weights "[1]"
-"""
+"""A reward of your own that looks at the motion. docs/motion.md has the command that trains with it."""
 
 from typing import Any
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before any library reads them: tests use no network, and two of them run at a time.
@@ -18,6 +19,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 REAL_DATA = Path(os.environ.get("HF_RLFT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_collection_finish():
+    # Every trainer collects garbage as it starts, and would walk through all the imported modules each time.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -19,7 +19,7 @@ from hf_rlft.runs.recipe import packaged_recipes
 from tests.motion.clips import TINY_RECIPE, write_folder
 
 METRICS = {"fid", "r_precision_top1", "r_precision_top2", "r_precision_top3", "matching_score", "diversity"}
-METRICS |= {"foot_skating", "contact_share", "length", "multimodality", "valid_rate"}
+METRICS |= {"foot_skating", "contact_share", "length", "multimodality", "valid_rate", "instruction_accuracy"}
 
 
 def call(*words):
@@ -162,7 +162,7 @@ def test_changed_settings_are_named_and_redone_only_when_asked(home, run_copy, t
     ("damage", "cause"),
     [
         (lambda path: path.unlink(), "missing"),
-        (lambda path: np.save(path, np.full((50, 263), np.nan)), "NaN"),
+        (lambda path: np.save(path, np.pad(np.zeros((49, 263)), [(1, 0), (0, 0)], constant_values=np.nan)), "NaN"),
         (lambda path: np.save(path, np.zeros((50, 251))), "251"),
     ],
 )

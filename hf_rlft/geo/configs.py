@@ -106,6 +106,11 @@ class EvaluationConfig(UserScoreKeys):
     trajectories: str | None = key(None, "A JSONL file to write every episode to.")
     batch_size: int = key(1024, "Episodes played at once.", least=1)
 
+    def check_user_scorers(self) -> None:
+        super().check_user_scorers()
+        for name in (*self.reward_funcs, *self.costs):
+            find_reward(name)
+
     def check(self, grid_size: int, budget: int) -> None:
         check_distances(self.distances, grid_size, budget, "evaluation.distances")
         check_distances(self.paper_distances or None, grid_size, budget, "evaluation.paper_distances")

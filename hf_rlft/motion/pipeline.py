@@ -30,7 +30,7 @@ from hf_rlft.runs.system import Samples
 logger = logging.getLogger(__name__)
 
 _BATCH_SIZE = 256
-_REPORT_SAMPLES = 4
+_REPORT_SAMPLES = 6
 
 
 Clip = Path | np.ndarray | Motion

@@ -43,10 +43,13 @@ class SamplingSettings:
 
 
 class Guidance(NamedTuple):
-    """Classifier-free guidance: the logits become base + `scale` · (logits − base), where `prompt` gives the base."""
+    """Classifier-free guidance: the logits become base + `scale` · (logits − base), where `prompts` give the base.
+
+    It has a prompt for each row. Several are applied in turn.
+    """
 
     scale: float
-    prompt: Sequence[int]
+    prompts: Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Rollouts:
         return job not in self.fallbacks
 
     def sample(
-        self, prompts: Sequence[Sequence[int]], settings: SamplingSettings, seed: int, guidance: Guidance | None = None
+        self, prompts: Sequence[Sequence[int]], settings: SamplingSettings, seed: int, guidance: Sequence[Guidance] = ()
     ) -> list[list[int]]:
         """Sample one completion for each prompt. Repeat a prompt to get a group. `guidance` is for causal LMs."""
         if not self.is_fast("sampling", prompts):

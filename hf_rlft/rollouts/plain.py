@@ -63,18 +63,25 @@ def sample(
     settings: SamplingSettings,
     seed: int,
     num_beams: int = 1,
-    guidance: Guidance | None = None,
+    guidance: Sequence[Guidance] = (),
 ) -> list[list[int]]:
     """Sample one completion for each prompt, up to and with its end-of-sequence token."""
+    if any(len(set(map(len, bases))) > 1 for _, bases in guidance):
+        # transformers' guidance gives padded prompts the wrong positions, so each row goes by itself.
+        alone = [[Guidance(scale, [bases[row]]) for scale, bases in guidance] for row in range(len(prompts))]
+        return [
+            sample(model, [prompt], grammar, settings, seed + row, num_beams, alone[row])[0]
+            for row, prompt in enumerate(prompts)
+        ]
     ids, mask = pad_prompts(prompts, settings.pad_token_id, model.device)
     lm = _inner(model)
     offsets, width, start = StepOffsets(lm, ids, mask), ids.size(1), None
     if lm.config.is_encoder_decoder:
         (ids, mask), width, start = pad_on_the_right(ids, mask), 1, start_token(lm)
     processors = LogitsProcessorList([] if grammar is None else [_FollowGrammar(grammar, width)])
-    if guidance is not None:
-        base_ids = ids.new_tensor(guidance.prompt).repeat(len(ids), 1)
-        processors.insert(0, UnbatchedClassifierFreeGuidanceLogitsProcessor(guidance.scale, lm, base_ids))
+    processors[:0] = [
+        UnbatchedClassifierFreeGuidanceLogitsProcessor(scale, lm, ids.new_tensor(bases)) for scale, bases in guidance
+    ]
     with (
         steered(lm, offsets),
         torch.no_grad(),

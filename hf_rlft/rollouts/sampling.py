@@ -49,7 +49,7 @@ def sample(
     seed: int,
     fold_adapters: bool = False,
     head_in_fp32: bool = False,
-    guidance: Guidance | None = None,
+    guidance: Sequence[Guidance] = (),
 ) -> list[list[int]]:
     """Sample one completion for each prompt, up to and with its end-of-sequence token.
 
@@ -68,10 +68,12 @@ def sample(
     states = torch.zeros_like(rows)
 
     with decoding(lm, prompt_ids, prompt_mask, head, fold_adapters) as (decoder, offsets, hidden):
-        guide = guidance and _Guide(lm, guidance, len(prompts))
+        guides = [_Guide(lm, own) for own in guidance]
         for step in range(settings.max_new_tokens):
             logits = head.logits(hidden, states)
-            columns = chooser.choose(guide.push(logits, head, states) if guide else logits, rows, step)
+            for guide in guides:
+                logits = guide.push(logits, head, states)
+            columns = chooser.choose(logits, rows, step)
             tokens = completions[rows, step] = token_ids[columns]
             if step + 1 == settings.max_new_tokens:
                 break
@@ -89,10 +91,10 @@ def sample(
                 rows, tokens, states = rows[kept], tokens[kept], states[kept]
                 decoder.keep(kept)
                 offsets.keep(kept)
-                if guide:
+                for guide in guides:
                     guide.decoder.keep(kept)
             hidden = decoder.step(tokens)
-            if guide:
+            for guide in guides:
                 guide.hidden = guide.decoder.step(tokens)
     return [[token for token in row if token >= 0] for row in completions.tolist()]
 
@@ -100,9 +102,9 @@ def sample(
 class _Guide:
     """Reads each row's completion a second time, after the prompt that guidance pushes away from."""
 
-    def __init__(self, lm: PreTrainedModel, guidance: Guidance, num_rows: int) -> None:
+    def __init__(self, lm: PreTrainedModel, guidance: Guidance) -> None:
         self.scale = guidance.scale
-        self.decoder = Decoder(lm, *pad_prompts([guidance.prompt] * num_rows, 0, lm.device))
+        self.decoder = Decoder(lm, *pad_prompts(guidance.prompts, 0, lm.device))
         self.hidden = self.decoder.start()
 
     def push(self, logits: Tensor, head: Head, states: Tensor) -> Tensor:

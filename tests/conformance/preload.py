@@ -1,4 +1,6 @@
-"""Every import that a run needs, for a process that others are forked from."""
+"""Every import that a run needs, for a process that makes many runs or that others are forked from."""
+
+import gc
 
 from hf_rlft.rewards.rouge import rouge
 from hf_rlft.systems import SYSTEMS, get_system
@@ -6,3 +8,5 @@ from hf_rlft.systems import SYSTEMS, get_system
 for name in SYSTEMS:
     get_system(name)
 rouge("", "")
+# Every trainer collects garbage as it starts, and would walk through all these modules each time.
+gc.freeze()

@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 from hf_rlft import cli
 from hf_rlft.runs.run import Run
 from hf_rlft.trainers.sharding import trained_weights
+from tests.conformance import preload  # noqa: F401
 
 
 class _Start(TrainerCallback):

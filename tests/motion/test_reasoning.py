@@ -143,7 +143,7 @@ def test_templated_reasoning_says_what_the_joints_do():
 def test_chain_of_motion_refines_the_best_reasoning_and_keeps_the_best_of_all_rounds(monkeypatch):
     rounds, asked = iter([["b1", "c5", "d2", "e3"], ["f4", "g0", "h1", "i9"]]), []
 
-    def sample(subjects, seed, temperature, drafts):
+    def sample(subjects, seed, temperature, drafts, guidance_scale):
         asked.append((subjects, drafts))
         return [f"{text[0]}</think><answer>{text[1]}</answer>" for text in next(rounds)]
 
@@ -151,7 +151,9 @@ def test_chain_of_motion_refines_the_best_reasoning_and_keeps_the_best_of_all_ro
         return [float(split_reasoning(text)[1]) for text in completions]
 
     monkeypatch.setattr(chain, "build_scorer", lambda *_: reward)
-    model = SimpleNamespace(layout=LAYOUTS[2], sample=sample, prompt=str, vqvae=SimpleNamespace(device="cpu"))
+    model = SimpleNamespace(
+        layout=LAYOUTS[2], sample=sample, prompt=str, vqvae=SimpleNamespace(device="cpu", config=None, normalize=None)
+    )
 
     best = chain.ChainOfMotion(model, chain.ChainConfig(True, candidates=2)).sample([[1], [2]], seed=0)
 

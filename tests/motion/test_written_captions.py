@@ -12,17 +12,23 @@ from hypothesis import strategies as st
 from peft import AutoPeftModelForCausalLM
 
 import hf_rlft
+from examples.motion_rewards import hands_above_head
 from hf_rlft import Cost, Reward
+from hf_rlft.motion.configs import SFTStageConfig
 from hf_rlft.motion.data.clips import iter_features
-from hf_rlft.motion.data.features import features_to_joints, joints_to_features
-from hf_rlft.motion.data.mirror import with_mirrors
+from hf_rlft.motion.data.features import feature_statistics, features_to_joints, joints_to_features
+from hf_rlft.motion.data.mirror import mirror_words, with_mirrors
+from hf_rlft.motion.data.procedural import procedural_clips
+from hf_rlft.motion.data.rewording import reword
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT
 from hf_rlft.motion.decoding import SharedDecoder
+from hf_rlft.motion.evaluation.feet import foot_skating
 from hf_rlft.motion.modeling.language import write_codes
 from hf_rlft.motion.modeling.published import load_encoder
-from hf_rlft.motion.modeling.sentence_encoder import random_crops
+from hf_rlft.motion.modeling.sentence_encoder import SentenceMotionEncoder, SentenceMotionEncoderConfig, random_crops
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig, foot_velocities
-from hf_rlft.motion.rewards import Foot
+from hf_rlft.motion.output.motion import Motion
+from hf_rlft.motion.rewards import Foot, Sides
 from hf_rlft.motion.trainer import code_dropout
 from hf_rlft.tokens.untrained import learn_tokenizer
 from tests import tiny
@@ -190,3 +196,74 @@ def test_every_kind_of_scorer_gets_the_motions_from_one_decoding(monkeypatch):
         assert decoder.serving(scorer)(**columns) == [16, 24, 16]
     assert decoder.serving(built_in := Foot(decoder)) is built_in and None not in built_in(**columns)
     assert len(decoded) == 2
+
+
+def test_the_encoder_learns_which_side_a_caption_means_and_the_reward_follows_it(home):
+    torch.manual_seed(0)
+    config = SentenceMotionEncoderConfig(
+        text_model=str(home / "sentences"), text_size=16, hidden_size=16, side_weight=1.0
+    )
+    encoder, train = SentenceMotionEncoder(config), splits()["train"]
+    pairs = [(own[0], clip) for own, clip in zip(train["captions"], iter_features(train), strict=True)]
+    encoder.mean, encoder.std = map(torch.from_numpy, feature_statistics(iter_features(train)))
+    encoder.fit_captions([caption for caption, _ in pairs])
+    optimizer, batch = torch.optim.Adam(encoder.parameters(), 3e-3), encoder.collate(pairs)
+    for _ in range(60):
+        optimizer.zero_grad()
+        encoder(**batch)["loss"].backward()
+        optimizer.step()
+    waves_left = [list(iter_features(splits()["test"]))[rigs.WAVE_LEFT]] * 3
+    vqvae = MotionVQVAE(MotionVQVAEConfig(hidden_size=8, codebook_size=8, codebook_dim=4))
+    captions = ["a person waves with the left hand", "a person waves with the right hand", "a person waves"]
+
+    left, right, neither = Sides(vqvae, encoder.eval()).score_motions(waves_left, caption=captions)
+
+    assert left > 0.2 and right == pytest.approx(-left) and neither == 0
+
+
+def test_guidance_also_pushes_away_from_the_other_side_and_leaves_other_captions_alone(home, monkeypatch):
+    model, given = hf_rlft.load(home / "run").model, []
+    monkeypatch.setattr(
+        model.rollouts, "sample", lambda prompts, settings, seed, guidance: given.append(guidance) or prompts
+    )
+    captions = ["a person turns left", "a person jumps"]
+
+    model.sample(captions, seed=0)
+    model.sample(captions[1:], seed=0)
+
+    def prompts(texts):
+        return model.tokenizer(list(map(model.prompt, texts)))["input_ids"]
+
+    assert [own.prompts for own in given[0]] == [prompts(map(mirror_words, captions)), prompts(["", ""])]
+    assert [own.prompts for own in given[1]] == [prompts([""])]
+
+
+def test_rewording_changes_the_subject_and_may_keep_one_step():
+    generator = np.random.default_rng(0)
+
+    texts = {reword("A person walks to the left, then sits on a chair.", generator) for _ in range(300)}
+
+    assert texts >= {"she walks to the left, then sits on a chair", "he sits on a chair", "walks to the left"}
+    assert reword("a person's arm rises", generator) == "a person's arm rises"
+    assert all(reword("a person", generator) for _ in range(50))
+
+
+def test_code_dropout_holds_for_half_of_the_stage_and_then_moves_to_its_final_value(tmp_path):
+    config = SFTStageConfig(str(tmp_path), code_dropout=0.6, final_code_dropout=0.2, bf16=False, use_cpu=True)
+
+    assert list(map(config.code_dropout_at, (0, 0.5, 0.75, 1))) == pytest.approx([0.6, 0.6, 0.4, 0.2])
+
+
+def test_the_example_reward_prefers_raised_arms():
+    scores = hands_above_head([Motion("", [], clip) for clip in iter_features(splits()["test"])])
+
+    assert np.argmax(scores) == 9 and "both" in splits()["test"][9]["captions"][0]
+
+
+def test_half_of_the_demos_training_takes_slide_and_no_held_out_one():
+    clips = procedural_clips({"train": 2, "test": 2}, sliding=True)
+
+    def waves(split):
+        return [foot_skating(features_to_joints(own)) for own in iter_features(clips[split].select([7, 20]))]
+
+    assert waves("test") == [0, 0] and waves("train") == pytest.approx([0, 1], abs=0.1)

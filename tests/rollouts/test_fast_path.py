@@ -211,10 +211,11 @@ def test_guidance_gives_what_transformers_own_does(name, with_grammar):
     model, settings = adapted(name), SamplingSettings(9, [tiny.EOS], tiny.PAD, do_sample=False)
     grammar = Grammar(tiny.tokenizer(), [(tiny.WORDS[3:9], 1, 7), "w20"]) if with_grammar else None
 
-    def fast(prompts, guidance=None):
+    def fast(prompts, guidance=()):
         return sampling.sample(causal_lm(model), prompts, grammar, settings, 0, guidance=guidance)
 
-    guided = fast(PROMPTS, Guidance(3.0, [7, 3]))
+    guidance = [Guidance(2.0, PROMPTS[::-1]), Guidance(3.0, [[7, 3]] * len(PROMPTS))]
+    guided = fast(PROMPTS, guidance)
 
-    assert guided == plain.sample(model, PROMPTS, grammar, settings, 0, guidance=Guidance(3.0, [7, 3])) != fast(PROMPTS)
-    assert fast(PROMPTS, Guidance(0.0, [7, 3])) == fast([[7, 3]]) * len(PROMPTS)
+    assert guided == plain.sample(model, PROMPTS, grammar, settings, 0, guidance=guidance) != fast(PROMPTS)
+    assert fast(PROMPTS, [Guidance(0.0, PROMPTS[::-1])]) == fast(PROMPTS[::-1])

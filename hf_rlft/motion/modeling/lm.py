@@ -15,6 +15,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_rlft.errors import InputError
+from hf_rlft.motion.data.mirror import mirror_words
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.base import load_base
 from hf_rlft.motion.modeling.language import M2T, T2M, Layout
@@ -29,6 +30,8 @@ from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import mend_token_rows
 
 _ADAPTER_CONFIG = "adapter_config.json"
+# On validation, 2 to 4 got the side right about equally often, and 2 cost the least R-precision.
+_SIDE_SCALE = 2.0
 _BASE = "base"
 _CAPTIONING = "captioning"
 Subject = str | Sequence[int]
@@ -205,17 +208,28 @@ class MotionLM:
         A temperature of 0 takes the likeliest token each time. A `guidance_scale` above 1 pushes each token away from
         what the model writes for an empty caption.
         """
-        texts = [self.prompt(*pair) for pair in zip(captions, drafts or [""] * len(captions), strict=True)]
-        prompts = self.tokenizer(texts)["input_ids"]
+        prompts = self._prompt_ids(captions, drafts)
         for caption, prompt in zip(captions, prompts, strict=True):
             check_length(caption, len(prompt), self.lm.config, self.layout)
         end = self.tokenizer.eos_token_id
         settings = SamplingSettings(self.grammar.max_length, [end], end, temperature > 0, temperature or 1.0)
-        scale = self.guidance_scale if guidance_scale is None else guidance_scale
-        guidance = None if scale == 1 else Guidance(scale, self.tokenizer(self.prompt(""))["input_ids"])
+        guidance = self._guidance(captions, drafts, self.guidance_scale if guidance_scale is None else guidance_scale)
         return self.tokenizer.batch_decode(
             self.rollouts.sample(prompts, settings, seed, guidance), skip_special_tokens=True
         )
+
+    def _prompt_ids(self, captions: Sequence[Subject], drafts: Sequence[str] | None = None) -> list[list[int]]:
+        texts = [self.prompt(*pair) for pair in zip(captions, drafts or [""] * len(captions), strict=True)]
+        return self.tokenizer(texts)["input_ids"]
+
+    def _guidance(self, captions: Sequence[Subject], drafts: Sequence[str] | None, scale: float) -> list[Guidance]:
+        """Push away from the caption with its sides swapped, which an LM hardly tells from it, then from no caption."""
+        if scale == 1:
+            return []
+        guidance = [Guidance(scale, self._prompt_ids([""] * len(captions)))]
+        if (swapped := [mirror_words(str(caption)) for caption in captions]) != list(captions):
+            guidance.insert(0, Guidance(_SIDE_SCALE, self._prompt_ids(swapped, drafts)))
+        return guidance
 
 
 def task_of(folder: Path) -> str:

@@ -86,9 +86,12 @@ def load_encoder(folder: Path) -> ContrastiveEncoder | PublishedEvaluator:
         if not (folder / name).exists():
             raise InputError(f"{folder / name}: the file is missing. Copy the model's folder whole.")
     config = read_json(folder / "config.json")
-    for kind in (TextMotionEncoder, SentenceMotionEncoder, PublishedEvaluator):
+    if config.get("model_type") == SentenceMotionEncoder.config_class.model_type:
+        # Now and not on first use, since under ZeRO-3 a model that is loaded during training is sharded.
+        return load_model(SentenceMotionEncoder, folder).with_sentence_model()
+    for kind in (TextMotionEncoder, PublishedEvaluator):
         if config.get("model_type") == kind.config_class.model_type:
-            return load_model(kind, folder)
+            return kind.from_pretrained(folder, dtype=torch.float32)
     raise InputError(f"{folder}: holds a '{config.get('model_type')}' model, not a text-motion encoder.")
 
 

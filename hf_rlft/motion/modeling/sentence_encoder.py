@@ -4,7 +4,7 @@ A few thousand captions are too few to learn a language from, so this one knows 
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -91,9 +91,12 @@ class SentenceMotionEncoder(ContrastiveEncoder):
         self._token_states: dict[str, Tensor] = {}
         self.post_init()
 
-    @cached_property
-    def sentence_model(self) -> TextModel:
-        return TextModel(AutoModel, self.config.text_model, _MAX_TOKENS, self.device)
+    def with_sentence_model(self) -> Self:
+        """Load the sentence model, if that is not done yet, and put it on this model's device."""
+        if not hasattr(self, "sentence_model"):
+            self.sentence_model = TextModel(AutoModel, self.config.text_model, _MAX_TOKENS, self.device)
+        self.sentence_model.model.to(self.device)
+        return self
 
     def fit_captions(self, captions: Sequence[str]) -> None:
         """Take the mean and the spread of the sentence model's states from the training captions."""
@@ -156,7 +159,7 @@ class SentenceMotionEncoder(ContrastiveEncoder):
         if len(self._token_states) > _MAX_CACHED_CAPTIONS:
             self._token_states.clear()
         if unread := [caption for caption in dict.fromkeys(captions) if caption not in self._token_states]:
-            for rows, tokens in self.sentence_model.batches(unread):
+            for rows, tokens in self.with_sentence_model().sentence_model.batches(unread):
                 states = self.sentence_model.model(**tokens).last_hidden_state.half().cpu()
                 states, masks = nn.functional.pad(states, (0, 1)), tokens["attention_mask"].bool().cpu()
                 for index, caption in enumerate(unread[row] for row in rows):

@@ -46,7 +46,7 @@ def _draw(joints: np.ndarray, frame: int, title: str, size: int) -> Image.Image:
         ends = np.array([[offset, 0, -reach], [offset, 0, reach]])
         for line in (ends, ends[:, ::-1]):
             pen.line(project(nearest_corner + line), "#d5dade", thin)
-    pen.line(project(joints[: frame + 1, 0] * [1, 0, 1]), "#74b816", 2 * thin)
+    pen.line(project(joints[: frame + 1, 0] * [1, 0, 1]), "#74b816", 4 * thin)
 
     pose, skeleton = joints[frame], skeleton_of(joints)
     points, depths = project(pose), (pose @ _VIEW[:, 2]).tolist()

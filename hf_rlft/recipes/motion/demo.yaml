@@ -51,8 +51,9 @@ stages:
     eval_steps: 200
     validation_repeats: 3
   grpo:
-    reward_funcs: [consistency, foot]
-    reward_weights: [1.0, 0.8]
+    # The paper's physical reward is logged, but has no weight.
+    reward_funcs: [format, consistency, foot, physical]
+    reward_weights: [0.2, 1.0, 0.8, 0.0]
     # Normalising within a group would make a waving figure's still feet count as much as a walker's sliding ones.
     scale_rewards: batch
     num_generations: 8

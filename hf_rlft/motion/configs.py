@@ -118,7 +118,7 @@ class SFTStageConfig(MirrorKeys, BestCheckpointKeys, WeightedSFTConfig):
     code_dropout: float = key(0.0, "The share of the codes that the model reads which are swapped at random.", least=0)
     final_code_dropout: float | None = key(None, "What that moves to over the second half of the stage.", least=0)
     caption_dropout: float = key(0.0, "The share of examples whose caption is left out, for guidance.", least=0)
-    guidance_scale: float = key(1.0, "What the model samples with by default. It needs `caption_dropout`.", least=0)
+    guidance_scale: float | None = key(None, "The model's default. Unset, it is the starting model's, or 1.", least=0)
     crops: int = key(
         1, "Versions of each training clip, each starting a frame later, so with other codes.", choices=[1, 2, 3, 4]
     )
@@ -144,7 +144,7 @@ class SFTStageConfig(MirrorKeys, BestCheckpointKeys, WeightedSFTConfig):
             raise ValueError("`refinement_share` is at most 1, and needs `reasoning`.")
         if max(self.code_dropout, self.final_code_dropout or 0, self.caption_dropout) >= 1:
             raise ValueError("`code_dropout`, `final_code_dropout` and `caption_dropout` must be under 1.")
-        if self.guidance_scale != 1 and not self.caption_dropout:
+        if self.guidance_scale not in (None, 1) and not self.caption_dropout:
             raise ValueError("`guidance_scale` needs a model that has met empty captions. Set `caption_dropout: 0.1`.")
         if self.num_hidden_layers and self.model_name_or_path == UNTRAINED:
             raise ValueError("`num_hidden_layers` cuts a pretrained LM. An untrained one has 2.")

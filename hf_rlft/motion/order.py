@@ -29,7 +29,8 @@ def rl_needs(name: str) -> Callable[[Settings], tuple[str, ...]]:
     def needs(stages: Settings) -> tuple[str, ...]:
         # A model from elsewhere brings its own encoder.
         may_have_one = any(settings.get("start_from") for settings in stages.values())
-        uses_one = any(own in str(stages[name].get("reward_funcs", own)) for own in NEED_AN_ENCODER)
+        rewards = stages[name].get("reward_funcs", list(NEED_AN_ENCODER))
+        uses_one = isinstance(rewards, list) and any(own in rewards for own in NEED_AN_ENCODER)
         encoder = ["reward_encoder"] if uses_one and ("reward_encoder" in stages or not may_have_one) else []
         return (str(starting_stage(name, stages)), *encoder)
 

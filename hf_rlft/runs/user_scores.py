@@ -99,7 +99,7 @@ def score_rows(scorers: Scorers, columns: Mapping[str, Any], as_trl: bool = True
             if np.isinf(values).any():
                 raise InputError("It returned infinity. Return a finite number, or None.")
             scores[metric] = values
-        except InputError as error:
+        except Exception as error:
             logger.warning("%s is left out of the results. %s", metric, error)
     return scores
 

@@ -35,7 +35,14 @@ def test_an_instruction_tells_a_motion_that_follows_it_from_one_that_does_not(ca
 
 @pytest.mark.parametrize(
     "caption",
-    ["a person dances", "turns left, then turns right", "left hand and right hand", "does not jump", "runs in place"],
+    [
+        "a hip hop dance",
+        "runs a hand through her hair",
+        "turns left, then turns right",
+        "left hand and right hand",
+        "does not jump",
+        "runs in place",
+    ],
 )
 def test_a_caption_with_nothing_clear_to_measure_is_not_judged(caption):
     assert check_instructions(caption, motion(WALK)) == {}
@@ -59,3 +66,7 @@ def test_a_verdict_holds_in_a_mirror_and_wherever_the_body_starts(case, angle, o
         moved = turn(mirror_joints(joints), np.full((1, 1), angle)) + np.array([offset, 0, offset])
 
         assert check_instructions(mirror_words(caption), moved)[mirror_words(name)] == verdict
+
+
+def test_spaces_around_a_hyphen_do_not_reverse_a_turn():
+    assert check_instructions("a counter - clockwise circle", motion(LEFT)) == {"turns left": True}

@@ -27,6 +27,7 @@ from hf_rlft.motion.modeling.language import write_codes
 from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.sentence_encoder import SentenceMotionEncoder, SentenceMotionEncoderConfig, random_crops
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig, foot_velocities
+from hf_rlft.motion.order import rl_needs
 from hf_rlft.motion.output.motion import Motion
 from hf_rlft.motion.rewards import Foot, Sides
 from hf_rlft.motion.trainer import code_dropout
@@ -267,3 +268,24 @@ def test_half_of_the_demos_training_takes_slide_and_no_held_out_one():
         return [foot_skating(features_to_joints(own)) for own in iter_features(clips[split].select([7, 20]))]
 
     assert waves("test") == [0, 0] and waves("train") == pytest.approx([0, 1], abs=0.1)
+
+
+def test_a_model_that_is_trained_further_keeps_its_guidance(home, tmp_path):
+    stages = {"sft": {"start_from": str(home / "run"), "max_steps": 1}}
+    recipe = {
+        "system": "motion",
+        "data": str(home / "clips"),
+        "stages": stages,
+        "evaluation": TINY_RECIPE["evaluation"],
+    }
+    (tmp_path / "more.yaml").write_text(yaml.safe_dump(recipe))
+
+    call("run", tmp_path / "more.yaml", "--output_dir", tmp_path / "run")
+
+    assert hf_rlft.load(tmp_path / "run").model.guidance_scale == 3
+
+
+def test_a_users_reward_needs_no_encoder_whatever_its_name():
+    stages = {"sft": {}, "grpo": {"reward_funcs": ["mine:arms_at_sides", "mine:consistency"]}}
+
+    assert rl_needs("grpo")(stages) == ("sft",)

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from hf_rlft.geo.modeling.agent import GeoAgent
 from hf_rlft.geo.rewards import MoveReward
 from hf_rlft.runs.results import RATE, Measure
 from hf_rlft.runs.sharing import map_batches
-from hf_rlft.runs.user_scores import Scorers
+from hf_rlft.runs.user_scores import Scorers, score_rows
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Outcomes:
             "success_ratio": (arrived, True, RATE),
             "steps": (steps, arrived, (0.0, math.inf)),
             "deviation": (steps - distances, arrived, (0.0, math.inf)),
-            **{name: (self._returns(own), True, (-math.inf, math.inf)) for name, own in (rewards or {}).items()},
+            **{name: (returns, True, (-math.inf, math.inf)) for name, returns in self._returns(rewards or {}).items()},
         }
         return {
             name + suffix: _mean(values, counted & group, units, bounds)
@@ -61,10 +62,17 @@ class Outcomes:
             if (counted & group).any()
         }
 
-    def _returns(self, reward: MoveReward) -> np.ndarray:
+    def _returns(self, rewards: Scorers) -> dict[str, np.ndarray]:
+        if not rewards:
+            return {}
         cells = pad_sequence(list(map(torch.tensor, self.paths)), batch_first=True, padding_value=-1)
-        rewards = move_rewards(reward, self.atlas.grid, cells.clamp(min=0), self.tasks.goals, cells[:, 1:] >= 0)
-        return rewards.sum(dim=1).numpy()
+
+        def summed(reward: MoveReward, **columns: Any) -> list[float]:
+            scores = move_rewards(reward, self.atlas.grid, cells.clamp(min=0), self.tasks.goals, cells[:, 1:] >= 0)
+            return scores.sum(dim=1).nan_to_num(math.inf, math.inf, -math.inf).tolist()
+
+        episodes = {"prompts": self.tasks.goals.tolist(), "completions": self.paths}
+        return score_rows({name: partial(summed, own) for name, own in rewards.items()}, episodes, as_trl=False)
 
     def record(self, index: int) -> dict[str, Any]:
         area, path, goal = self.tasks.areas[index], self.paths[index], int(self.tasks.goals[index])

@@ -130,9 +130,14 @@ _INSTRUCTIONS = [
     _Instruction("goes backward", f"{_GOES} {_BACKWARD}", _FORWARD, lambda b: b.advance < -_LEAST_TRAVEL),
     *_sided("left", "right", _LEFT, _COUNTER + _CLOCKWISE, _JUST_CLOCKWISE),
     *_sided("right", "left", _RIGHT, _JUST_CLOCKWISE, _COUNTER + _CLOCKWISE),
-    _Instruction("jumps", _JUMPS, "down from|off|onto", lambda b: b.leaves_the_ground),
+    _Instruction("jumps", _JUMPS, "down from|off|onto|hip[- ]hop", lambda b: b.leaves_the_ground),
     _Instruction("crouches", r"crouch\w*|squat\w*|kneel\w*", "slightly", lambda b: b.lowest_hips < _CROUCHED_HIPS),
-    _Instruction("runs", _RUNS, _ON_THE_SPOT, lambda b: b.speed >= _SLOWEST_RUN),
+    _Instruction(
+        "runs",
+        _RUNS,
+        rf"{_ON_THE_SPOT}|(?:{_RUNS}) (?:a|his|her|their) (?:hand|finger)s?",
+        lambda b: b.speed >= _SLOWEST_RUN,
+    ),
     _Instruction(
         "walks",
         _WALKS,
@@ -144,7 +149,7 @@ _INSTRUCTIONS = [
 
 def check_instructions(caption: str, joints: np.ndarray) -> dict[str, bool]:
     """Return whether joints `(T, J, 3)` follow each instruction that a caption gives. Many captions give none."""
-    caption, body = " ".join(caption.lower().split()), _Body(joints)
+    caption, body = " ".join(caption.lower().split()).replace(" - ", "-"), _Body(joints)
     if re.search(rf"\b(?:{_NEGATION})\b", caption):
         return {}
     return {own.name: bool(own.is_followed(body)) for own in _INSTRUCTIONS if own.applies_to(caption)}

@@ -1,5 +1,6 @@
 """The rows of a motion run's results."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -26,9 +27,10 @@ from hf_rlft.motion.modeling.lm import MotionLM, Subject, task_of
 from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rewards.text_models import BERTScore
-from hf_rlft.runs.data import require_splits
 from hf_rlft.runs.results import Measure, Results, ResultsWithTables, summarize
 from hf_rlft.runs.weights import load_model
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
@@ -56,6 +58,10 @@ def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: Eva
         results = _motion_baselines(judge, vqvae, train)
         temperature, guidance_scale = config.temperature, config.guidance_scale
 
+    if config.tunes_sampler and "validation" not in data:
+        logger.warning("The data has no validation split to tune a sampler on, so there is no `sft_tuned`.")
+    elif config.tunes_sampler and split == "validation":
+        logger.warning("`sft_tuned` is chosen and measured on the same clips, which flatters it.")
     models = models_for(task, models)
     start, tuned, tables, user_scorers = None, None, {}, config.user_scorers(models)
     for name, folder in models.items():
@@ -68,8 +74,7 @@ def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: Eva
         is_supervised = name.endswith("sft")
         results[name] = summarize(measures, start=None if is_supervised else start)
         start = measures if is_supervised else start
-        if is_supervised and isinstance(judge, Judge) and config.tunes_sampler:
-            require_splits(data, {"validation"}, "To tune the sampler")
+        if is_supervised and isinstance(judge, Judge) and config.tunes_sampler and "validation" in data:
             on_validation = Judge(evaluator, data["validation"], config.tuning_repeats, seed, config.batch_size)
             scales = config.tuning_guidance_scales or [guidance_scale or model.guidance_scale]
             sampling, tables[f"{name}_tuned: samplers tried on validation"] = best_sampling(

@@ -143,7 +143,7 @@ class MotionLM:
         dtype = str(self.lm.get_base_model().config.dtype or torch.float32).removeprefix("torch.")
         settings = {"prompt_template": self.prompt_template, "layout": asdict(self.layout)}
         if self.layout.task == T2M:
-            manifest.pop("guidance_scale", None)
+            manifest = {key: own for key, own in manifest.items() if key not in ("format_version", "guidance_scale")}
             if self.guidance_scale != 1:
                 manifest |= {"format_version": MANIFEST_VERSION, "guidance_scale": self.guidance_scale}
         manifest |= {"system": "motion", "stage": stage, "task": self.layout.task, "dtype": dtype}
@@ -226,6 +226,8 @@ class MotionLM:
         """Push away from the caption with its sides swapped, which an LM hardly tells from it, then from no caption."""
         if scale == 1:
             return []
+        if self.guidance_scale == 1:
+            warnings.warn("Guidance helps only if this model was trained with `caption_dropout`.", stacklevel=1)
         guidance = [Guidance(scale, self._prompt_ids([""] * len(captions)))]
         if (swapped := [mirror_words(str(caption)) for caption in captions]) != list(captions):
             guidance.insert(0, Guidance(_SIDE_SCALE, self._prompt_ids(swapped, drafts)))

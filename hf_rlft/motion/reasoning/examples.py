@@ -43,9 +43,9 @@ def supervised_data(policy: MotionLM, data: DatasetDict, config: SFTStageConfig)
         if count := len(held_out) - len(writable):
             logger.warning("%d validation captions have unseen tokens, so are left out of `eval_loss`.", count)
         held_out = writable
-    policy = replace(
-        policy, prompt_template=config.prompt_template, layout=layout, guidance_scale=config.guidance_scale
-    )
+    inherited = 1.0 if config.task == M2T else policy.guidance_scale
+    scale = inherited if config.guidance_scale is None else config.guidance_scale
+    policy = replace(policy, prompt_template=config.prompt_template, layout=layout, guidance_scale=scale)
 
     weights = (config.reasoning_weight, config.answer_weight)
     # A file's reasoning does not cover the validation clips, whose loss is then on the answer alone.

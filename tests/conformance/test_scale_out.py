@@ -46,9 +46,19 @@ def assert_in_step(case, run, first, second):
     assert [notes["printed"].count('"results"') for notes in (first, second)] == [1, 0]
 
 
+def is_worth_running(case, config):
+    """A system that shards no stage turns DeepSpeed off in one way for both ZeRO stages, so ZeRO-3 stands for both."""
+    return config != "deepspeed_zero2" or any(stage.shards for stage in get_system(case.system).stages.values())
+
+
 @pytest.fixture(scope="module")
 def on_two(chosen, tmp_path_factory):
-    return cache(lambda config: run_on_two(chosen, config, tmp_path_factory.mktemp(config)))
+    @cache
+    def run(config):
+        cases = {name: case for name, case in chosen.items() if is_worth_running(case, config)}
+        return run_on_two(cases, config, tmp_path_factory.mktemp(config))
+
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +73,8 @@ def test_two_processes_give_the_update_of_one_with_twice_the_batch_and_resume(
 ):
     if engine:
         pytest.importorskip("deepspeed")
+    if not is_worth_running(case, f"deepspeed_{engine}"):
+        pytest.skip("it shards nothing, so its ZeRO-3 run covers this")
     (run, notes), (resumed, resumed_notes) = on_two(f"deepspeed_{engine}" if engine else "multi_cpu")[name]
 
     assert_in_step(case, run, *notes)

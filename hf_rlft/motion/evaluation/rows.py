@@ -76,7 +76,8 @@ def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: Eva
         start = measures if is_supervised else start
         if is_supervised and isinstance(judge, Judge) and config.tunes_sampler and "validation" in data:
             on_validation = Judge(evaluator, data["validation"], config.tuning_repeats, seed, config.batch_size)
-            scales = config.tuning_guidance_scales or [guidance_scale or model.guidance_scale]
+            usual = model.guidance_scale if guidance_scale is None else guidance_scale
+            scales = config.tuning_guidance_scales or [usual]
             sampling, tables[f"{name}_tuned: samplers tried on validation"] = best_sampling(
                 on_validation, model, config.tuning_temperatures or [temperature], scales
             )

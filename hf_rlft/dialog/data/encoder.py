@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch.nn import functional
 
 from hf_rlft.errors import InputError
-from hf_rlft.vision import as_maps, load_vision_model, pixel_statistics
+from hf_rlft.vision import as_maps, load_vision_model, pixel_statistics, read_photo
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 
@@ -20,11 +20,7 @@ def image_id_of(path: Path) -> int | None:
 
 
 def read_image(path: Path) -> Image.Image:
-    try:
-        with Image.open(path, formats=["JPEG", "PNG", "WEBP", "BMP"]) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path}: cannot be read as an image ({error}). Save it again as JPEG or PNG.") from None
+    return read_photo(path)
 
 
 class RegionEncoder:

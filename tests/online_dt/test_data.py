@@ -1,6 +1,8 @@
 import json
+import shutil
 import sys
 import warnings
+from unittest.mock import Mock
 
 import gymnasium
 import minari
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 from datasets import Dataset, DatasetDict, load_from_disk
 from minari.data_collector import EpisodeBuffer
+from minari.storage import get_dataset_path
 
 from hf_rlft.errors import InputError
 from hf_rlft.online_dt.data.rows import environment_of, episodes_of
@@ -163,6 +166,57 @@ def test_a_minari_id_that_is_not_here_is_downloaded_unless_offline(minari_set, m
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     assert rewards("toys/matching/far-v0") == [[1, 0]]
+
+
+@pytest.fixture
+def remote(minari_set, tmp_path, monkeypatch):
+    """Stands in for the server under Minari's own `download_dataset`. Each of `mishaps` cuts one download short."""
+    served = minari_set("toys/matching/far-v0").rename(tmp_path / ".served")
+    metadata = json.loads((served / "data/metadata.json").read_text())
+
+    def download(dataset_id, root):
+        shutil.copytree(served, root / dataset_id)
+        if server.mishaps:
+            (root / dataset_id / "data/main_data.hdf5").write_bytes(b"half")
+            raise server.mishaps.pop()
+
+    server = Mock(mishaps=[], download_dataset=Mock(side_effect=download))
+    server.list_datasets.return_value, server.get_dataset_metadata.return_value = [metadata["dataset_id"]], metadata
+    monkeypatch.setattr("minari.storage.hosting.get_cloud_storage", lambda **_: server)
+    monkeypatch.setattr("minari.namespace.download_namespace_metadata", Mock())
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    return server
+
+
+@pytest.mark.parametrize("mishap", [ConnectionError, KeyboardInterrupt, "killed"])
+def test_an_interrupted_minari_download_starts_again(remote, tmp_path, monkeypatch, mishap):
+    remote.mishaps.append(KeyboardInterrupt if mishap == "killed" else mishap)
+    with monkeypatch.context() as patch, pytest.raises((InputError, KeyboardInterrupt)):
+        if mishap == "killed":
+            patch.setattr(shutil, "rmtree", Mock())
+        read("toys/matching/far-v0")
+
+    assert get_dataset_path() == tmp_path and not minari.list_local_datasets()
+    assert rewards("toys/matching/far-v0") == rewards("toys/matching/far-v0") == [[1, 0]]
+    assert remote.download_dataset.call_count == 2 and not list(tmp_path.glob(".*/**/far-v0"))
+
+
+def test_a_minari_download_fills_a_folder_without_data_and_keeps_what_is_there(remote, tmp_path):
+    (notes := tmp_path / "toys/matching/far-v0/README.md").parent.mkdir()
+    notes.write_text("mine")
+    (tmp_path / ".served/README.md").write_text("theirs")
+
+    assert rewards("toys/matching/far-v0") == [[1, 0]] and notes.read_text() == "mine"
+
+
+@pytest.mark.parametrize("lost", ["main_data.hdf5", "metadata.json"])
+def test_a_damaged_local_minari_dataset_is_kept_and_the_way_out_is_named(remote, minari_set, lost):
+    folder = minari_set("toys/matching/far-v0") / "data"
+    (folder / lost).unlink()
+
+    with pytest.raises(InputError, match=r"move .*far-v0.data away"):
+        read("toys/matching/far-v0")
+    assert len(list(folder.iterdir())) == 1 and not remote.download_dataset.called
 
 
 def test_a_minari_dataset_imports_neither_entry_points_nor_wrappers(minari_set, module):

@@ -1,11 +1,17 @@
 """Minari's datasets, by id or by folder."""
 
+import io
 import json
+import logging
+import shutil
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import minari
+from accelerate.utils import patch_environment
+from filelock import FileLock
 from huggingface_hub import constants
 from minari.storage import get_dataset_path
 
@@ -17,7 +23,12 @@ from hf_rlft.online_dt.environments import Environment
 from hf_rlft.runs.system import Data
 from hf_rlft.textfiles import read_text
 
+logger = logging.getLogger(__name__)
+
 METADATA = "metadata.json"
+# Where a download is made, under Minari's root. Minari does not list hidden folders.
+_STAGING = ".hf-rlft-download"
+_WAY_OUT = "Copy it again. If it is a download that was cut short, move {} away, and name its id to download it anew."
 # Minari checks much of a file with `assert`.
 _DAMAGE = (AssertionError, AttributeError, KeyError, OSError, TypeError, ValueError)
 
@@ -27,19 +38,48 @@ def local_folder(dataset_id: str) -> Path:
 
 
 def download(dataset_id: str) -> None:
+    """Download beside Minari's datasets and then move in, since Minari takes any folder it finds for a whole one."""
+    root = get_dataset_path()
     try:
         if constants.HF_HUB_OFFLINE:
             raise ConnectionError("HF_HUB_OFFLINE is set")
-        minari.download_dataset(dataset_id)
+        with FileLock(root / f"{_STAGING}.lock"):
+            # Another process may have downloaded it while this one waited.
+            if not local_folder(dataset_id).exists():
+                _download_through(root / _STAGING, dataset_id)
     except Exception as error:
         raise InputError(
             f"'{dataset_id}' is not a folder, nor a Minari dataset that is here or can be downloaded ({error}). "
-            "`minari list remote` shows the ids."
+            "Try again if the connection broke. `minari list remote` shows the ids."
         ) from None
 
 
+def _download_through(staging: Path, dataset_id: str) -> None:
+    logger.info("Downloading %s to %s.", dataset_id, staging.parent)
+    # A process that was killed could not clear it.
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    try:
+        # Minari would print that the dataset lies in the staging folder.
+        with patch_environment(MINARI_DATASETS_PATH=str(staging)), redirect_stdout(io.StringIO()):
+            minari.download_dataset(dataset_id)
+        _move_new(staging, staging.parent)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move_new(source: Path, target: Path) -> None:
+    """Move in what `target` lacks. A dataset's `data` arrives in one step, or not at all if there is one already."""
+    for path in source.iterdir():
+        if not (place := target / path.name).exists():
+            path.rename(place)
+        elif path.is_dir() and path.name != "data":
+            _move_new(path, place)
+
+
 def read_minari(folder: Path, skip_invalid: bool, config: EpisodeDataConfig) -> Data:
-    path = folder / METADATA
+    if not (path := folder / METADATA).is_file():
+        raise InputError(f"{path} is missing. {_WAY_OUT.format(folder)}")
     try:
         metadata = json.loads(read_text(path))
         # Without them, Minari would import whatever the file names as its entry point, to ask that.
@@ -49,7 +89,7 @@ def read_minari(folder: Path, skip_invalid: bool, config: EpisodeDataConfig) -> 
     except InputError:
         raise
     except (*_DAMAGE, ImportError) as error:
-        raise InputError(f"{folder} cannot be read by Minari ({error!r}). Download or copy it again.") from None
+        raise InputError(f"{folder} cannot be read by Minari ({error!r}). {_WAY_OUT.format(folder)}") from None
     return to_data(_episodes(dataset, folder), environment, folder, skip_invalid, config)
 
 
@@ -74,4 +114,4 @@ def _episodes(dataset: minari.MinariDataset, folder: Path) -> Iterator[Logged]:
             steps = (episode.observations, episode.actions, episode.rewards)
             yield Logged(f"{folder}, episode {episode.id}", *steps, any(episode.terminations[-1:]), noted.get("seed"))
     except _DAMAGE as error:
-        raise InputError(f"{folder}: an episode cannot be read ({error!r}). Download or copy it again.") from None
+        raise InputError(f"{folder}: an episode cannot be read ({error!r}). {_WAY_OUT.format(folder)}") from None

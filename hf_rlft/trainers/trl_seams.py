@@ -88,6 +88,10 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
 
     # Hooks
 
+    def tokenize_prompts(self, prompts: list[Any]) -> list[list[int]] | None:
+        """Return the tokens of the prompts of `rollout_inputs`."""
+        return None
+
     def sample_completions(self, prompt_ids: list[list[int]]) -> list[list[int]] | None:
         raise NotImplementedError
 
@@ -155,6 +159,11 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
             return super()._calculate_rewards(self.rollout_inputs, prompts, completions, completion_ids)
 
     # TRL's seams
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        if (prompt_ids := self.tokenize_prompts(prompts)) is not None:
+            return prompt_ids, None, {}
+        return super()._tokenize_prompts(prompts)
 
     def _generate_single_turn(self, prompt_ids: Any, images: Any, multimodal_fields: Any, *args: Any, **kw: Any) -> Any:
         if images is None and (completion_ids := self.sample_completions(prompt_ids)) is not None:

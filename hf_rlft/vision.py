@@ -55,7 +55,8 @@ def read_photo(path: Path) -> Image.Image:
 def read_raster(path: Path, bands: Sequence[int] | None = None, keep_exposure: bool = False) -> Raster:
     """Read with Pillow what it reads whole, and the rest with rasterio."""
     try:
-        # Aerial images are large, and carry tags that Pillow does not know.
+        # Aerial images are large, and carry tags that Pillow does not know. Given a path in place of a file, Pillow
+        # scrambles an uncompressed TIFF that lies on its side.
         with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
             head, orientation = file.read(2**20), 1
             may_have_bands = head.startswith(_TIFF_OR_JPEG_2000)
@@ -96,7 +97,6 @@ def stretch(values: np.ma.MaskedArray, name: object, value_range: Sequence[float
     saturated = data == (np.finfo if data.dtype.kind == "f" else np.iinfo)(data.dtype).max
     low, high = 0.0, 0.0
     if len(known := data[~(unknown | saturated)]):
-        # Rounded outwards, so that a tiny image loses nothing.
         ends = [int(_CLIPPED * len(known)), -1 - int(_CLIPPED * len(known))]
         known.partition(ends)
         low, high = map(float, known[ends] if known[ends[0]] < known[ends[1]] else (known.min(), known.max()))
@@ -145,7 +145,7 @@ def _read_with_rasterio(path: Path, bands: Sequence[int] | None, orientation: in
         ) from None
     # `rasterio.open` takes one driver only, and would read a file's name as a URL.
     with rasterio.Env(**_NO_SIDECARS), rasterio.DatasetReader(path.resolve(), driver=_DRIVERS) as file:
-        # GDAL would open that file as it looks for a mask.
+        # GDAL opens that file, with any driver, whenever it looks for overviews.
         if file.tags(ns="OVERVIEWS"):
             raise InputError(f"{path}: names another file for its overviews. Save it again without `OVERVIEW_FILE`.")
         if Image.MAX_IMAGE_PIXELS and file.width * file.height > 2 * Image.MAX_IMAGE_PIXELS:

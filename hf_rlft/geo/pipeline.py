@@ -1,6 +1,8 @@
 """Using a trained agent on a new image."""
 
 import json
+import logging
+import os
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -20,7 +22,7 @@ from hf_rlft.geo.data.atlas import Atlas, Tasks
 from hf_rlft.geo.data.config import EmbeddingConfig, GeoDataConfig
 from hf_rlft.geo.data.drawn import DRAWN, FIRST_UNUSED_SEED, draw_landscape
 from hf_rlft.geo.data.embedding import Embedder
-from hf_rlft.geo.data.images import Lattice, clear_windows, read_image, to_rgb
+from hf_rlft.geo.data.images import Lattice, bands_left_out, clear_windows, read_goal_photo, to_rgb
 from hf_rlft.geo.data.rows import read_preview
 from hf_rlft.geo.data.tasks import fixed_tasks
 from hf_rlft.geo.evaluation.rows import atlas_for
@@ -29,9 +31,13 @@ from hf_rlft.geo.modeling.saving import load_agent
 from hf_rlft.geo.search import Search, output_format
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.system import Samples
+from hf_rlft.vision import read_raster
+
+logger = logging.getLogger(__name__)
 
 _SAMPLES = 4
 _NOWHERE = -1
+_MAY_BE_DEEP = ("PNG", "TIFF", "JPEG2000")
 
 
 class GeoSearch:
@@ -70,11 +76,20 @@ class GeoSearch:
 
     def _open(self, image: str | Path | Image.Image, generator: np.random.Generator) -> Image.Image:
         if isinstance(image, Image.Image):
-            return to_rgb(image)
+            # Pillow would load only the top 8 bits of deep colour. Until it has loaded, the file is all there is.
+            is_unread = getattr(image, "tile", None) and image.tell() == 0 and image.format in _MAY_BE_DEEP
+            if is_unread and Path(name := os.fsdecode(getattr(image, "filename", ""))).is_file():
+                raster = read_raster(Path(name), self.embedding.bands)
+                if self.embedding.bands or not isinstance(raster.pixels, Image.Image):
+                    return to_rgb(raster.pixels, name, self.embedding.value_range)
+            return to_rgb(image, value_range=self.embedding.value_range)
         if image == DRAWN and not Path(DRAWN).is_file():
             side = max(384, self.agent.config.grid_size * self.embedding.patch_size)
             return draw_landscape(int(generator.integers(FIRST_UNUSED_SEED, 2**31)), side)
-        return read_image(Path(image).expanduser())
+        raster = read_raster(Path(image).expanduser(), self.embedding.bands)
+        if raster.only_bands:
+            logger.warning("Left out: %s of %s.", bands_left_out(raster), image)
+        return to_rgb(raster.pixels, image, self.embedding.value_range)
 
     def _load_embedder(self, encoder: str | None, goal_encoder: str | None) -> Embedder:
         if encoder and not self.embedding.encoder:
@@ -96,7 +111,7 @@ def _described_goal(embedder: Embedder, config: GenerateConfig) -> tuple[Image.I
         raise InputError("A photo or a text needs a dual encoder. Add `--goal_encoder NAME`, such as a CLIP model.")
     if config.goal_text is not None:
         return config.goal_text, embedder.goals.text(config.goal_text)[None]
-    photo = read_image(Path(str(config.goal_photo)).expanduser())
+    photo = read_goal_photo(Path(str(config.goal_photo)).expanduser())
     return photo, embedder.goals.photo(photo)[None]
 
 

@@ -1,6 +1,7 @@
 """The settings for reading images and embedding their patches."""
 
 from dataclasses import dataclass, fields
+from math import inf
 
 from hf_rlft.runs.keys import key
 
@@ -25,6 +26,8 @@ class EmbeddingConfig:
     image_mean: list[float] | None = key(None, "Of the encoder's input. By default, its image processor's.")
     image_std: list[float] | None = key(None, "Likewise.")
     goal_encoder: str | None = key(None, "A dual encoder, such as CLIP, for goals given as a photo or as text.")
+    bands: list[int] | None = key(None, "The bands, from 1, to take as red, green and blue, or one to take as grey.")
+    value_range: list[float] | None = key(None, "Black and white in deep images. By default, each image's own.")
 
     def __post_init__(self) -> None:
         self.edge_bins = min(self.edge_bins, self.patch_size)
@@ -42,6 +45,10 @@ class EmbeddingConfig:
                 raise ValueError(f"`{name}` needs three numbers, for red, green and blue.")
         if self.image_std is not None and min(self.image_std) <= 0:
             raise ValueError("`image_std` must be above 0.")
+        if self.bands is not None and (len(self.bands) not in (1, 3) or min(self.bands) < 1):
+            raise ValueError("`bands` needs one number or three, counted from 1, such as [3, 2, 1].")
+        if (ends := self.value_range) is not None and not (len(ends) == 2 and -inf < ends[0] < ends[1] < inf):
+            raise ValueError("`value_range` needs a low number and a higher one, such as [0, 3000].")
 
     @property
     def num_edge_features(self) -> int:

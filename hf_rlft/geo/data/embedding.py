@@ -44,7 +44,9 @@ class Embedder:
 
 def describe(config: EmbeddingConfig, grid_size: int) -> str:
     """Return the `settings` of a row. Each row has them, since a dataset's metadata does not survive every format."""
-    return json.dumps({"format_version": FORMAT_VERSION, "grid_size": grid_size, "embedding": asdict(config)})
+    # Left out if unset, so that the rows keep the fingerprint by which a run of version 0.1.0 resumes.
+    embedding = {name: own for name, own in asdict(config).items() if own or name not in ("bands", "value_range")}
+    return json.dumps({"format_version": FORMAT_VERSION, "grid_size": grid_size, "embedding": embedding})
 
 
 def settings_of(images: Dataset) -> tuple[EmbeddingConfig, int]:

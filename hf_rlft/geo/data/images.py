@@ -1,39 +1,36 @@
 """Reading an image, and cutting it into a lattice of patches."""
 
-import struct
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from hf_rlft.errors import InputError
+from hf_rlft.geo.data.config import EmbeddingConfig
+from hf_rlft.vision import Raster, read_raster, stretch
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".jp2")
-_FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP", "JPEG2000", "GIF")
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: Path, config: EmbeddingConfig | None = None) -> Image.Image:
     """Return an image as 8-bit RGB, the way up that a viewer shows it. Where it has no data, it is black."""
-    try:
-        with warnings.catch_warnings():
-            # Aerial images are large, and carry tags that Pillow does not know.
-            warnings.simplefilter("ignore")
-            with Image.open(path, formats=_FORMATS) as file:
-                return to_rgb(ImageOps.exif_transpose(file))
-    except FileNotFoundError:
-        raise InputError(f"{path}: the file is missing.") from None
-    except Image.DecompressionBombError:
-        raise InputError(f"{path}: has too many pixels to open at once. Cut it into tiles.") from None
-    except (OSError, SyntaxError, ValueError, EOFError, struct.error) as error:
-        reason = "it is damaged or of another kind" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"{path}: cannot be read as an image ({reason}). Save it as RGB PNG, JPEG or TIFF.") from None
+    config = config or EmbeddingConfig()
+    return to_rgb(read_raster(path, config.bands).pixels, path, config.value_range)
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def read_goal_photo(path: Path) -> Image.Image:
+    """A ground photo is not of the aerial sensor, so `bands` and `value_range` do not apply to it."""
+    return to_rgb(read_raster(path, keep_exposure=True).pixels, path)
+
+
+def to_rgb(
+    image: Image.Image | np.ma.MaskedArray, name: object = "The image", value_range: list[float] | None = None
+) -> Image.Image:
+    if not isinstance(image, Image.Image):
+        return stretch(image, name, value_range)
     if image.mode == "F" or image.mode.startswith("I"):
-        return _stretched(np.asarray(image, dtype=np.float64)).convert("RGB")
+        return stretch(np.ma.asarray(np.asarray(image)[..., None]), name, value_range)
     if not image.has_transparency_data:
         return image.convert("RGB")
     # Not blended, since a fourth band is often infrared and not opacity.
@@ -41,14 +38,8 @@ def to_rgb(image: Image.Image) -> Image.Image:
     return Image.fromarray(pixels[..., :3] * (pixels[..., 3:] > 0))
 
 
-def _stretched(values: np.ndarray) -> Image.Image:
-    """Spread a deep grey image over 1 to 254, where Pillow would clip it. 0 and NaN mean no data."""
-    has_data = np.isfinite(values) & (values != 0)
-    grey = np.zeros(values.shape, dtype=np.uint8)
-    if has_data.any():
-        known = values[has_data]
-        grey[has_data] = np.rint(1 + 253 * (known - known.min()) / (np.ptp(known) or 1))
-    return Image.fromarray(grey)
+def bands_left_out(raster: Raster) -> str:
+    return f"all bands but {', '.join(map(str, raster.only_bands))}"
 
 
 @dataclass

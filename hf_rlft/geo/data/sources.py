@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,13 @@ from hf_rlft.errors import InputError, first_few, listing, unusable
 from hf_rlft.geo.data.config import GeoDataConfig
 from hf_rlft.geo.data.embedding import Embedder
 from hf_rlft.geo.data.goals import Goal, read_goals
-from hf_rlft.geo.data.images import Lattice, clear_windows, read_image
+from hf_rlft.geo.data.images import Lattice, bands_left_out, clear_windows, read_goal_photo, read_image, to_rgb
 from hf_rlft.geo.data.layout import ImageNames, Source, assign_splits, find_images, find_table
 from hf_rlft.geo.data.rows import COLUMNS, image_row
 from hf_rlft.runs.progress import track
 from hf_rlft.runs.rows import stream_to_dataset
 from hf_rlft.runs.system import SPLITS, Data
+from hf_rlft.vision import read_raster
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def read_raw(source: Path, skip_invalid: bool, config: GeoDataConfig) -> Data:
 
     def rows(split: str) -> Iterator[dict[str, Any]]:
         for own in track([own for own in sources if own.split == split], f"Embedding {split}"):
-            lattice, patches = _cut(own, read_image(own.path), goals.get(own.name, []), config)
+            lattice, patches = _cut(own, read_image(own.path, config), goals.get(own.name, []), config)
             blank = lattice.blank(config.max_blank_share)
             patches = {goal: at for goal, at in patches.items() if _in_an_area(at, blank, config.grid_size)}
             placed.update(patches)
@@ -67,10 +68,11 @@ def _usable(
     """Return the sources that have an area, and lines about the rest and about blank ground."""
     usable, invalid, all_blank, ground = [], [], [], _Ground(config.grid_size)
     blank_patches = lost_areas = areas = 0
-    trimmed = set()
+    trimmed, narrowed = set(), defaultdict(set)
     for source in track(sources, "Checking images"):
         try:
-            image = read_image(source.path)
+            raster = read_raster(source.path, config.bands)
+            image = to_rgb(raster.pixels, source.path, config.value_range)
             lattice, _ = _cut(source, image, goals.get(source.name, []), config)
         except InputError as error:
             invalid.append(str(error))
@@ -79,8 +81,13 @@ def _usable(
         clear = clear_windows(blank, config.grid_size)
         blank_patches, lost_areas, areas = blank_patches + blank.sum(), lost_areas + (~clear).sum(), areas + clear.size
         if clear.any():
+            if isinstance(raster.pixels, np.ndarray):
+                # Each deep image has its own stretch, so the same ground is only the same in the files' values.
+                lattice, _ = _cut(source, _checksums(raster.pixels.data), [], config)
             ground.claim(source, lattice.pixels[~blank])
             usable.append(source)
+            if raster.only_bands:
+                narrowed[bands_left_out(raster)].add(source.name)
             if any((config.image_size or side) % config.patch_size for side in image.size):
                 trimmed.add(source.name)
         else:
@@ -99,7 +106,15 @@ def _usable(
         lines.append(
             f"the right or bottom edge of {len(trimmed)}, which fills no whole patch: {first_few(sorted(trimmed))}"
         )
+    for bands, names in narrowed.items():
+        lines.append(f"{bands} (`bands` chooses others) of {len(names)}: {first_few(sorted(names))}")
     return usable, lines
+
+
+def _checksums(values: np.ndarray) -> Image.Image:
+    """Fold each value's bytes into one. The factor spreads near values, so that only constant ground is flat."""
+    folded = np.ascontiguousarray(values)[..., None].view(np.uint8).sum(axis=-1, dtype=np.uint8) * np.uint8(101)
+    return Image.fromarray(np.broadcast_to(folded, (*folded.shape[:2], 3)))
 
 
 def _cut(
@@ -141,7 +156,7 @@ def _in_an_area(patch: int, blank: np.ndarray, size: int) -> bool:
 def _embed_goal(goal: Goal, embedder: Embedder) -> Tensor:
     encoder = embedder.goals
     try:
-        return encoder.text(goal.content) if goal.kind == "text" else encoder.photo(read_image(Path(goal.content)))
+        return encoder.text(goal.content) if goal.kind == "text" else encoder.photo(read_goal_photo(Path(goal.content)))
     except InputError as error:
         raise InputError(f"{goal.where}: {error}") from None
 

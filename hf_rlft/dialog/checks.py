@@ -7,6 +7,7 @@ from datasets import DatasetDict
 from hf_rlft.dialog.data.rows import settings_of
 from hf_rlft.dialog.modeling.building import lm_config
 from hf_rlft.errors import InputError
+from hf_rlft.tokens.text import load_tokenizer
 from hf_rlft.tokens.untrained import UNTRAINED
 
 
@@ -23,6 +24,7 @@ def check(splits: DatasetDict, configs: dict[str, Any]) -> None:
         )
     if sft.model_name_or_path != UNTRAINED:
         lm_config(sft.model_name_or_path, sft.num_hidden_layers)
+        load_tokenizer(sft.model_name_or_path, "sft.model_name_or_path")
 
 
 def _require_disjoint(splits: DatasetDict) -> None:

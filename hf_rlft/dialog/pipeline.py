@@ -25,6 +25,7 @@ from hf_rlft.dialog.turns import BOTS, join_turns, pad, speaker_of, split_turns
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.system import Samples
+from hf_rlft.tokens.file_names import refuse_file_name
 
 _SAMPLES = 6
 
@@ -57,6 +58,7 @@ class DialogGame:
         config = build_config(GenerateConfig, settings, "generate", {})
         if person is not None and config.seat is None:
             raise InputError("A `person` needs a `seat`: questioner or answerer.")
+        refuse_file_name(config.caption or "", "caption")
         generator = np.random.default_rng(None if seed is None else abs(seed))
         secret = self._finder.find(image, config, generator)
         if config.seat and person is None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from datasets import DatasetDict
-from transformers import AutoTokenizer
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.chain import check_chain_rewards, load_reward_encoder
@@ -13,7 +12,7 @@ from hf_rlft.motion.configs import TEMPLATED, RLKeys, SFTStageConfig
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
 from hf_rlft.motion.data.skeleton import skeleton_of
 from hf_rlft.motion.modeling.base import UNTRAINED, check_base, check_target_modules, untrained_base
-from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M
+from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, text_tokenizer
 from hf_rlft.motion.modeling.lm import MotionLM, base_of, check_length, find_adapter
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
@@ -22,7 +21,9 @@ from hf_rlft.motion.reasoning.examples import reasoning_texts, training_texts
 from hf_rlft.motion.reasoning.records import check_codes, read_records
 from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity, bertscore_layer, entailment_label, read_config
 from hf_rlft.runs.saved import find_model
+from hf_rlft.runs.storage import read_json
 from hf_rlft.runs.weights import load_model
+from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 
 def check(data: DatasetDict, settings: dict[str, Any]) -> None:
@@ -36,8 +37,9 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
     if evaluator and evaluator.pretrained:
         _check_width("evaluator.pretrained", import_evaluator(*evaluator.published_paths), width)
 
-    for config in settings.values():
+    for name, config in settings.items():
         if text_model := getattr(config, "text_model", None):
+            load_tokenizer(text_model, f"{name}.text_model", needs_offsets=True)
             read_config(text_model)
 
     task, base = T2M, None
@@ -64,9 +66,12 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
             "evaluation: guidance needs a model that has met empty captions. Set `sft.caption_dropout: 0.1`."
         )
     if task == M2T and evaluation.bertscore_model:
+        load_tokenizer(evaluation.bertscore_model, "evaluation.bertscore_model")
         bertscore_layer(evaluation.bertscore_model, evaluation.bertscore_layer)
     if evaluation.chain_of_motion and layouts:
         check_chain_rewards(evaluation.chain_rewards, layouts[task])
+        if "coherence" in evaluation.chain_rewards:
+            load_tokenizer(Entailment.DEFAULT, "evaluation.chain_rewards.coherence")
         if not evaluation.chain_rewards or evaluation.chain_rewards.keys() & NEED_AN_ENCODER:
             _check_reward_encoder(settings)
 
@@ -108,7 +113,8 @@ def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: 
         if saved.system != "motion":
             raise InputError(f"{name}.start_from: {config.start_from} is a {saved.system} model. Name a motion model.")
         _check_width(f"{name}.start_from", load_model(MotionVQVAE, saved.folder / "vqvae"), width)
-        return read_config(base_of(saved.folder)), AutoTokenizer.from_pretrained(saved.folder)
+        _check_text_model(f"{name}.start_from", saved.folder / "evaluator")
+        return read_config(base_of(saved.folder)), load_tokenizer(saved.folder, f"{name}.start_from")
     if config.task == M2T and (name != "sft" or not earlier):
         raise InputError(
             f"{name}.task: {M2T} starts from a text-to-motion model. Train it in the stage `sft`, after a stage "
@@ -117,13 +123,19 @@ def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: 
     if earlier:
         return None
     if config.model_name_or_path != UNTRAINED:
-        return check_base(config.model_name_or_path, config.num_hidden_layers)
+        return check_base(config.model_name_or_path, config.num_hidden_layers, f"{name}.model_name_or_path")
     base, tokenizer = untrained_base(training_texts(data["train"], config))
     return base.config, tokenizer
 
 
+def _check_text_model(setting: str, encoder: Path) -> None:
+    """A saved encoder names the sentence model that reads its captions, if it has one."""
+    if text_model := read_json(encoder / "config.json").get("text_model"):
+        load_tokenizer(text_model, setting, needs_offsets=True)
+
+
 def _check_supervised(name: str, config: SFTStageConfig, data: DatasetDict, base: Any) -> None:
-    model_config, tokenizer = base
+    model_config, tokenizer = base[0], text_tokenizer(base[1])
     if config.lora_target_modules != "all-linear":
         check_target_modules(model_config, config.lora_target_modules)
     if config.reasoning:
@@ -132,9 +144,9 @@ def _check_supervised(name: str, config: SFTStageConfig, data: DatasetDict, base
         )
     captions = [caption for clips in data.values() for own in clips["captions"] for caption in own]
     if config.task == T2M:
-        prompts = tokenizer([config.layout.prompt(config.prompt_template, caption) for caption in captions])[
-            "input_ids"
-        ]
+        prompts = tokenizer.ids(
+            [config.layout.prompt(config.prompt_template, own, "", tokenizer.markup) for own in captions]
+        )
         length, caption = max(zip(map(len, prompts), captions, strict=True))
         check_length(caption, length, model_config, config.layout)
         return
@@ -142,8 +154,8 @@ def _check_supervised(name: str, config: SFTStageConfig, data: DatasetDict, base
     _check_tokens(name, "caption", captions, config, tokenizer)
 
 
-def _check_tokens(name: str, part: str, texts: list[str], config: SFTStageConfig, tokenizer: Any) -> None:
-    length, text = max(zip(map(len, tokenizer(texts, add_special_tokens=False)["input_ids"]), texts, strict=True))
+def _check_tokens(name: str, part: str, texts: list[str], config: SFTStageConfig, tokenizer: TextTokenizer) -> None:
+    length, text = max(zip(map(len, tokenizer.ids(texts, add_special_tokens=False)), texts, strict=True))
     if length > getattr(config, f"max_{part}_length"):
         raise InputError(f"{name}.max_{part}_length: '{text[:60]}…' takes {length} tokens. Raise it to that.")
 
@@ -160,13 +172,16 @@ def _check_rl(name: str, settings: dict[str, Any], data: DatasetDict) -> None:
     if config.reference_adapter:
         find_adapter(config.reference_adapter, config.task)
     for reward, options in config.scorer_options():
+        key = f"{name}.reward_options.{reward}.model"
         if reward in NEED_AN_ENCODER:
             _check_reward_encoder(settings)
         elif reward == "semantic":
+            load_tokenizer(options.model or SentenceSimilarity.DEFAULT, key)
             read_config(options.model or SentenceSimilarity.DEFAULT)
         elif reward == "coherence":
             if not sft.reasoning:
                 raise InputError(f"{name}: the reward 'coherence' judges reasoning. Set `{earlier}.reasoning`.")
+            load_tokenizer(options.model or Entailment.DEFAULT, key)
             entailment_label(options.model or Entailment.DEFAULT)
 
 

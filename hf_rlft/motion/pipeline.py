@@ -1,9 +1,12 @@
 """Using a trained motion model."""
 
 import logging
+import os
 import secrets
+import sys
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,8 @@ from hf_rlft.motion.output.motion import Motion, motion_format
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.storage import write_output
 from hf_rlft.runs.system import Samples
+from hf_rlft.textfiles import read_lines
+from hf_rlft.tokens.file_names import is_file, looks_like_file, refuse_file_name
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +65,9 @@ class TextToMotion:
         """
         is_one = isinstance(text, str | Path | np.ndarray | Motion)
         inputs, config = [text] if is_one else list(text), build_config(GenerateConfig, settings, "generate", {})
+        for given in inputs:
+            if isinstance(given, str | Path) and not _is_clip(str(given)):
+                refuse_file_name(str(given), "The description")
         outputs: list[Any]
         if inputs and all(map(_is_clip, inputs)):
             outputs = self.caption(inputs, seed, temperature, config)
@@ -106,7 +114,7 @@ class TextToMotion:
 def generate(
     folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig | None = None
 ) -> str:
-    """Return a clip's caption. Or write a sentence's motion, by default to a GIF here, and return its path."""
+    """Return a clip's caption. Or write each sentence's motion, by default to a GIF here, and return the paths."""
     config = config or GenerateConfig()
     if _is_clip(text):
         if output is not None and output.suffix.lower() != ".txt":
@@ -115,15 +123,46 @@ def generate(
         if output is not None:
             write_output(output, f"{caption}\n".encode())
         return caption
-    if output is None:
-        output = next(path for n in range(1, 10**6) if not (path := Path(f"motion-{n}.gif")).exists())
-    motion_format(output)
+    sentences = _sentences(text)
+    paths = _output_paths(output, len(sentences))
     temperature = 1.0 if config.temperature is None else config.temperature
-    [motion] = TextToMotion(folder).generate([text], seed, temperature, config)
-    if motion.reasoning:
-        logger.info("Reasoning: %s", motion.reasoning)
-    motion.save(output)
-    return str(output)
+    for motion, path in zip(TextToMotion(folder).generate(sentences, seed, temperature, config), paths, strict=True):
+        if motion.reasoning:
+            logger.info("Reasoning: %s", motion.reasoning)
+        motion.save(path)
+    return "\n".join(map(str, paths))
+
+
+def _sentences(given: str) -> list[str]:
+    """Return the sentence itself, or the lines of the file that it names, or with `-` those of standard input."""
+    if given == "-":
+        lines = sys.stdin.read().splitlines()
+    elif not (is_file(given) or looks_like_file(given)):
+        return [given]
+    elif Path(given).suffix.lower() in (".txt", ""):
+        lines = [line for _, line in read_lines(Path(os.path.expanduser(given)))]  # noqa: PTH111
+    else:
+        raise InputError(
+            f"{given}: a motion model cannot read '{Path(given).suffix}' files. Give a sentence, a .txt file with a "
+            "sentence on each line, or a .bvh or .npy file to caption."
+        )
+    # HumanML3D's own lines are caption#words#start#end.
+    if sentences := [line.partition("#")[0] if line.count("#") == 3 else line for line in lines if line.strip()]:
+        return sentences
+    raise InputError(f"{'Standard input' if given == '-' else given}: is empty. Write a sentence on each line.")
+
+
+def _output_paths(output: Path | None, number: int) -> list[Path]:
+    """Return a path for each motion. Only a file that the user named may be replaced."""
+    if output is None:
+        return list(islice((path for n in count(1) if not (path := Path(f"motion-{n}.gif")).exists()), number))
+    motion_format(output)
+    if number == 1:
+        return [output]
+    paths = [output.with_stem(f"{output.stem}-{n}") for n in range(1, number + 1)]
+    if taken := next(filter(Path.exists, paths), None):
+        raise InputError(f"{taken} is there already. Delete it, or choose another `--output`.")
+    return paths
 
 
 def samples(models: dict[str, Path], clips: Dataset) -> Samples:

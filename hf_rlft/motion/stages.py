@@ -156,6 +156,7 @@ def grpo(run: Run, config: GRPOStageConfig | PPOStageConfig) -> None:
         reward_funcs=reward_funcs,
         costs=costs,
         decoder=decoder,
+        prompt_ids=policy.prompt_ids,
         train_dataset=_prompts(policy, clips, config.rewording_share, config.seed),
         eval_dataset=held_out.take(min(_HELD_OUT_PROMPTS, len(held_out))),
         grammar=policy.grammar,

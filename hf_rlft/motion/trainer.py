@@ -25,11 +25,27 @@ class MotionSFTTrainer(MeasuringTrainer, OwnRatesTrainer, WeightedSFTTrainer):
 
 
 class MotionGRPOTrainer(MeasuringTrainer, GRPOTrainer):
-    """Gives a reward or a cost with a parameter `motions` each completion's `Motion`, from `decoder`."""
+    """Gives a reward or a cost with a parameter `motions` each completion's `Motion`, from `decoder`.
 
-    def __init__(self, *args: Any, decoder: SharedDecoder, **kwargs: Any) -> None:
-        self.decoder = decoder
+    Args:
+        prompt_ids: `MotionLM.prompt_ids`, for the column `codes` or `caption`. Without it TRL tokenizes the column
+            `prompt`, and takes `<Motion_3>` in a caption for a code.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        decoder: SharedDecoder,
+        prompt_ids: Callable[[list[Any]], list[list[int]]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.decoder, self.prompt_ids = decoder, prompt_ids
         super().__init__(*args, **kwargs)
+
+    def tokenize_prompts(self, prompts: list[Any]) -> list[list[int]] | None:
+        if self.prompt_ids is None:
+            return None
+        return self.prompt_ids([row.get("codes") or row["caption"] for row in self.rollout_inputs])
 
     def guard(self, name: str, scorer: Any) -> Any:
         return super().guard(name, self.decoder.serving(scorer))

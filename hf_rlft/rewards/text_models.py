@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from hf_rlft.errors import InputError
+from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 _BATCH_SIZE = 64
 # By a model's name: the layer that BERTScore's authors chose (arXiv 1904.09675).
@@ -44,8 +45,9 @@ class TextModel:
 
     def __init__(self, kind: Any, name: str, max_length: int, device: str | torch.device | None) -> None:
         config = read_config(name)
-        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self.tokenizer = load_tokenizer(name)
         self.tokenizer.padding_side = "right"
+        self.text_tokenizer = TextTokenizer(self.tokenizer)
         # Layers that a checkpoint lacks are drawn at random, which must not move the training run's generator.
         with torch.random.fork_rng([]):
             self.model = kind.from_pretrained(name, dtype=torch.float32).to(device or "cpu").eval()
@@ -59,7 +61,7 @@ class TextModel:
         for start in range(0, len(order), _BATCH_SIZE):
             rows = order[start : start + _BATCH_SIZE]
             texts = ([side[row] for row in rows] for side in sides)
-            tokens = self.tokenizer(
+            tokens = self.text_tokenizer(
                 *texts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt"
             )
             yield rows, tokens.to(self.model.device)

@@ -13,12 +13,13 @@ from hf_rlft.summarization.text import mention_pattern, plain_words, sentences
 
 DEFAULT_MODEL = "distilbert/distilbert-base-cased-distilled-squad"
 _MOST_ANSWER_TOKENS = 15
+_MASK = "[MASK]"
 
 
-def cloze_questions(reference: str, entities: Sequence[str]) -> list[tuple[str, str]]:
+def cloze_questions(reference: str, entities: Sequence[str], mask: str = _MASK) -> list[tuple[str, str]]:
     """Return each sentence of the reference with one entity masked, and that entity."""
     pairs = ((sentence, entity) for sentence in sentences(reference) for entity in entities)
-    masked = ((mention_pattern(entity).subn("[MASK]", sentence, count=1), entity) for sentence, entity in pairs)
+    masked = ((mention_pattern(entity).subn(mask, sentence, count=1), entity) for sentence, entity in pairs)
     return [(question, entity) for (question, count), entity in masked if count]
 
 
@@ -38,7 +39,8 @@ class Answerability(Reward):
         self.reader = TextModel(AutoModelForQuestionAnswering, model, max_length, device)
 
     def score(self, completions: list[str], summary: list[str], entities: list[list[str]]) -> Scores:  # type: ignore[override]
-        quizzes = [cloze_questions(*pair) for pair in zip(summary, entities, strict=True)]
+        mask = self.reader.text_tokenizer.markup(_MASK)
+        quizzes = [cloze_questions(*pair, mask) for pair in zip(summary, entities, strict=True)]
         asked = [(question, text) for text, quiz in zip(completions, quizzes, strict=True) for question, _ in quiz]
         answers = iter(self.answer([question for question, _ in asked], [text for _, text in asked]))
         return [

@@ -52,7 +52,7 @@ def supervised_examples(model: Summarizer, pairs: Dataset, omit_share: float, se
         cuts["documents"] += cut
         cuts["summaries"] += sum(len(ids) > limit for ids in completions)
         return {
-            "prompt_ids": model.tokenizer(prompts)["input_ids"],
+            "prompt_ids": model.text_tokenizer.ids(prompts),
             "completion_ids": [ids[:limit] for ids in completions],
         }
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import secrets
 import sys
 from collections.abc import Sequence
@@ -24,6 +23,7 @@ from hf_rlft.summarization.data.pairs import read_documents
 from hf_rlft.summarization.examples import some
 from hf_rlft.summarization.modeling.summarizer import Summarizer
 from hf_rlft.textfiles import read_text
+from hf_rlft.tokens.file_names import has_file_ending, is_file, looks_like_file, refuse_file_name
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,11 @@ class Summarization:
                 was trained with them; and `temperature`, `num_beams` and `batch_size`.
         """
         config = build_config(GenerateConfig, settings, "generate", {})
-        summaries = self.generate([text] if isinstance(text, str) else list(text), config, seed)
+        documents = [text] if isinstance(text, str | Path) else list(text)
+        # Among real documents, a short one that looks like a name is a document too.
+        if documents and all(looks_like_file(str(own), is_document=True) for own in documents):
+            refuse_file_name(str(documents[0]), "The document")
+        summaries = self.generate(documents, config, seed)
         return summaries[0] if isinstance(text, str) else summaries
 
     def generate(self, documents: Sequence[str], config: GenerateConfig, seed: int | None = None) -> list[str]:
@@ -56,7 +60,11 @@ class Summarization:
                 raise InputError(f"{which} is empty, or is not text. Give the text to summarize.")
         model, seed = self.model, secrets.randbits(31) if seed is None else seed
         texts = [document.replace("\r\n", "\n").strip() for document in documents]
-        prompts, cut = model.write_prompts(texts, [model.controls.checked(_request(config))] * len(texts))
+        request = model.controls.checked(_request(config))
+        for entity in request.entities:
+            if has_file_ending(entity) and not any(entity in text for text in texts):
+                refuse_file_name(entity, "entities")
+        prompts, cut = model.write_prompts(texts, [request] * len(texts))
         model.report_cuts(cut, len(texts))
         outputs = [
             output
@@ -111,11 +119,10 @@ def _request(config: GenerateConfig) -> Request:
 def _documents(given: str) -> list[str]:
     if given == "-":
         return [sys.stdin.read()]
-    # These, unlike `Path`'s, take text of any length.
-    is_file, is_folder = os.path.isfile(given), os.path.isdir(given)  # noqa: PTH112, PTH113
-    if is_folder:
+    # This, unlike `Path`'s, takes text of any length.
+    if os.path.isdir(given):  # noqa: PTH112
         raise InputError(f"{given} is a folder. Name a text file, or a table with a document on each row.")
-    # A lone word with a file's ending is a path that is wrong, and no text to summarize.
-    if not is_file and not re.fullmatch(r"\S+\.(txt|md|jsonl|json|csv|tsv|parquet)", given, re.IGNORECASE):
+    if not (is_file(given) or looks_like_file(given, is_document=True)):
         return [given]
-    return read_documents(Path(given)) if Path(given).suffix.lower() in SUFFIXES else [read_text(Path(given))]
+    path = Path(os.path.expanduser(given))  # noqa: PTH111
+    return read_documents(path) if path.suffix.lower() in SUFFIXES else [read_text(path)]

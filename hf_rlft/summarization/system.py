@@ -15,6 +15,7 @@ from hf_rlft.summarization.data.pairs import COLUMNS, convert, read_raw
 from hf_rlft.summarization.evaluation import evaluate
 from hf_rlft.summarization.modeling.base import base_config
 from hf_rlft.summarization.rewards import CONTROL_OF
+from hf_rlft.tokens.text import load_tokenizer
 from hf_rlft.tokens.untrained import UNTRAINED
 
 
@@ -27,6 +28,7 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
             raise InputError(f"{name}.metric_for_best_model: nothing measures a style. Set it to `rouge_l`.")
     if sft.model_name_or_path != UNTRAINED:
         config = base_config(sft.model_name_or_path)
+        load_tokenizer(sft.model_name_or_path, "sft.model_name_or_path", needs_offsets=True)
         written = max(sft.max_summary_length, (rl and rl.max_completion_length) or 0)
         needed = max(sft.max_source_length, written) if config.is_encoder_decoder else sft.max_source_length + written
         if needed > (room := getattr(config, "max_position_embeddings", None) or needed):
@@ -59,8 +61,10 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
         if control and control not in sft.controls and not (control == "length" and "length_bin" in sft.controls):
             raise InputError(f"constrained.costs: '{name}' needs the control `{control}`. Add it to `sft.controls`.")
         if name == "bertscore":
+            load_tokenizer(options.model or BERTScore.DEFAULT, "constrained.reward_options.bertscore.model")
             bertscore_layer(options.model or BERTScore.DEFAULT, options.layer)
         elif name == "qa":
+            load_tokenizer(options.model or answers.DEFAULT_MODEL, "constrained.costs.qa.model", needs_offsets=True)
             read_config(options.model or answers.DEFAULT_MODEL)
 
 

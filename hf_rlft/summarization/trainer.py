@@ -70,6 +70,9 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
             # Not as a submodule, which DeepSpeed and FSDP would miss among those that they have prepared.
             reference.__dict__["steering"] = starting_countdown.to(self.accelerator.device)
 
+    def tokenize_prompts(self, prompts: list[str]) -> list[list[int]]:
+        return self.summarizer.text_tokenizer.ids(prompts)
+
     def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
         if self.args.likelihood_weight:
             self._add_references(self.rollout_batch)
@@ -109,7 +112,7 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
     def _add_references(self, batch: Batch) -> None:
         """Give the first row of each group its reference, under the request that the reference obeys."""
         inputs, limit = self.rollout_inputs, self.summarizer.settings.max_summary_length
-        prompts = self.text_tokenizer([row["reference_prompt"] for row in inputs])["input_ids"]
+        prompts = self.tokenize_prompts([row["reference_prompt"] for row in inputs])
         completions = [ids[:limit] for ids in self.summarizer.completion_ids([row["summary"] for row in inputs])]
         rows = Rows.from_lists(prompts, completions, self.accelerator.device)
         places = self.accelerator.process_index * len(inputs) + torch.arange(len(inputs))

@@ -132,6 +132,6 @@ def _name_regions(sight: Sight, table: Tensor, outputs: Tensor, vocabulary: Voca
     outputs = outputs - outputs[vocabulary.token_ids].mean(dim=0)
     sight.words.weight.copy_(functional.normalize(_own_rows(table, vocabulary), dim=-1))
     for feature, name in enumerate(categories):
-        tokens = vocabulary.tokenizer(f" {name.lower()}", add_special_tokens=False)["input_ids"]
+        [tokens] = vocabulary.text_tokenizer.ids([f" {name.lower()}"], add_special_tokens=False)
         sight.naming.weight[:, feature] = functional.normalize(table[tokens].mean(dim=0), dim=0)
         sight.mentioning.weight[:, feature] = outputs[tokens[0]] / outputs[tokens[0]].square().sum()

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.dialog.turns import FIRST_WORD, UNKNOWN, Dialog, join_turns, split_turns
+from hf_rlft.tokens.text import TextTokenizer
 
 _TEXTS_AT_ONCE = 10_000
 
@@ -21,11 +23,15 @@ class Vocabulary:
 
     @classmethod
     def of_texts(cls, tokenizer: PreTrainedTokenizerBase, texts: Iterable[str], min_count: int) -> "Vocabulary":
-        counts, remaining = Counter[int](), iter(texts)
+        counts, remaining, text_tokenizer = Counter[int](), iter(texts), TextTokenizer(tokenizer)
         while min_count and (some := list(islice(remaining, _TEXTS_AT_ONCE))):
-            counts.update(chain.from_iterable(_tokenize(tokenizer, some)))
+            counts.update(chain.from_iterable(_tokenize(text_tokenizer, some)))
         words = set(range(len(tokenizer))) - set(tokenizer.all_special_ids)
         return cls(tokenizer, sorted(token for token in words if counts[token] >= min_count))
+
+    @cached_property
+    def text_tokenizer(self) -> TextTokenizer:
+        return TextTokenizer(self.tokenizer)
 
     def __len__(self) -> int:
         return FIRST_WORD + len(self.token_ids)
@@ -36,7 +42,7 @@ class Vocabulary:
         return max(1, len(self.tokenizer) - len(self.token_ids))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [[self._own.get(token, UNKNOWN) for token in tokens] for tokens in _tokenize(self.tokenizer, texts)]
+        return [[self._own.get(token, UNKNOWN) for token in own] for own in _tokenize(self.text_tokenizer, texts)]
 
     def encode_dialog(self, row: dict[str, Any]) -> Dialog:
         return join_turns(self.encode(texts_of(row)))
@@ -54,7 +60,7 @@ def texts_of(row: dict[str, Any]) -> list[str]:
     return [row["caption"], *chain.from_iterable(zip(row["questions"], row["answers"], strict=True))]
 
 
-def _tokenize(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[int]]:
+def _tokenize(tokenizer: TextTokenizer, texts: Sequence[str]) -> list[list[int]]:
     # A word is then the same token at the start of a turn as within one.
     spaced = [f" {' '.join(text.lower().rstrip('? ').split())}".rstrip() for text in texts]
-    return tokenizer(spaced, add_special_tokens=False)["input_ids"] if spaced else []
+    return tokenizer.ids(spaced, add_special_tokens=False)

@@ -4,10 +4,11 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
-from transformers import AutoTokenizer
 
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.config import EmbeddingConfig
+from hf_rlft.tokens.file_names import refuse_file_name
+from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 from hf_rlft.vision import as_maps, load_vision_model, pixel_statistics
 
 _PIXELS_IN_A_BATCH = 2**20
@@ -91,10 +92,7 @@ class GoalEncoder:
         self.name, self.size, self.model = name, size, self._images.model
         if not hasattr(self.model, "get_text_features"):
             raise InputError(f"goal_encoder: '{name}' does not embed text. Name a dual encoder, such as a CLIP model.")
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(name)
-        except (OSError, ValueError) as error:
-            raise InputError(f"goal_encoder: '{name}' has no tokenizer: {str(error).splitlines()[0]}") from None
+        self._tokenizer = TextTokenizer(load_tokenizer(name, "goal_encoder"))
 
     def photo(self, image: Image.Image) -> Tensor:
         square = ImageOps.fit(image, (self._images.input_size,) * 2)
@@ -103,9 +101,10 @@ class GoalEncoder:
 
     @torch.no_grad()
     def text(self, text: str) -> Tensor:
+        refuse_file_name(text, "The goal's text")
         longest = self.model.config.text_config.max_position_embeddings
         # SigLIP reads its answer off the last position, so was trained with this padding. CLIP ignores it.
-        tokens = self._tokenizer(text, padding="max_length", max_length=longest, return_tensors="pt")
+        tokens = self._tokenizer([text], padding="max_length", max_length=longest, return_tensors="pt")
         if (length := tokens["input_ids"].size(1)) > longest:
             raise InputError(f"The text '{text[:40]}…' has {length} tokens, but '{self.name}' reads {longest}. Cut it.")
         output = self.model.get_text_features(**tokens.to(self.model.device))

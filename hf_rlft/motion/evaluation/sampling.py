@@ -38,11 +38,11 @@ def measure_user_scores(
     """Score each round's completions, one for each clip, with the columns that training would give."""
     if not scorers:
         return {}
-    decoder, end = SharedDecoder(model.vqvae), [model.tokenizer.eos_token_id]
+    decoder = SharedDecoder(model.vqvae)
     scorers, scores = {metric: decoder.serving(scorer) for metric, scorer in scorers.items()}, []
     for columns, texts in zip(rounds, completions, strict=True):
         prompts = list(map(model.prompt, columns.get("caption") or columns["codes"]))
-        ids = [own + end for own in model.tokenizer(texts, add_special_tokens=False)["input_ids"]]
+        ids = model.completion_ids(texts)
         scores.append(score_rows(scorers, {"prompts": prompts, "completions": texts, "completion_ids": ids, **columns}))
         scorers = {metric: scorers[metric] for metric in scores[-1]}
         decoder.forget()

@@ -10,7 +10,6 @@ import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
-    AutoTokenizer,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedModel,
@@ -20,21 +19,22 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.runs.weights import keep_lowest_layers
+from hf_rlft.tokens.text import load_tokenizer
 from hf_rlft.tokens.untrained import UNTRAINED as UNTRAINED
 from hf_rlft.tokens.untrained import learn_tokenizer
 
 
-def check_base(name: str, num_layers: int | None = None) -> tuple[Any, PreTrainedTokenizerBase]:
+def check_base(name: str, num_layers: int | None = None, key: str = "") -> tuple[Any, PreTrainedTokenizerBase]:
     """Return a base model's config and tokenizer, without loading its weights."""
     try:
-        config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+        config = AutoConfig.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise InputError(f"The base model '{name}' cannot be loaded: {str(error).splitlines()[0]}") from None
     if config.is_encoder_decoder or config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise InputError(f"'{name}' is a {config.model_type} model. Name a causal LM, such as distilbert/distilgpt2.")
     if num_layers is not None:
         keep_lowest_layers(config, num_layers, name)
-    return config, tokenizer
+    return config, load_tokenizer(name, key)
 
 
 def check_target_modules(config: Any, targets: list[str] | str) -> None:

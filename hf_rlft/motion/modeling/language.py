@@ -1,12 +1,13 @@
 """How motions, captions and reasoning are written as text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.tokens.grammar import Grammar
+from hf_rlft.tokens.text import TextTokenizer
 
 START, END = "<Motion>", "</Motion>"
 THINK, END_THINK, ANSWER, END_ANSWER = "<think>", "</think>", "<answer>", "</answer>"
@@ -17,10 +18,15 @@ PLACEHOLDERS = {T2M: "{caption}", M2T: "{motion}"}
 MIN_CODES, MAX_CODES = 4, 52
 # With the closing tag and the end of the sequence.
 MAX_COMPLETION_LENGTH = MAX_CODES + 2
+# `TextTokenizer.markup`, for a string that is to be tokenized. It is applied to all but the user's text.
+Markup = Callable[[str], str]
 
 _REFINE = "\nImprove this reasoning: "
 _CODE = re.compile(r"<Motion_([0-9]+)>")
 _MOTION = re.compile(rf"(?:{_CODE.pattern})+{END}")
+# Reasoning and captions are text, and may spell a tag. So a tag counts only beside what the layout puts next to it.
+_REASONING = re.compile(rf"(.*)({END_THINK}\s*{ANSWER})", re.DOTALL)
+_BEFORE_CODES = re.compile(rf"\A(?:{ANSWER}\s*)?{START}(?=\s*<Motion_[0-9])")
 
 
 def code_tokens(codebook_size: int) -> list[str]:
@@ -35,11 +41,15 @@ def write_codes(codes: Sequence[int]) -> str:
 def split_reasoning(completion: str) -> tuple[str, str]:
     """Return the reasoning, which may be empty, and the answer without its opening tags or `</answer>`.
 
-    `<think>` is in the prompt, so the reasoning is all that comes before `</think>`.
+    `<think>` is in the prompt, so the reasoning is all that comes before the last `</think><answer>`.
     """
-    reasoning, _, answer = completion.rpartition(END_THINK)
-    answer = answer.strip().removeprefix(ANSWER).strip().removeprefix(START).removesuffix(END_ANSWER)
-    return reasoning.strip(), answer.strip()
+    reasoning, _, answer = _partition(completion)
+    return reasoning.strip(), _BEFORE_CODES.sub("", answer.strip()).removesuffix(END_ANSWER).strip()
+
+
+def _partition(completion: str) -> tuple[str, str, str]:
+    found = _REASONING.match(completion)
+    return (found[1], found[2], completion[found.end() :]) if found else ("", "", completion)
 
 
 def read_codes(completion: str) -> list[int]:
@@ -79,22 +89,28 @@ class Layout:
         tags = 4 if self.task == T2M else 2
         return answer + (self.max_reasoning_length + tags if self.max_reasoning_length else 0)
 
-    def prompt(self, template: str, subject: str | Sequence[int], draft: str = "") -> str:
+    def prompt(self, template: str, subject: str | Sequence[int], draft: str = "", markup: Markup = str) -> str:
         """Return the prompt for a caption or for codes. With a `draft`, it asks for better reasoning than that."""
-        written = subject if isinstance(subject, str) else START + write_codes(subject)
-        request = template.replace(PLACEHOLDERS[self.task], written)
+        written = subject if isinstance(subject, str) else markup(START + write_codes(subject))
+        request = markup(template).replace(PLACEHOLDERS[self.task], written)
         if self.max_reasoning_length:
-            return request + (_REFINE + draft if draft else "") + THINK
-        return request + (START if self.task == T2M else ANSWER)
+            return request + (_REFINE + draft if draft else "") + markup(THINK)
+        return request + markup(START if self.task == T2M else ANSWER)
 
-    def completion(self, reasoning: str, answer: str | Sequence[int]) -> tuple[str, str]:
+    def completion(self, reasoning: str, answer: str | Sequence[int], markup: Markup = str) -> tuple[str, str]:
         """Return a completion in its two regions: up to and with the answer's opening tags, and the rest."""
-        written = answer + END_ANSWER if isinstance(answer, str) else write_codes(answer)
+        written = answer + markup(END_ANSWER) if isinstance(answer, str) else markup(write_codes(answer))
         if not self.max_reasoning_length:
             return "", written
         if self.task == T2M:
-            return reasoning + END_THINK + ANSWER + START, written + END_ANSWER
-        return reasoning + END_THINK + ANSWER, written
+            return reasoning + markup(END_THINK + ANSWER + START), written + markup(END_ANSWER)
+        return reasoning + markup(END_THINK + ANSWER), written
+
+    def marked_up(self, completion: str, markup: Markup) -> str:
+        """Return a decoded completion as `completion` would have written it."""
+        reasoning, tags, answer = _partition(completion) if self.max_reasoning_length else ("", "", completion)
+        caption = answer.removesuffix(END_ANSWER) if self.task == M2T else ""
+        return reasoning + markup(tags) + caption + markup(answer[len(caption) :])
 
     def grammar(self, tokenizer: PreTrainedTokenizerBase, codebook_size: int) -> Grammar:
         if self.task == T2M and not self.max_reasoning_length:
@@ -104,6 +120,10 @@ class Layout:
         motion = [START, (code_tokens(codebook_size), MIN_CODES, MAX_CODES), END]
         answer = motion if self.task == T2M else [(words, 1, self.max_caption_length)]
         return Grammar(tokenizer, [*thought, *answer, END_ANSWER])  # type: ignore[list-item]
+
+
+def text_tokenizer(tokenizer: PreTrainedTokenizerBase) -> TextTokenizer:
+    return TextTokenizer(tokenizer, [*TAGS, *filter(_CODE.fullmatch, tokenizer.get_added_vocab())])
 
 
 def text_token_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.mirror import mirror_words
@@ -28,6 +28,7 @@ from hf_rlft.runs.weights import load_model
 from hf_rlft.tokens.codebook import add_codebook_tokens
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import mend_token_rows
+from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 _ADAPTER_CONFIG = "adapter_config.json"
 # On validation, 2 to 4 got the side right about equally often, and 2 cost the least R-precision.
@@ -90,7 +91,7 @@ class MotionLM:
         keeps_base = (folder / _BASE).exists()
         base = load_base(base_of(folder), manifest["dtype"])
         own_base = copy.deepcopy(base) if keeps_base else None
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = load_tokenizer(folder)
         if len(tokenizer) > base.get_input_embeddings().weight.size(0):
             # The adapter holds the added rows, so how they start here is of no account.
             base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
@@ -159,6 +160,10 @@ class MotionLM:
         return self.tokenizer.convert_tokens_to_ids(language.code_tokens(self.vqvae.config.codebook_size))
 
     @cached_property
+    def text_tokenizer(self) -> TextTokenizer:
+        return language.text_tokenizer(self.tokenizer)
+
+    @cached_property
     def grammar(self) -> Grammar:
         return self.layout.grammar(self.tokenizer, self.vqvae.config.codebook_size)
 
@@ -167,8 +172,18 @@ class MotionLM:
         return Rollouts(self.lm, self.grammar, fold_adapters=self.lm.device.type == "cpu")
 
     def prompt(self, caption: Subject, draft: str = "") -> str:
-        """Return the prompt for a caption or, under `m2t`, for a motion's codes."""
+        """Return the prompt for a caption or, under `m2t`, for a motion's codes. `prompt_ids` gives its tokens."""
         return self.layout.prompt(self.prompt_template, caption, draft)
+
+    def prompt_ids(self, captions: Sequence[Subject], drafts: Sequence[str] | None = None) -> list[list[int]]:
+        """Return the prompts' tokens. The template may hold control tokens, but a caption or a draft is text."""
+        text, pairs = self.text_tokenizer, zip(captions, drafts or [""] * len(captions), strict=True)
+        return text.ids([self.layout.prompt(self.prompt_template, *pair, text.markup) for pair in pairs])
+
+    def completion_ids(self, completions: Sequence[str]) -> list[list[int]]:
+        """Return the tokens of decoded completions, with the end of the sequence."""
+        texts = [self.layout.marked_up(completion, self.text_tokenizer.markup) for completion in completions]
+        return [[*ids, self.tokenizer.eos_token_id] for ids in self.text_tokenizer.ids(texts, add_special_tokens=False)]
 
     def example(
         self,
@@ -184,11 +199,9 @@ class MotionLM:
             weights: Of the loss on the reasoning, and on the answer.
         """
         subject, answer = (caption, codes) if self.layout.task == T2M else (codes, caption)
-        prompt = self.tokenizer(self.prompt(subject, draft))["input_ids"]
+        [prompt], text = self.prompt_ids([subject], [draft]), self.text_tokenizer
         check_length(subject, len(prompt), self.lm.config, self.layout)
-        thought, rest = self.tokenizer(list(self.layout.completion(reasoning, answer)), add_special_tokens=False)[
-            "input_ids"
-        ]
+        thought, rest = text.ids(self.layout.completion(reasoning, answer, text.markup), add_special_tokens=False)
         rest.append(self.tokenizer.eos_token_id)
         example = {"input_ids": prompt + thought + rest, "labels": [-100] * len(prompt) + thought + rest}
         if weights is not None:
@@ -208,7 +221,7 @@ class MotionLM:
         A temperature of 0 takes the likeliest token each time. A `guidance_scale` above 1 pushes each token away from
         what the model writes for an empty caption.
         """
-        prompts = self._prompt_ids(captions, drafts)
+        prompts = self.prompt_ids(captions, drafts)
         for caption, prompt in zip(captions, prompts, strict=True):
             check_length(caption, len(prompt), self.lm.config, self.layout)
         end = self.tokenizer.eos_token_id
@@ -218,19 +231,15 @@ class MotionLM:
             self.rollouts.sample(prompts, settings, seed, guidance), skip_special_tokens=True
         )
 
-    def _prompt_ids(self, captions: Sequence[Subject], drafts: Sequence[str] | None = None) -> list[list[int]]:
-        texts = [self.prompt(*pair) for pair in zip(captions, drafts or [""] * len(captions), strict=True)]
-        return self.tokenizer(texts)["input_ids"]
-
     def _guidance(self, captions: Sequence[Subject], drafts: Sequence[str] | None, scale: float) -> list[Guidance]:
         """Push away from the caption with its sides swapped, which an LM hardly tells from it, then from no caption."""
         if scale == 1:
             return []
         if self.guidance_scale == 1:
             warnings.warn("Guidance helps only if this model was trained with `caption_dropout`.", stacklevel=1)
-        guidance = [Guidance(scale, self._prompt_ids([""] * len(captions)))]
+        guidance = [Guidance(scale, self.prompt_ids([""] * len(captions)))]
         if (swapped := [mirror_words(str(caption)) for caption in captions]) != list(captions):
-            guidance.insert(0, Guidance(_SIDE_SCALE, self._prompt_ids(swapped, drafts)))
+            guidance.insert(0, Guidance(_SIDE_SCALE, self.prompt_ids(swapped, drafts)))
         return guidance
 
 

@@ -90,7 +90,7 @@ def _text_tokens(policy: MotionLM, records: list[Record], config: SFTStageConfig
     allowed, used = text_token_ids(policy.tokenizer), [set[int]() for _ in records]
     for part in ["reasoning"] * bool(config.reasoning) + ["caption"] * (config.task == M2T):
         limit = getattr(config, f"max_{part}_length")
-        texts = policy.tokenizer([getattr(record, part) for record in records], add_special_tokens=False)["input_ids"]
+        texts = policy.text_tokenizer.ids([getattr(record, part) for record in records], add_special_tokens=False)
         for record, ids, own in zip(records, texts, used, strict=True):
             if len(ids) > limit:
                 raise InputError(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from hf_rlft.rewards.text_models import read_config
 from hf_rlft.summarization.text import count_mentions, sentences
+from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 # The paper looks no further into a document.
 _FIRST_WORDS = 400
@@ -52,7 +53,8 @@ def tagger(name: str) -> Finder:
     from transformers import pipeline
 
     read_config(name)
-    tag = pipeline("token-classification", name, aggregation_strategy="first", stride=32)
+    tokenizer = TextTokenizer(load_tokenizer(name, "entity_model", needs_offsets=True)).renamed
+    tag = pipeline("token-classification", name, tokenizer=tokenizer, aggregation_strategy="first", stride=32)
 
     def find(text: str, context: str) -> list[str]:
         found = (entity for entity in tag(text) if entity["entity_group"].upper() not in _NUMERICAL)

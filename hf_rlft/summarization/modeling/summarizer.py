@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.errors import InputError
 from hf_rlft.rollouts import plain
@@ -23,6 +23,7 @@ from hf_rlft.summarization.controls import Controls, Request
 from hf_rlft.summarization.modeling.base import load_base
 from hf_rlft.summarization.modeling.countdown import Countdown
 from hf_rlft.summarization.modeling.prompts import Prompts
+from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 from hf_rlft.trainers.extra_parts import restore_part, save_part
 
 logger = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class Summarizer:
         lm = load_base(str(base), settings.dtype, disable_dropout=True)
         if has_adapter:
             lm = PeftModel.from_pretrained(lm, str(folder), is_trainable=is_trainable)
-        model = cls(lm, AutoTokenizer.from_pretrained(folder), Controls(**manifest["controls"]), settings)
+        model = cls(lm, load_tokenizer(folder), Controls(**manifest["controls"]), settings)
         if model.countdown is not None:
             restore_part(COUNTDOWN, model.countdown, folder)
         return model
@@ -103,6 +104,11 @@ class Summarizer:
         return getattr(causal_lm(self.lm), "steering", None)
 
     @cached_property
+    def text_tokenizer(self) -> TextTokenizer:
+        """For prompts and summaries, which are text throughout."""
+        return TextTokenizer(self.tokenizer)
+
+    @cached_property
     def rollouts(self) -> Rollouts:
         return Rollouts(self.lm, None)
 
@@ -111,8 +117,8 @@ class Summarizer:
         prompts, cut = [], 0
         for start in range(0, len(documents), 1024):
             batch, asked = list(documents[start : start + 1024]), requests[start : start + 1024]
-            tokens = self.tokenizer(batch, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-            taken = self.tokenizer([self.prompts.write("", request) for request in asked])["input_ids"]
+            tokens = self.text_tokenizer(batch, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            taken = self.text_tokenizer.ids([self.prompts.write("", request) for request in asked])
             for document, request, spans, others in zip(batch, asked, tokens["offset_mapping"], taken, strict=True):
                 if (room := self.settings.max_source_length - len(others) - _SLACK) < 1:
                     raise InputError(f"The request {request!r:.100} leaves no room for the document. Ask for less.")
@@ -134,14 +140,14 @@ class Summarizer:
     def completion_ids(self, summaries: Sequence[str]) -> list[list[int]]:
         """Return the tokens to learn, with the end. A space leads, so that the first word looks like any other."""
         texts, end = [f" {summary}" for summary in summaries], self.tokenizer.eos_token_id
-        rows = self.tokenizer(texts, add_special_tokens=self.prompts.is_encoder_decoder, verbose=False)["input_ids"]
+        rows = self.text_tokenizer.ids(texts, add_special_tokens=self.prompts.is_encoder_decoder)
         return [row if row[-1:] == [end] else [*row, end] for row in rows]
 
     def decode(
         self, prompts: Sequence[str], temperature: float = 0.0, seed: int = 0, num_beams: int = 1
     ) -> list[Output]:
         """Let the model write until it ends by itself. A temperature of 0 takes the likeliest token each time."""
-        ids, end = self.tokenizer(list(prompts))["input_ids"], self.tokenizer.eos_token_id
+        ids, end = self.text_tokenizer.ids(prompts), self.tokenizer.eos_token_id
         limit, padding = self.settings.max_summary_length, self.tokenizer.pad_token_id
         settings = SamplingSettings(limit, [end], padding, temperature > 0, temperature or 1.0)
         if num_beams == 1:

@@ -69,18 +69,22 @@ class TextTokenizer:
 def load_tokenizer(name: str | Path, key: str = "", needs_offsets: bool = False) -> PreTrainedTokenizerBase:
     """Load a model's tokenizer. `key` is the setting that names the model, for errors."""
     subject = f"{key}: the tokenizer of '{name}'" if key else f"The tokenizer of '{name}'"
+    no_files = InputError(f"{subject} has no vocabulary. Save the tokenizer's files beside the model.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(name)
     # The `tokenizers` library raises a bare `Exception` for a broken file.
     except Exception as error:
         reason = str(error).strip()
+        # This message also suggests libraries, but comes when there is no file for them to read.
+        if reason.startswith("Couldn't instantiate the backend tokenizer"):
+            raise no_files from None
         if command := _install_command(reason):
             raise InputError(f"{subject} needs a library that is not installed. Run `{command}`.") from None
         first_line = reason.partition("\n")[0]
         raise InputError(f"{subject} cannot be loaded: {first_line}") from None
     # With no files, transformers makes a tokenizer of little but the special tokens, to which every word is unknown.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise InputError(f"{subject} has no vocabulary. Save the tokenizer's files beside the model.")
+        raise no_files
     if needs_offsets and not tokenizer.is_fast:
         raise InputError(f"{subject} cannot say where its tokens are in a text. Name a model with a tokenizer.json.")
     return tokenizer

@@ -71,6 +71,14 @@ def test_a_sentencepiece_model_names_the_libraries_that_read_it(tmp_path, monkey
         load_tokenizer(tmp_path, "own.key")
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral", "t5", "gemma2", "bloom"])
+def test_a_model_saved_without_its_tokenizer_is_not_blamed_on_a_library(kind, tmp_path):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+
+    with pytest.raises(InputError, match="has no vocabulary"):
+        load_tokenizer(tmp_path)
+
+
 def test_a_broken_tokenizer_file_is_refused(tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").write_text("{}")

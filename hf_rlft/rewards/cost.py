@@ -3,11 +3,14 @@
 import asyncio
 import inspect
 import math
+import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
+
+import torch
 
 from hf_rlft.errors import InputError
 
@@ -60,8 +63,23 @@ class Cost:
 
 def awaited(scores: Any) -> Any:
     """Return what a function returned or, if it is async, what it goes on to return."""
-    if not inspect.iscoroutine(scores):
+    if not inspect.isawaitable(scores):
         return scores
-    # In a thread, because a notebook's own thread already runs a loop.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(asyncio.run, scores).result()
+    has_gradients = torch.is_grad_enabled()
+
+    async def wait() -> Any:
+        with torch.set_grad_enabled(has_gradients):
+            return await scores
+
+    return asyncio.run_coroutine_threadsafe(wait(), _event_loop(os.getpid(), threading.get_ident())).result()
+
+
+@cache
+def _event_loop(process: int, caller: int) -> asyncio.AbstractEventLoop:
+    """Return the loop that serves one thread. It lasts, because a client's connections and locks belong to one loop.
+
+    It has its own thread, because the caller's may already run a loop, as a notebook's does.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="hf-rlft-rewards", daemon=True).start()
+    return loop

@@ -11,6 +11,7 @@ from torch import nn
 from trl.trainer.utils import is_async_callable
 
 from hf_rlft.errors import InputError
+from hf_rlft.rewards.reward import NOT_SCORES
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Guards:
             numbers = [None if score is None else float(score) for score in scores]
         except (TypeError, ValueError, RuntimeError):
             numbers = None
+        numbers = None if isinstance(scores, NOT_SCORES) else numbers
         if numbers is None or len(numbers) != count:
             found = f"{scores!r:.100}" if numbers is None else f"{len(numbers)} scores"
             raise InputError(

@@ -1,7 +1,7 @@
 """A reward function with a name, batching and a cache."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence, Set
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -9,8 +9,11 @@ import numpy as np
 import torch
 
 from hf_rlft.errors import InputError, suggest
+from hf_rlft.rewards.cost import awaited
 
 Scores = list[float | None]
+# These can be iterated and have a length, but would give keys, no order, or digits.
+NOT_SCORES = (Mapping, Set, str, bytes)
 
 
 class CacheInfo(NamedTuple):
@@ -24,7 +27,8 @@ class CacheInfo(NamedTuple):
 class Reward:
     """A TRL reward function that scores each distinct input once, in batches.
 
-    Wrap a function, or subclass and override `score`. The result works in TRL's `GRPOTrainer` as well as in ours.
+    Wrap a function, or subclass and override `score`. Either may be async: calling the `Reward` waits for it. The
+    result works in TRL's `GRPOTrainer` as well as in ours.
 
     Args:
         fn: Takes one list for each of `columns`, by keyword, and returns a score or `None` for each row.
@@ -38,7 +42,7 @@ class Reward:
 
     def __init__(
         self,
-        fn: Callable[..., Sequence[float | None]] | None = None,
+        fn: Callable[..., Sequence[float | None] | Awaitable[Sequence[float | None]]] | None = None,
         *,
         name: str | None = None,
         columns: Sequence[str] = ("prompts", "completions"),
@@ -68,7 +72,7 @@ class Reward:
         if not keep_scores:
             self._cache.clear()
 
-    def score(self, **columns: list[Any]) -> Sequence[float | None]:
+    def score(self, **columns: list[Any]) -> Sequence[float | None] | Awaitable[Sequence[float | None]]:
         """Score one batch of rows that the cache does not hold."""
         assert self.fn is not None
         return self.fn(**columns)
@@ -86,8 +90,13 @@ class Reward:
         missing = {key: row for row, key in enumerate(keys) if key not in scores}
         pending = iter(missing)
         while batch := list(islice(pending, self.batch_size)):
+            rows = {name: [given[name][missing[key]] for key in batch] for name in self.columns}
             with torch.no_grad():
-                values = self.score(**{name: [given[name][missing[key]] for key in batch] for name in self.columns})
+                values = awaited(self.score(**rows))
+            if isinstance(values, NOT_SCORES):
+                raise InputError(
+                    f"Reward '{self.__name__}' gave a {type(values).__name__}. Return a list with a score for each row."
+                )
             if len(values) != len(batch):
                 raise InputError(f"Reward '{self.__name__}' gave {len(values)} scores for {len(batch)} rows.")
             scores.update(zip(batch, (None if value is None else float(value) for value in values), strict=True))

@@ -1,10 +1,11 @@
 """Teaching a language model new tokens."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor
 from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -29,7 +30,8 @@ def add_codebook_tokens(
         model: With a tied head or its own.
         tokenizer: Must not hold any of the tokens yet.
         tokens: The codes, then any tags.
-        peft_config: The adapter. By default, rank 16 on every attention and MLP projection.
+        peft_config: The adapter. By default, rank 16 on every attention and MLP projection. An embedding or head in
+            its `modules_to_save` trains whole, and tied ones train as one matrix.
         vectors: Shape `(N, D)` for any `D`: the codebook behind the first `N` tokens. Codes that are near each other
             then start with embeddings that are near each other.
     """
@@ -39,12 +41,24 @@ def add_codebook_tokens(
         raise InputError(
             "ZeRO-3 shards a model as it loads. Load it and add the tokens before making the trainer's config."
         )
-    if isinstance(tokens, str) or not tokens or len(set(tokens)) != len(tokens):
+    # A set's order, and so the tokens' ids, would differ from one process to the next.
+    if isinstance(tokens, str | Set | Mapping) or not tokens or len(set(tokens)) != len(tokens):
         raise InputError("`tokens` must be a list of distinct strings, such as [f'<code_{i}>' for i in range(512)].")
     if taken := sorted(tokenizer.get_vocab().keys() & set(tokens)):
         raise InputError(f"The tokenizer already has {taken[:5]}. Choose other names, or start from a fresh tokenizer.")
     if vectors is not None and (vectors.ndim != 2 or len(vectors) > len(tokens)):
         raise InputError(f"`vectors` has shape {tuple(vectors.shape)}, but needs one row for each code.")
+    config = copy.deepcopy(peft_config) or LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    config.task_type = "CAUSAL_LM"
+    names = {module: name for name, module in model.named_modules()}
+    layer_names = [names[model.get_input_embeddings()], names[model.get_output_embeddings()]]
+    tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    for name in layer_names[:1] if tied else layer_names:
+        if config.target_modules and check_target_module_exists(config, name):
+            raise InputError(
+                f"'{name}' holds the new tokens' rows, so cannot also take a LoRA. Remove it from `target_modules`. To "
+                "train all its rows, put it in `modules_to_save`."
+            )
 
     num_known = len(tokenizer)
     tokenizer.add_tokens([AddedToken(token, special=False, normalized=False) for token in tokens])
@@ -54,18 +68,37 @@ def add_codebook_tokens(
         model.resize_token_embeddings(len(tokenizer))
 
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    tied = embedding.weight is head.weight
     with torch.no_grad():
         for layer in [embedding] if tied else [embedding, head]:
             layer.weight[ids] = _initial_rows(layer.weight[:num_known], len(ids), vectors)
 
-    config = copy.deepcopy(peft_config) or LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-    config.task_type = "CAUSAL_LM"
-    names = {module: name for name, module in model.named_modules()}
-    config.trainable_token_indices = ids if tied else {names[embedding]: ids, names[head]: ids}
+    _train_rows(config, ids, layer_names, tied)
     adapted = get_peft_model(model, config)
     mend_token_rows(adapted)
     return adapted
+
+
+def _train_rows(config: LoraConfig, ids: list[int], layer_names: list[str], tied: bool) -> None:
+    """Make the config train these rows of the embedding and the head, which are named in that order."""
+    saved = list(config.modules_to_save or [])
+    # PEFT cannot train a layer both whole and by rows.
+    by_rows = [name for name in layer_names if not name.endswith(tuple(saved))]
+    if tied and by_rows != layer_names:
+        # PEFT 0.22 ties the copies only if it finds a name that it knows, which GPT-2's `wte` is not.
+        others = [own for own in saved if not any(name.endswith(own) for name in layer_names)]
+        config.modules_to_save, config.ensure_weight_tying = [*others, *layer_names], True
+        config.trainable_token_indices = None
+        return
+    given = config.trainable_token_indices or {}
+    rows = {name: list(ids) for name in by_rows}
+    for key, own in (given if isinstance(given, dict) else {layer_names[0]: given}).items():
+        name = next((name for name in layer_names if name.endswith(key)), key)
+        if name in by_rows or name not in layer_names:
+            name = layer_names[0] if tied and name in layer_names else name
+            rows[name] = sorted({*rows.get(name, []), *own})
+    if tied:
+        del rows[layer_names[1]]
+    config.trainable_token_indices = rows[layer_names[0]] if tied and len(rows) == 1 else rows or None
 
 
 def _initial_rows(known_rows: Tensor, count: int, vectors: Tensor | None) -> Tensor:

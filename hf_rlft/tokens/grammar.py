@@ -1,7 +1,8 @@
 """The shape of a valid output."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,8 +43,11 @@ class Grammar:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, parts: Sequence[Part]) -> None:
         if tokenizer.eos_token_id is None:
             raise InputError("A grammar needs a tokenizer with an `eos_token`, to end completions with.")
-        if isinstance(parts, str) or not parts:
-            raise InputError("A grammar needs a list of parts, such as ['<a>', (codes, 1, 8), '</a>'].")
+        if not _is_list(parts) or not parts:
+            raise InputError(
+                f"A grammar needs a list of parts, such as ['<a>', (codes, 1, 8), '</a>'], but got {parts!r:.100}. "
+                "It does not read a JSON schema or a regular expression."
+            )
         self.eos_token_id: int = tokenizer.eos_token_id
         vocabulary = tokenizer.get_vocab()
         runs = [_read_part(part, number, vocabulary) for number, part in enumerate(parts, start=1)]
@@ -86,12 +90,31 @@ class Grammar:
         return columns.to(completion_ids.device), states[:, :-1].to(completion_ids.device)
 
 
-def _read_part(part: Part, number: int, vocabulary: dict[str, int]) -> _Run:
-    if isinstance(part, str | int):
+def _is_list(value: object) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _is_token(value: object) -> bool:
+    if isinstance(value, Tensor):
+        value = value.tolist()
+    return isinstance(value, str | Integral) and not isinstance(value, bool)
+
+
+def _is_collection(tokens: object) -> bool:
+    """A dict counts only if it is a vocabulary, from tokens to their ids."""
+    if isinstance(tokens, Mapping):
+        return all(isinstance(value, int) for value in tokens.values())
+    return isinstance(tokens, Iterable) and not isinstance(tokens, str | bytes)
+
+
+def _read_part(part: Any, number: int, vocabulary: dict[str, int]) -> _Run:
+    if _is_token(part):
         part = ([part], 1, 1)
-    if len(part) != 3 or isinstance(part[0], str | int) or not all(isinstance(count, int) for count in part[1:]):
+    if not (_is_list(part) and len(part) == 3 and _is_collection(part[0]) and all(type(n) is int for n in part[1:])):
         raise InputError(f"Grammar part {number} must be one token, or (tokens, least, most) with two whole numbers.")
     tokens, least, most = list(part[0]), part[1], part[2]
+    if not all(map(_is_token, tokens)):
+        raise InputError(f"Grammar part {number} has {tokens!r:.100}. Give each token as its text, or as its id.")
     if not tokens or not 0 <= least <= most or most < 1:
         raise InputError(f"Grammar part {number} needs some tokens, 0 ≤ least ≤ most, and most ≥ 1.")
     ids = [vocabulary.get(token, -1) if isinstance(token, str) else int(token) for token in tokens]

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -27,11 +28,11 @@ assert "hf_rlft" not in sys.modules
 """
 
 
-def trained(name, folder):
+def trained(name, folder, config=None):
     base = tiny.model(name, **KINDS[name])
     base.save_pretrained(folder / "base")
     base, tokenizer = type(base).from_pretrained(folder / "base"), tiny.tokenizer()
-    model = add_codebook_tokens(base, tokenizer, CODES)
+    model = add_codebook_tokens(base, tokenizer, CODES, config)
     before = model.get_input_embeddings().weight.clone(), model.get_output_embeddings().weight.clone()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01, weight_decay=0.1)
     for _ in range(2):
@@ -84,8 +85,58 @@ def test_near_codes_start_with_near_embeddings():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "message"), [(["w1"], "already has"), (["<a>", "<a>"], "distinct"), ("<a>", "list")]
+    ("tokens", "message"),
+    [
+        (["w1"], "already has"),
+        (["<a>", "<a>"], "distinct"),
+        ("<a>", "list"),
+        ({"<a>", "<b>"}, "list"),
+        ({"<a>": 1}, "list"),
+    ],
 )
 def test_unusable_tokens_are_refused(tokens, message):
     with pytest.raises(InputError, match=message):
         add_codebook_tokens(tiny.model(), tiny.tokenizer(), tokens)
+
+
+@pytest.mark.parametrize("whole", [["head"], ["embedding"], ["head", "embedding"]], ids="+".join)
+@pytest.mark.parametrize(("name", "embedding"), [("gpt2", "wte"), ("qwen3", "embed_tokens"), ("phi", "embed_tokens")])
+def test_a_layer_in_modules_to_save_trains_whole_and_is_saved(name, embedding, whole, tmp_path):
+    names = [{"head": "lm_head", "embedding": embedding}[layer] for layer in whole]
+    config = LoraConfig(r=2, target_modules="all-linear", modules_to_save=names)
+
+    model, tokenizer, before = trained(name, tmp_path, config)
+    model.save_pretrained(tmp_path / "adapter")
+    tokenizer.save_pretrained(tmp_path / "adapter")
+
+    is_tied, after = name != "phi", (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+    assert torch.equal(*after) == is_tied
+    for layer, new, old in zip(("embedding", "head"), after, before, strict=True):
+        moved = (new != old).any(dim=1)
+        assert moved[32:37].all() and moved[:32].any() == (is_tied or layer in whole)
+    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert_close(loaded(IDS).logits, model.eval()(IDS).logits)
+    assert_close(loaded.merge_and_unload()(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"), [("qwen3", "embed_tokens"), ("llama", "lm_head"), ("llama", "embed_tokens")]
+)
+def test_a_lora_on_the_rows_is_refused_before_anything_changes(name, layer):
+    tokenizer = tiny.tokenizer()
+
+    with pytest.raises(InputError, match=f"{layer}.*modules_to_save"):
+        add_codebook_tokens(tiny.model(name), tokenizer, CODES, LoraConfig(target_modules=["q_proj", layer]))
+    assert len(tokenizer) == len(tiny.WORDS)
+
+
+@pytest.mark.parametrize(
+    ("name", "own", "expected"),
+    [("qwen3", [5], ([5], [5])), ("llama", [5], ([5], [])), ("llama", {"lm_head": [7]}, ([], [7]))],
+)
+def test_rows_that_the_config_already_trains_still_train(name, own, expected, tmp_path):
+    model, _, before = trained(name, tmp_path, LoraConfig(target_modules=["q_proj"], trainable_token_indices=own))
+
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    for layer, old, rows in zip(layers, before, expected, strict=True):
+        assert (layer.weight != old).any(dim=1).nonzero().flatten().tolist() == [*rows, 32, 33, 34, 35, 36]

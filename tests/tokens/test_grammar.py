@@ -53,3 +53,30 @@ def test_the_allowed_tokens_follow_the_counts():
 def test_a_grammar_that_cannot_work_is_refused(parts, message):
     with pytest.raises(InputError, match=message):
         Grammar(TOKENIZER, parts)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"w1": "w2", "w3": {}},
+        {"w1", "w2"},
+        b"\x05\x06",
+        5,
+        [None],
+        [True],
+        [{"tokens": ["w1"], "least": 1, "most": 2}],
+        [({"w1": "w2"}, 1, 2)],
+        [([3.7], 1, 2)],
+        [(b"\x05", 1, 2)],
+        [(None, 1, 2)],
+    ],
+    ids=lambda parts: type(parts).__name__,
+)
+def test_what_is_not_a_list_of_parts_is_refused(parts):
+    with pytest.raises(InputError, match="part"):
+        Grammar(tiny.tokenizer(), parts)
+
+
+def test_a_run_takes_its_tokens_from_any_collection():
+    for tokens in ({"w1", "w2"}, range(4, 6), torch.tensor([4, 5]), {"w1": 4, "w2": 5}):
+        assert Grammar(tiny.tokenizer(), [(tokens, 1, 2)]).token_ids.tolist() == [tiny.EOS, 4, 5]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from hf_rlft.objectives.centering import exact_mean, population_std, rounding_error
+
 
 def generalized_advantages(
     rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float, last_values: Tensor | None = None
@@ -39,11 +41,12 @@ def whiten(values: Tensor, population: Tensor, shift_mean: bool = True) -> Tenso
     """Scale values as would give `population`, such as every process's unmasked values, a std of 1 and a mean of 0."""
     if population.numel() == 0:
         return values
-    variance, mean = torch.var_mean(population, correction=0)
-    return (values - mean) * torch.rsqrt(variance + 1e-8) + (0.0 if shift_mean else mean)
+    mean, std = exact_mean(population.flatten())[0], population_std(population.flatten())[0]
+    scale = torch.rsqrt(std.square() + 1e-8) * (std > rounding_error(mean))
+    return (values - mean) * scale + (0.0 if shift_mean else mean)
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
     """Return 1 − Var(returns − values) / Var(returns), or NaN if the returns do not vary. Shapes are `(N,)`."""
-    variance = returns.var(correction=0)
-    return torch.where(variance > 0, 1 - (returns - values).var(correction=0) / variance, torch.nan)
+    std = population_std(returns)[0]
+    return torch.where(std > 0, 1 - (population_std(returns - values)[0] / std).square(), torch.nan)

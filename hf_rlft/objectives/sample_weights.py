@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from hf_rlft.objectives.centering import center, population_std
+
 
 def sample_weights(scores: Tensor, clip: float, normalize: bool, floor: float) -> Tensor:
     """Turn a batch's scores into loss weights, as MoRL does (arXiv 2602.14534).
@@ -15,6 +17,6 @@ def sample_weights(scores: Tensor, clip: float, normalize: bool, floor: float) -
     weights = scores.masked_fill(scores.isnan(), 1.0)
     if clip > 0:
         weights = weights.clamp(-clip, clip)
-    if normalize and (std := weights.std(correction=0)) > 1e-6:
-        weights = (weights - weights.mean()) / std
+    if normalize and (std := population_std(weights)) > 1e-6:
+        weights = center(weights) / std
     return weights.clamp(min=floor)

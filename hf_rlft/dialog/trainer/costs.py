@@ -12,6 +12,7 @@ from hf_rlft.dialog.rewards import plain
 from hf_rlft.dialog.transcripts import as_prompt
 from hf_rlft.dialog.turns import UNKNOWN, Dialog, split_turns
 from hf_rlft.errors import InputError
+from hf_rlft.objectives.centering import exact_mean, population_std
 from hf_rlft.rewards.cost import Cost
 
 
@@ -51,6 +52,5 @@ def question_costs(costs: Sequence[Cost], so_far: Sequence[list[str]], asked: Co
 
 def standardize(costs: Tensor, everyones: Tensor) -> Tensor:
     """Return z-scores among all processes' costs. One that does not apply, or does not vary, is 0."""
-    mean = everyones.nanmean(dim=0).to(costs)
-    deviation = (everyones.to(costs) - mean).square().nanmean(dim=0).sqrt()
+    mean, deviation = exact_mean(everyones.to(costs)), population_std(everyones.to(costs))
     return torch.where(deviation > 0, (costs - mean) / deviation, 0).nan_to_num(0)

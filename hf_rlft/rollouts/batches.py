@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import StopStringCriteria
 
 from hf_rlft.errors import InputError
 
@@ -27,7 +28,10 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplingSettings:
-    """The settings of transformers' `GenerationConfig` that both paths follow, under the same names."""
+    """The settings of transformers' `GenerationConfig` that both paths follow, under the same names.
+
+    `stop_strings` are ready for matching, which takes a tokenizer.
+    """
 
     max_new_tokens: int
     eos_token_id: Sequence[int]
@@ -40,6 +44,8 @@ class SamplingSettings:
     repetition_penalty: float = 1.0
     min_new_tokens: int = 0
     suppress_tokens: Sequence[int] | None = None
+    stop_strings: StopStringCriteria | None = None
+    max_time: float | None = None
 
 
 class Guidance(NamedTuple):

@@ -1,7 +1,6 @@
 """The plain path: every row by itself, through the model's own `generate` and logits. The fast path answers to it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from transformers import (
     LogitsProcessor,
     LogitsProcessorList,
     PreTrainedModel,
+    StoppingCriteriaList,
     UnbatchedClassifierFreeGuidanceLogitsProcessor,
 )
 
@@ -19,6 +19,7 @@ from hf_rlft.rollouts.head import TokenScores, score_logits
 from hf_rlft.rollouts.patching import patched, without_dropout
 from hf_rlft.rollouts.seq2seq import decoder_inputs, start_token
 from hf_rlft.rollouts.steering import StepOffsets, offsets_at_the_end, steered
+from hf_rlft.rollouts.stopping import Stops
 from hf_rlft.tokens.grammar import Grammar
 
 
@@ -91,13 +92,16 @@ def sample(
         torch.random.fork_rng([] if ids.device.type == "cpu" else [ids.device], device_type=ids.device.type),
     ):
         torch.manual_seed(seed)
-        config = GenerationConfig(**asdict(settings), use_cache=True, num_beams=num_beams, decoder_start_token_id=start)
+        options = {**vars(settings), "stop_strings": None, "num_beams": num_beams, "decoder_start_token_id": start}
         output = model.generate(
-            input_ids=ids, attention_mask=mask.long(), generation_config=config, logits_processor=processors
+            input_ids=ids,
+            attention_mask=mask.long(),
+            generation_config=GenerationConfig(**options, use_cache=True),
+            logits_processor=processors,
+            stopping_criteria=StoppingCriteriaList(filter(None, [settings.stop_strings])),
         )
-    completions = output[:, width:].tolist()
-    ends = [[index for index, token in enumerate(row) if token in settings.eos_token_id] for row in completions]
-    return [row[: end[0] + 1] if end else row for row, end in zip(completions, ends, strict=True)]
+    stops = Stops(settings.eos_token_id, settings.stop_strings)
+    return stops.cut(output[:, :width].tolist(), output[:, width:].tolist())
 
 
 def _inner(model: nn.Module) -> Any:

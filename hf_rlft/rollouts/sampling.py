@@ -1,5 +1,6 @@
 """Sampling on the fast path."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -66,6 +67,8 @@ def sample(
     completions = prompt_ids.new_full((len(prompts), settings.max_new_tokens), -1)
     rows = torch.arange(len(prompts), device=lm.device)
     states = torch.zeros_like(rows)
+    seen_ids, _ = pad_prompts(seen, settings.pad_token_id, lm.device)
+    deadline = time.monotonic() + (torch.inf if settings.max_time is None else settings.max_time)
 
     with decoding(lm, prompt_ids, prompt_mask, head, fold_adapters) as (decoder, offsets, hidden):
         guides = [_Guide(lm, own) for own in guidance]
@@ -75,9 +78,11 @@ def sample(
                 logits = guide.push(logits, head, states)
             columns = chooser.choose(logits, rows, step)
             tokens = completions[rows, step] = token_ids[columns]
-            if step + 1 == settings.max_new_tokens:
+            if step + 1 == settings.max_new_tokens or time.monotonic() > deadline:
                 break
             going_on = ~chooser.is_end[columns]
+            if settings.stop_strings is not None:
+                going_on &= ~settings.stop_strings(torch.cat([seen_ids, completions[:, : step + 1]], dim=1)[rows], None)
             if grammar is not None:
                 states = grammar.advance(states, columns)
                 # A row that can only end needs no pass of the model to say so.

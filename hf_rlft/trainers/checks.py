@@ -39,6 +39,12 @@ def require_own_rollouts(obstacles: dict[str, object]) -> None:
             )
 
 
+def require_followed(ignored: dict[str, str]) -> None:
+    """Refuse settings that should change what is sampled but would not, given each one's reason and fix."""
+    if ignored:
+        raise InputError(" ".join(f"`{name}` would do nothing: {ignored[name]}" for name in sorted(ignored)))
+
+
 def trainer_obstacle(trainer: Trainer) -> str | None:
     """Say what in a trainer's settings rules out the fast path."""
     parallelism = trainer.accelerator.parallelism_config

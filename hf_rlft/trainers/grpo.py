@@ -25,18 +25,27 @@ from hf_rlft.rollouts.head import TokenScores
 from hf_rlft.rollouts.layers import projections
 from hf_rlft.rollouts.patching import patched
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.seq2seq import start_token
 from hf_rlft.rollouts.steering import is_steered
+from hf_rlft.rollouts.stopping import Stops
 from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import copy_token_rows, has_token_rows, mend_token_rows
 from hf_rlft.trainers.caches import CacheLog
-from hf_rlft.trainers.checks import require_enforceable, require_own_rollouts, require_trainable, trainer_obstacle
+from hf_rlft.trainers.checks import (
+    require_enforceable,
+    require_followed,
+    require_own_rollouts,
+    require_trainable,
+    trainer_obstacle,
+)
 from hf_rlft.trainers.dropout import turn_off_dropout
-from hf_rlft.trainers.generation import clashes_with_grammar, read_sampling_settings
+from hf_rlft.trainers.generation import StopReader, clashes_with_grammar, ignored_settings, read_sampling_settings
 from hf_rlft.trainers.grpo_config import GRPOConfig
 from hf_rlft.trainers.multipliers import Multipliers
 from hf_rlft.trainers.reference import load_reference
 from hf_rlft.trainers.regrouping import regroup
+from hf_rlft.trainers.reward_models import require_one_score
 from hf_rlft.trainers.sharding import whole_weights
 from hf_rlft.trainers.trl_seams import Batch, GRPOSeams, loading_encoder_decoders_whole
 
@@ -72,6 +81,7 @@ class GRPOTrainer(GRPOSeams):
             kwargs.get("peft_config") or any(type(arg).__module__.startswith("peft.") for arg in args[1:])
         ):
             require_trainable(model)
+        require_one_score(args[1] if len(args) > 1 else kwargs.get("reward_funcs"))
         with loading_encoder_decoders_whole():
             super().__init__(*args, **kwargs)
         require_trainable(self.model)
@@ -102,7 +112,22 @@ class GRPOTrainer(GRPOSeams):
         self._has_token_rows = has_token_rows(self.model)
         self._held_out: list[dict[str, Any]] | None = None
         self._draws: Counter[tuple[int, bool]] = Counter()
+        self._stop_reader = StopReader(self.text_tokenizer)
         self._choose_paths()
+        # A `rollout_func` may read any setting itself.
+        require_followed(self._ignored_settings() if self.rollout_func is None else {})
+
+    def _ignored_settings(self) -> dict[str, str]:
+        ignored = {}
+        if not self.use_vllm:
+            stored = self.model.generation_config
+            ignored = ignored_settings(self.generation_kwargs, stored, self.use_transformers_continuous_batching)
+            if self.args.vllm_structured_outputs_regex is not None:
+                ignored["vllm_structured_outputs_regex"] = "only vLLM follows it. Set `use_vllm`, or pass a `grammar`."
+        first: Batch = next(iter(self.train_dataset or []), {}) if self.chat_template_kwargs else {}
+        if isinstance(first.get("prompt"), str):
+            ignored["chat_template_kwargs"] = "the prompts are plain text. Remove it, or give them as messages."
+        return ignored
 
     def _choose_paths(self) -> None:
         multimodal = self.processing_class is not self.text_tokenizer
@@ -134,16 +159,46 @@ class GRPOTrainer(GRPOSeams):
         """Read anew for each batch, since a callback may change `generation_config`. `None` if we cannot follow it."""
         if self.use_vllm:
             return None
-        overrides = self.generation_kwargs | self.generation_config.to_diff_dict()
-        # A summarizer's checkpoint asks for beams and blocked repeats, which would not be the policy's own samples.
-        stored = GenerationConfig() if self._is_beyond_trl and self.grammar is None else self.model.generation_config
-        settings, foreign = read_sampling_settings(stored, overrides, self.eos_token_ids)
+        settings, foreign = read_sampling_settings(*self._generation_settings(), self._stops())
         if self.grammar is not None:
             require_enforceable(self.grammar, self.model, clashes_with_grammar(self.grammar, settings, foreign))
         elif self._is_beyond_trl:
             require_own_rollouts({f"the generation settings {foreign}": foreign})
         self.rollouts.fall_back(f"only `generate` follows {', '.join(foreign)}" if foreign else None, ["sampling"])
         return settings
+
+    def _generation_settings(self) -> tuple[GenerationConfig, dict[str, Any]]:
+        """Return the checkpoint's settings, and those that override them."""
+        stored = self.model.generation_config
+        if self._is_beyond_trl and self.grammar is None:
+            # A summarizer's checkpoint asks for beams and blocked repeats, which would not be the policy's own samples.
+            stored = GenerationConfig(stop_strings=stored.stop_strings, max_time=stored.max_time)
+        return stored, self.generation_kwargs | self.generation_config.to_diff_dict()
+
+    def _stops(self) -> Stops:
+        if self.use_vllm:
+            return Stops(self.eos_token_ids)
+        return self._stop_reader.read(*self._generation_settings(), self.eos_token_ids)
+
+    def _decoder_prompts(self, prompt_ids: list[list[int]]) -> list[list[int]]:
+        lm = causal_lm(self.model)
+        return [[start_token(lm)]] * len(prompt_ids) if lm.config.is_encoder_decoder else prompt_ids
+
+    def sample_with_trl(self, prompt_ids: list[list[int]], sample: Callable[[], list[list[int]]]) -> list[list[int]]:
+        stops, lm = self._stops(), causal_lm(self.model)
+        if self.use_transformers_continuous_batching:
+            stops = replace(stops, forced_length=None)
+        # `generate` needs a tokenizer for stop strings, and TRL gives it none.
+        generate = partial(lm.generate, tokenizer=self.text_tokenizer)
+        with patched([] if stops.strings is None else [(lm, "generate", generate)]):
+            return stops.cut(prompt_ids, sample())
+
+    def have_ended(self, prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[bool]:
+        stops = self._stops()
+        if self.use_vllm or self.rollout_func is not None:
+            # We have not cut these, so padding may follow their end.
+            stops = replace(stops, token_ids=[*stops.token_ids, self.text_tokenizer.pad_token_id])
+        return list(map(stops.has_ended, self._decoder_prompts(prompt_ids), completion_ids))
 
     def sample_completions(self, prompt_ids: list[list[int]], greedy: bool = False) -> list[list[int]] | None:
         if (settings := self._sampling_settings()) is None:
@@ -229,10 +284,6 @@ class GRPOTrainer(GRPOSeams):
             of_costs = self.own_rows(group_z_scores(extra_scores, group_size))
             advantages = constrained_advantages(advantages, of_costs, self.multipliers.values.to(advantages))
         return advantages
-
-    def own_rows(self, gathered: Tensor) -> Tensor:
-        """Return this process's share of every process's rows."""
-        return gathered.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
 
     def on_advantages(self, extra_scores: Tensor) -> None:
         multipliers, costs = self.multipliers, extra_scores

@@ -9,6 +9,7 @@ from trl.models.utils import disable_gradient_checkpointing
 
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores
+from hf_rlft.objectives.centering import exact_mean
 from hf_rlft.objectives.ppo import clipped_value_loss, explained_variance, generalized_advantages, whiten
 from hf_rlft.rollouts.batches import Rows, ScoringSettings
 from hf_rlft.rollouts.head import TokenScores
@@ -73,7 +74,7 @@ class PPOTrainer(GRPOTrainer, ExtraPartsTrainer):
 
         token_rewards = -args.kl_coef * kl
         last = mask.sum(dim=1, keepdim=True).sub(1).clamp(min=0)
-        token_rewards.scatter_add_(1, last, self._scores(batch, rewards, last)[:, None])
+        token_rewards.scatter_add_(1, last, self._scores(rewards)[:, None])
         if args.whiten_rewards:
             token_rewards = whiten(token_rewards, self._of_everyone(token_rewards, mask), shift_mean=False)
         advantages, returns = generalized_advantages(token_rewards, values, mask, args.gamma, args.lam)
@@ -107,13 +108,12 @@ class PPOTrainer(GRPOTrainer, ExtraPartsTrainer):
         self._values.clear()
         return values
 
-    def _scores(self, batch: Batch, rewards: Tensor, last: Tensor) -> Tensor:
+    def _scores(self, rewards: Tensor) -> Tensor:
         """Return each row's weighted reward. A row that no reward applies to gets the mean of the others."""
         scores = (rewards * self.reward_weights.to(rewards)).nansum(dim=1)
         unscored = rewards.isnan().all(dim=1)
-        scores = self.own_rows(torch.where(unscored, scores[~unscored].mean().nan_to_num(0.0), scores))
-        ends = torch.isin(batch["completion_ids"].gather(1, last)[:, 0], last.new_tensor(self.eos_token_ids))
-        return scores - (self.args.missing_eos_penalty or 0.0) * ~ends
+        scores = self.own_rows(torch.where(unscored, exact_mean(scores[~unscored]).nan_to_num(0.0), scores))
+        return scores - (self.args.missing_eos_penalty or 0.0) * ~self.rollout_ended
 
     def _of_everyone(self, values: Tensor, mask: Tensor) -> Tensor:
         """Return every process's values that count."""

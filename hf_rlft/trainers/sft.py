@@ -7,20 +7,23 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.sample_weights import sample_weights
 from hf_rlft.rollouts.batches import Rows, ScoringSettings
 from hf_rlft.rollouts.head import TokenScores
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.seq2seq import decoder_inputs
+from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import mend_token_rows
 from hf_rlft.trainers.checks import require_enforceable, require_trainable, trainer_obstacle
+from hf_rlft.trainers.seq2seq_data import TOKEN_WEIGHTS, source_and_target
 from hf_rlft.trainers.sft_config import WeightedSFTConfig
-from hf_rlft.trainers.trl_seams import Batch, SFTSeams
+from hf_rlft.trainers.trl_seams import Batch, SFTSeams, is_encoder_decoder, loading_encoder_decoders_whole
 
 _SCORE_COLUMNS = ("sample_weight", "reward", "advantage")
-_TOKEN_WEIGHTS = "token_weights"
 
 
 class WeightedSFTTrainer(SFTSeams):
@@ -28,21 +31,28 @@ class WeightedSFTTrainer(SFTSeams):
 
     A row's weight comes from its `sample_weight`, else its `reward`, else its `advantage`, by the rules in
     `WeightedSFTConfig`. With none of those columns the loss is TRL's. `mean_token_accuracy` is logged, unweighted.
-    In a tokenized dataset, a column `token_weights` gives each of `input_ids` a further weight.
+    In a tokenized dataset, a column `token_weights` gives each of `labels` a further weight.
+
+    The model may also be an encoder-decoder. The prompt is then its source, and the completion its labels.
 
     Args:
         grammar: The shape of every completion. The loss and the accuracy are then over the allowed tokens only, as they
             will be in sampling, and the head skips the rest of the vocabulary.
     """
 
-    kept_columns = (*_SCORE_COLUMNS, _TOKEN_WEIGHTS)
+    kept_columns = (*_SCORE_COLUMNS, TOKEN_WEIGHTS)
     data_collator: Callable[[list[Batch]], Batch]
 
     def __init__(self, *args: Any, grammar: Grammar | None = None, **kwargs: Any) -> None:
         dataset = args[3] if len(args) > 3 else kwargs.get("train_dataset")
         # Looked at first, since packing drops the columns.
         columns: Batch = {} if dataset is None else next(iter(dataset), {})
-        super().__init__(*args, **kwargs)
+        given = dict(zip(("model", "args"), args, strict=False)) | kwargs
+        self._is_seq2seq = is_encoder_decoder(given["model"], given.get("args"))
+        if self._is_seq2seq:
+            _require_apart(given.get("args"), kwargs.get("formatting_func"))
+        with loading_encoder_decoders_whole():
+            super().__init__(*args, **kwargs)
         require_trainable(self.model)
         mend_token_rows(self.model)
         # TRL's own config stands for our defaults.
@@ -53,19 +63,35 @@ class WeightedSFTTrainer(SFTSeams):
             "a `compute_loss_func`": callable(self.compute_loss_func),
         }
         has_scores = self._rules.use_sample_weights and any(name in columns for name in _SCORE_COLUMNS)
-        if has_scores or _TOKEN_WEIGHTS in columns:
+        if has_scores or TOKEN_WEIGHTS in columns:
             for obstacle, holds in {**obstacles, "`loss_type='dft'`": self.args.loss_type == "dft"}.items():
                 if holds:
-                    fix = "set `use_sample_weights=False`" if has_scores else f"remove `{_TOKEN_WEIGHTS}`"
+                    fix = "set `use_sample_weights=False`" if has_scores else f"remove `{TOKEN_WEIGHTS}`"
                     raise InputError(f"Sample weights do not work with {obstacle}. Change that, or {fix}.")
-            self.data_collator = _CollatorWithWeights(self.data_collator, has_scores)
+            self.data_collator = _CollatorWithWeights(self.data_collator, has_scores, self._is_seq2seq)
 
         self.grammar = grammar
         self.rollouts = Rollouts(self.model, grammar)
         if grammar is not None:
             obstacles["a router loss (`router_aux_loss_coef`)"] = self.aux_loss_enabled
             require_enforceable(grammar, self.model, obstacles)
+        if grammar is not None or self._is_seq2seq:
             self.rollouts.fall_back(trainer_obstacle(self))
+        if self._is_seq2seq:
+            if self.aux_loss_enabled:
+                raise InputError("An encoder-decoder cannot train with a router loss. Set `router_aux_loss_coef=0`.")
+            # The loss is ours, and is a mean over the whole step's tokens whatever `forward` takes.
+            self.model_accepts_loss_kwargs = True
+
+    def before_preparing(self, dataset: Any, tokenizer: PreTrainedTokenizerBase, args: Any) -> Any:
+        if not self._is_seq2seq:
+            return dataset
+        options = {
+            "tokenizer": tokenizer,
+            "max_length": args.max_length,
+            "keep_end": args.truncation_mode == "keep_end",
+        }
+        return dataset.map(source_and_target, fn_kwargs=options)
 
     def compute_loss(self, model: nn.Module, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
         inputs, weights, rules = dict(inputs), None, self._rules
@@ -76,47 +102,74 @@ class WeightedSFTTrainer(SFTSeams):
             if rules.normalize_reward:
                 weights = weights.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
             weights = weights[:, None]
-        if (of_tokens := inputs.pop(_TOKEN_WEIGHTS, None)) is not None:
-            weights = of_tokens[:, 1:] * (1.0 if weights is None else weights)
+        if (of_tokens := inputs.pop(TOKEN_WEIGHTS, None)) is not None:
+            weights = (of_tokens if self._is_seq2seq else of_tokens[:, 1:]) * (1.0 if weights is None else weights)
+        if self._is_seq2seq:
+            # For TRL's passes without labels, which give the logits to `compute_metrics` and `compute_loss_func`.
+            inputs["decoder_input_ids"] = decoder_inputs(causal_lm(self.model), inputs["labels"].clamp(min=0))
         return self.loss_with(model, inputs, weights, return_outputs=return_outputs, **kwargs)
 
     def score_labels(self, model: nn.Module, inputs: Batch) -> TokenScores | None:
-        if self.grammar is None:
+        if self.grammar is None and not self._is_seq2seq:
             return None
-        ids, labelled = inputs["input_ids"], inputs["labels"] != -100
-        in_prompt = (labelled.cumsum(dim=1) == 0) & inputs["attention_mask"].bool()
-        if not torch.equal(in_prompt | labelled, inputs["attention_mask"].bool()) or not in_prompt.any(dim=1).all():
+        ids, attended, labelled = inputs["input_ids"], inputs["attention_mask"].bool(), inputs["labels"] != -100
+        if self._is_seq2seq:
+            in_prompt, places = attended, labelled
+            is_whole = torch.equal(labelled, labelled.cumprod(dim=1).bool())
+        else:
+            in_prompt, places = (labelled.cumsum(dim=1) == 0) & attended, labelled[:, 1:]
+            is_whole = torch.equal(in_prompt | labelled, attended)
+        if not is_whole or not in_prompt.any(dim=1).all():
             raise InputError(
-                "With a grammar, each row must be a prompt and then one completion, and only that labelled."
+                f"With {'an encoder-decoder' if self._is_seq2seq else 'a grammar'}, each row must be a prompt and then "
+                "one completion, and only that labelled."
             )
         prompts, completions = (
-            [row[kept].tolist() for row, kept in zip(ids, mask, strict=True)] for mask in (in_prompt, labelled)
+            [row[kept].tolist() for row, kept in zip(tokens, mask, strict=True)]
+            for tokens, mask in ((ids, in_prompt), (inputs["labels"], labelled))
         )
         rows = Rows.from_lists(prompts, completions, ids.device)
         with self.accelerator.autocast():
             scores = self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, ScoringSettings())
-        places = labelled[:, 1:]
         return TokenScores(
             *(field.new_zeros(places.shape).masked_scatter(places, field[rows.completion_mask]) for field in scores)
         )
+
+
+def _require_apart(args: Any, formatting_func: Any) -> None:
+    """Refuse the settings that need a prompt and its completion in one sequence."""
+    obstacles = {
+        f"`{name}`": getattr(args, name, None)
+        for name in ("packing", "eval_packing", "padding_free", "assistant_only_loss", "label_smoothing_factor")
+    }
+    obstacles["`completion_only_loss=False`"] = getattr(args, "completion_only_loss", None) is False
+    obstacles["a `formatting_func`"] = formatting_func
+    for obstacle, holds in obstacles.items():
+        if holds:
+            raise InputError(
+                f"An encoder-decoder cannot train with {obstacle}, which TRL applies to a prompt and its completion "
+                "as one sequence. Remove it."
+            )
 
 
 @dataclass
 class _CollatorWithWeights:
     collator: Callable[[list[Batch]], Batch]
     has_scores: bool
+    is_seq2seq: bool
 
     def __call__(self, examples: list[Batch]) -> Batch:
         ours = WeightedSFTTrainer.kept_columns
         batch = self.collator([{key: row[key] for key in row if key not in ours} for row in examples])
         if self.has_scores:
             batch["sample_scores"] = torch.tensor([_score(example) for example in examples])
-        if _TOKEN_WEIGHTS in examples[0]:
-            batch[_TOKEN_WEIGHTS] = torch.zeros(batch["input_ids"].shape)
-            for weights, mask, row in zip(batch[_TOKEN_WEIGHTS], batch["attention_mask"].bool(), examples, strict=True):
-                if len(row[_TOKEN_WEIGHTS]) != mask.sum():
-                    raise InputError(f"`{_TOKEN_WEIGHTS}` needs a weight for each token, and no row may be truncated.")
-                weights[mask] = torch.tensor(row[_TOKEN_WEIGHTS], dtype=weights.dtype)
+        if TOKEN_WEIGHTS in examples[0]:
+            masks = batch["labels"] != -100 if self.is_seq2seq else batch["attention_mask"].bool()
+            batch[TOKEN_WEIGHTS] = torch.zeros(masks.shape)
+            for weights, mask, row in zip(batch[TOKEN_WEIGHTS], masks, examples, strict=True):
+                if len(row[TOKEN_WEIGHTS]) != mask.sum():
+                    raise InputError(f"`{TOKEN_WEIGHTS}` needs a weight for each token, and no row may be truncated.")
+                weights[mask] = torch.tensor(row[TOKEN_WEIGHTS], dtype=weights.dtype)
         return batch
 
 

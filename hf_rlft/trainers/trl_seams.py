@@ -15,9 +15,10 @@ import trl
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
-from trl.trainer import grpo_trainer
-from trl.trainer.utils import FusedCausalLMOutput
+from trl.trainer import grpo_trainer, sft_trainer
+from trl.trainer.utils import FusedCausalLMOutput, global_then_local_main_first
 
+from hf_rlft.objectives.advantages import group_advantages
 from hf_rlft.rollouts.batches import Rows
 from hf_rlft.rollouts.head import TokenScores
 from hf_rlft.rollouts.patching import patched
@@ -58,7 +59,17 @@ def loading_encoder_decoders_whole() -> AbstractContextManager[None]:
             kwargs.setdefault("architecture", AutoModelForSeq2SeqLM)
         return load(name, **kwargs)
 
-    return patched([(grpo_trainer, "create_model_from_path", load_whole)])
+    return patched((module, "create_model_from_path", load_whole) for module in (grpo_trainer, sft_trainer))
+
+
+def is_encoder_decoder(model: Any, args: Any) -> bool:
+    """Whether a trainer's `model`, which may be a name that TRL has yet to load, is an encoder-decoder."""
+    if not isinstance(model, str):
+        return model.config.is_encoder_decoder
+    given = {"trust_remote_code": getattr(args, "trust_remote_code", False)}
+    given |= getattr(args, "model_init_kwargs", None) or {}
+    options = {key: given[key] for key in ("revision", "trust_remote_code") if key in given}
+    return AutoConfig.from_pretrained(model, **options).is_encoder_decoder
 
 
 class _UnloggedMetrics:
@@ -95,6 +106,14 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
     def sample_completions(self, prompt_ids: list[list[int]]) -> list[list[int]] | None:
         raise NotImplementedError
 
+    def sample_with_trl(self, prompt_ids: list[list[int]], sample: Callable[[], list[list[int]]]) -> list[list[int]]:
+        """Call TRL's sampler, and return its completions or a prefix of each."""
+        raise NotImplementedError
+
+    def have_ended(self, prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[bool]:
+        """Whether each completion ended by itself, and so was not truncated."""
+        raise NotImplementedError
+
     def score_completions(self, model: nn.Module, rows: Rows) -> TokenScores | None:
         raise NotImplementedError
 
@@ -113,8 +132,8 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
     def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
         """Return an advantage for each row or token, given TRL's for this process and every process's extra scores.
 
-        It may read `rollout_inputs` and `rollout_batch`, which are this process's, and `rollout_rewards`, which are
-        every process's. Tensors that it adds to the batch reach the loss.
+        It may read `rollout_inputs`, `rollout_batch` and `rollout_ended`, which are this process's, and
+        `rollout_rewards`, which are every process's. Tensors that it adds to the batch reach the loss.
         """
         raise NotImplementedError
 
@@ -146,6 +165,10 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         values = self._metrics["train" if self.model.training else "eval"][name]
         values.append(value + (values.pop() if add and values else 0))
 
+    def own_rows(self, gathered: Tensor) -> Tensor:
+        """Return this process's share of every process's rows."""
+        return gathered.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
+
     def tokens_in_a_step(self, in_the_rollouts: Tensor) -> Tensor:
         """Return what to divide a micro-batch's sum over tokens by, for a mean over the optimiser step's tokens."""
         share = self.current_gradient_accumulation_steps / self.args.steps_per_generation if self.model.training else 1
@@ -158,6 +181,27 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
             prompts = [row["prompt"] for row in self.rollout_inputs]
             return super()._calculate_rewards(self.rollout_inputs, prompts, completions, completion_ids)
 
+    # Corrections to TRL's results
+
+    def _correct_metric(self, name: str, value: float) -> None:
+        self._metrics["train" if self.model.training else "eval"][name][-1] = value
+
+    def _exact_advantages(self) -> Tensor:
+        """TRL's hold the rounding of each group's mean, which AdamW would make a full step of."""
+        size = self.num_generations if self.model.training else self.num_generations_eval
+        normalize_first = self.multi_objective_aggregation == "normalize_then_sum"
+        advantages, std = group_advantages(
+            self.rollout_rewards, self.reward_weights, size, self.scale_rewards, normalize_first
+        )
+        self._correct_metric("frac_reward_zero_std", float((std <= 1e-8).float().mean()))
+        return self.own_rows(advantages)
+
+    def _mask_truncated(self, batch: Batch) -> None:
+        for key in batch.keys() & {"completion_mask", "tool_mask"}:
+            batch[key] = batch[key] * self.rollout_ended[:, None]
+        counted = batch["completion_mask"] * batch.get("tool_mask", 1)
+        batch["num_items_in_batch"] = self.accelerator.gather(counted.sum()).sum()
+
     # TRL's seams
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
@@ -168,7 +212,22 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
     def _generate_single_turn(self, prompt_ids: Any, images: Any, multimodal_fields: Any, *args: Any, **kw: Any) -> Any:
         if images is None and (completion_ids := self.sample_completions(prompt_ids)) is not None:
             return completion_ids, None, None
-        return super()._generate_single_turn(prompt_ids, images, multimodal_fields, *args, **kw)
+        generate = partial(super()._generate_single_turn, prompt_ids, images, multimodal_fields, *args, **kw)
+        # Only vLLM gives log-probabilities and candidate sets, and it ends its own completions.
+        return generate() if self.use_vllm else (self.sample_with_trl(prompt_ids, lambda: generate()[0]), None, None)
+
+    def _generate(self, prompts: Any) -> Any:
+        prompt_ids, completion_ids, tool_mask, *_ = output = super()._generate(prompts)
+        # TRL tells a truncated completion by its last token alone.
+        self.rollout_ended = torch.tensor(self.have_ended(prompt_ids, completion_ids), device=self.accelerator.device)
+        counts = list(map(len, completion_ids) if tool_mask is None else map(sum, tool_mask))
+        ended = self.accelerator.gather(self.rollout_ended.long()).bool()
+        lengths = self.accelerator.gather(torch.tensor(counts, device=self.accelerator.device)).float()
+        self._correct_metric("completions/clipped_ratio", float((~ended).float().mean()))
+        terminated = lengths[ended] if ended.any() else lengths.new_zeros(1)
+        for kind in ("mean", "min", "max"):
+            self._correct_metric(f"completions/{kind}_terminated_length", float(getattr(terminated, kind)()))
+        return output
 
     def _get_per_token_logps_and_entropies(
         self,
@@ -211,21 +270,29 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         columns = {key: [row[key] for row in inputs] for key in inputs[0] if key not in ("prompt", "completion")}
         columns.update(prompts=prompts, completions=completions, completion_ids=completion_ids_list)
         self.on_scored(columns, rewards, self._extra_scores)
-        self.rollout_rewards = rewards
         return rewards
 
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
         self.rollout_inputs: list[dict[str, Any]] = inputs
-        batch = self.rollout_batch = super()._generate_and_score_completions(inputs)
-        advantages = self.compute_advantages(batch["advantages"], self._extra_scores)
+        calculate = self._calculate_rewards
+
+        def note_rewards(*args: Any, **kwargs: Any) -> Tensor:
+            # From outside, so as to see what a subclass makes of them.
+            self.rollout_rewards: Tensor = calculate(*args, **kwargs)
+            return self.rollout_rewards
+
+        with patched([(self, "_calculate_rewards", note_rewards), (self, "mask_truncated_completions", False)]):
+            batch = self.rollout_batch = super()._generate_and_score_completions(inputs)
+        if self.mask_truncated_completions:
+            self._mask_truncated(batch)
+        advantages = self.compute_advantages(self._exact_advantages(), self._extra_scores)
         self.on_advantages(self._extra_scores)
-        if advantages is not batch["advantages"]:
-            # So that the table of completions shows what was trained on.
-            lengths = batch["completion_mask"].sum(dim=1).clamp(min=1)
-            of_rows = advantages if advantages.ndim == 1 else advantages.sum(dim=1) / lengths
-            logged, everyone = self._logs["advantages"], self.accelerator.gather(of_rows).tolist()
-            for back in range(1, min(len(logged), len(everyone)) + 1):
-                logged[-back] = everyone[-back]
+        # So that the table of completions shows what was trained on.
+        lengths = batch["completion_mask"].sum(dim=1).clamp(min=1)
+        of_rows = advantages if advantages.ndim == 1 else advantages.sum(dim=1) / lengths
+        logged, everyone = self._logs["advantages"], self.accelerator.gather(of_rows).tolist()
+        for back in range(1, min(len(logged), len(everyone)) + 1):
+            logged[-back] = everyone[-back]
         return {**batch, "advantages": advantages, "row": torch.arange(len(advantages), device=advantages.device)}
 
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
@@ -282,11 +349,15 @@ class SFTSeams(_UnloggedMetrics, trl.SFTTrainer):
     kept_columns: Sequence[str] = ()
 
     def score_labels(self, model: nn.Module, inputs: Batch) -> TokenScores | None:
-        """Score `labels[:, 1:]`, or return `None` to leave that to TRL's head."""
+        """Score `labels[:, 1:]`, or all of an encoder-decoder's. Return `None` to leave that to TRL's head."""
+        raise NotImplementedError
+
+    def before_preparing(self, dataset: Any, tokenizer: PreTrainedTokenizerBase, args: Any) -> Any:
+        """Return what TRL should prepare in place of a dataset. The trainer may not have its `args` or `model` yet."""
         raise NotImplementedError
 
     def loss_with(self, model: nn.Module, inputs: Batch, weights: Tensor | None, **kwargs: Any) -> Any:
-        """Return TRL's loss, with its terms multiplied by weights of shape `(B, 1)` or `(B, T − 1)`."""
+        """Return TRL's loss, with its terms multiplied by weights of shape `(B, 1)`, or that of the scores."""
         forward = partial(self._forward, model, weights)
         return super().compute_loss(_Calling(model, forward), inputs, **kwargs)
 
@@ -300,11 +371,16 @@ class SFTSeams(_UnloggedMetrics, trl.SFTTrainer):
                 log_probs=scores.log_probs,
                 entropy=scores.entropies,
                 is_top1=scores.is_top1,
-                label_mask=inputs["labels"][:, 1:] != -100,
+                label_mask=inputs["labels"][:, -scores.log_probs.size(1) :] != -100,
             )
         if weights is not None:
             outputs.log_probs = outputs.log_probs * weights
         return outputs
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        with global_then_local_main_first():
+            dataset = self.before_preparing(dataset, self._tokenizer, args)
+        return super()._prepare_dataset(dataset, processing_class, args, *rest, **kwargs)
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()

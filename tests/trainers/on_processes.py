@@ -11,7 +11,7 @@ from hf_rlft import Cost, GRPOTrainer
 from hf_rlft.runs.processes import device_defaults
 from hf_rlft.trainers.sharding import trained_weights
 from tests import tiny
-from tests.trainers.setups import PROMPTS, logged, make_trainer
+from tests.trainers.setups import PROMPTS, logged, make_trainer, odd_share
 
 
 class Scripted(GRPOTrainer):
@@ -23,6 +23,18 @@ class Scripted(GRPOTrainer):
             [3 + row, 9, 4 + row // 3, *range(5, 5 + row), 0] if row < 8 else [0]
             for row in range(first, first + len(prompt_ids))
         ]
+
+    def compute_advantages(self, *args):
+        advantages = super().compute_advantages(*args)
+        if self.model.training:
+            self.advantages = advantages
+        return advantages
+
+
+def reward(completion_ids, **columns):
+    """The rows that end at once agree, on a value whose mean rounds, and each of their groups has one with no score."""
+    scores = enumerate(zip(completion_ids, odd_share(completion_ids), strict=True))
+    return [share if len(ids) > 1 else 1000.4 if row % 4 else None for row, (ids, share) in scores]
 
 
 def train(folder, batch_size):
@@ -39,6 +51,7 @@ def train(folder, batch_size):
         settings,
         Scripted,
         model=tiny.with_lora(tiny.model()),
+        reward_funcs=reward,
         costs=Cost(lambda completion_ids, **columns: [len(ids) for ids in completion_ids], 2, name="length"),
         eval_dataset=Dataset.from_dict({"prompt": PROMPTS[:5]}),
         compute_metrics=lambda prompts, **columns: {"rows": len(prompts), "distinct": len(set(prompts))},
@@ -51,6 +64,7 @@ def train(folder, batch_size):
         "change": torch.cat([weight.flatten() for weight in trained_weights(trainer).values()]) - before,
         "multipliers": trainer.multipliers.values.tolist(),
         "counted": logged(trainer, "eval_rows") + logged(trainer, "eval_distinct"),
+        "advantages": trainer.advantages,
         "sampled": trainer.sampled,
     }
 

@@ -17,6 +17,7 @@ def test_two_processes_give_the_update_of_one_with_twice_the_batch(config, tmp_p
     assert torch.equal(first["change"], second["change"])
     assert (first["change"] - alone["change"]).norm() < 1e-4 * alone["change"].norm()
     assert first["multipliers"] == second["multipliers"] == alone["multipliers"] != [0]
+    assert first["advantages"].all() and not second["advantages"].any()
     assert first["counted"] == second["counted"] == [5 * 4, 5]
     # Under ZeRO-3 TRL samples, from generators that it seeds by process itself.
     assert first["sampled"] != second["sampled"] or config == "deepspeed_zero3"

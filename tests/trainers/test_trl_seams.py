@@ -13,6 +13,8 @@ from hf_rlft.trainers import trl_seams
 from tests.trainers.setups import make_trainer
 
 SIGNATURES = {
+    "_tokenize_prompts": "prompts",
+    "_generate": "prompts",
     "_generate_single_turn": "prompt_ids images multimodal_fields",
     "_get_per_token_logps_and_entropies": (
         "model input_ids attention_mask logits_to_keep batch_size compute_entropy compute_aux_loss"
@@ -68,6 +70,12 @@ def test_every_override_is_listed_here():
 
 def test_the_sft_trainer_still_keeps_columns_by_its_signature():
     assert "_signature_columns" in inspect.getsource(trl.SFTTrainer._set_signature_columns_if_needed)
+
+
+def test_the_sft_trainer_still_prepares_each_dataset_in_one_method():
+    names = list(inspect.signature(trl.SFTTrainer._prepare_dataset).parameters)
+
+    assert names[1:4] == ["dataset", "processing_class", "args"]
 
 
 def test_no_other_trainer_file_uses_a_private_name_of_trl(stock):

@@ -13,7 +13,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from hf_rlft.catalog import SYSTEMS, generate_help
-from hf_rlft.errors import InputError, Stopped
+from hf_rlft.errors import Diverged, InputError, Stopped
 
 logger = logging.getLogger("hf_rlft")
 
@@ -42,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (Exception, KeyboardInterrupt) as error:
         if (stopped := _as_stop(error)) is None:
             raise
-        advice = " The same command goes on from the last checkpoint." if args.command is _run else ""
+        resumes = args.command is _run and not isinstance(stopped, Diverged)
+        advice = " The same command goes on from the last checkpoint." if resumes else ""
         print(f"hf-rlft: {stopped}{advice}", file=sys.stderr)
         sys.exit(stopped.status)
     if output is not None and _is_main_process():
@@ -95,7 +96,8 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="train and evaluate a recipe; the same command again resumes",
-        epilog="Any key of the recipe is a flag too: --seed 1, --split validation, --grpo.learning_rate 1e-5.",
+        epilog="Any key of the recipe is a flag too: --seed 1, --split validation, --grpo.learning_rate 1e-5. "
+        "--grpo null drops a stage.",
         allow_abbrev=False,
     )
     run.add_argument("recipe", help="a YAML file, or a packaged recipe such as motion/demo")
@@ -120,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluate = commands.add_parser(
         "evaluate",
-        help="measure a model, and print JSON",
+        help="measure a model, and print a table or, if redirected, JSON",
         epilog="Any key of a recipe's `evaluation` is a flag too, such as --chain_of_motion; "
         "those of `prepare` are --prepare.KEY.",
     )
@@ -150,6 +152,15 @@ def _parser() -> argparse.ArgumentParser:
     annotate.add_argument("--split", default="train")
     annotate.set_defaults(command=_annotate)
 
+    export = commands.add_parser("export", help="merge an adapter into a plain model, which transformers opens")
+    export.add_argument("model", help=f"{_MODEL_HELP}, or a folder with an adapter and its tokenizer")
+    export.add_argument("--output_dir", "--output-dir", type=Path, required=True, help="a new or empty folder")
+    export.add_argument("--subfolder", default="", help="for a second adapter, such as a motion model's captioning")
+    export.set_defaults(command=_export)
+
+    for command in (evaluate, generate, annotate, export):
+        command.add_argument("--revision", help="a branch, a tag or a commit of a Hub model")
+
     report = commands.add_parser("report", help="write a run's report.html again, or compare runs")
     report.add_argument("directory", nargs="+", help="a run folder, or several")
     report.add_argument(
@@ -163,7 +174,7 @@ def _parser() -> argparse.ArgumentParser:
     push = commands.add_parser("push", help="upload a model or prepared data to the Hugging Face Hub")
     push.add_argument("directory", type=Path, help="a run folder, a model folder or prepared data")
     push.add_argument("repo", help="such as user/name")
-    push.add_argument("--public", action="store_true", help="make a new repository public instead of private")
+    push.add_argument("--public", action="store_true", help="make a new repository public, or push to a public one")
     push.set_defaults(command=_push)
     return parser
 
@@ -199,13 +210,13 @@ def _run(args: argparse.Namespace) -> str | None:
     results = run_recipe(recipe, system, args.output_dir, args.overwrite)
     if results is None:
         return None
-    _show_results(results)
+    _show_results(results, "results.json has the intervals")
     logger.info(
         "Next, open %s, or try: hf-rlft generate %s INPUT",
         args.output_dir / "report.html",
         shlex.quote(str(args.output_dir)),
     )
-    return json.dumps(results, indent=2) if not sys.__stdout__ or not sys.__stdout__.isatty() else None
+    return None if _is_terminal() else json.dumps(results, indent=2)
 
 
 def _prepare(args: argparse.Namespace) -> str:
@@ -217,26 +228,38 @@ def _prepare(args: argparse.Namespace) -> str:
     return json.dumps({"rows": data.splits.num_rows, "left_out": data.left_out}, indent=2)
 
 
-def _evaluate(args: argparse.Namespace) -> str:
+def _evaluate(args: argparse.Namespace) -> str | None:
     from hf_rlft.systems import evaluate
 
     settings = _settings(args.extra, "evaluation")
     reading = {
         name.removeprefix("prepare."): settings.pop(name) for name in list(settings) if name.startswith("prepare.")
     }
-    return json.dumps(evaluate(args.model, args.data, args.split, args.skip_invalid, settings, reading), indent=2)
+    results = evaluate(args.model, args.data, args.split, args.skip_invalid, settings, reading, args.revision)
+    if not _is_terminal():
+        return json.dumps(results, indent=2)
+    _show_results(results, "redirect the output for JSON with the intervals")
+    return None
 
 
 def _generate(args: argparse.Namespace) -> str:
     from hf_rlft.systems import generate
 
-    return generate(args.model, args.input, args.output, args.seed, _settings(args.extra, "generate"))
+    return generate(args.model, args.input, args.output, args.seed, _settings(args.extra, "generate"), args.revision)
+
+
+def _export(args: argparse.Namespace) -> str:
+    from hf_rlft.systems import export
+
+    export(args.model, args.output_dir, args.subfolder, args.revision)
+    return str(args.output_dir)
 
 
 def _annotate(args: argparse.Namespace) -> str:
     from hf_rlft.systems import annotate
 
-    logger.info("Wrote %d lines of templated reasoning.", annotate(args.model, args.data, args.split, args.output))
+    lines = annotate(args.model, args.data, args.split, args.output, args.revision)
+    logger.info("Wrote %d lines of templated reasoning.", lines)
     return str(args.output)
 
 
@@ -247,8 +270,7 @@ def _report(args: argparse.Namespace) -> str:
         return str(report(args.directory[0], args.data).report)
     if args.data is not None:
         raise InputError("A comparison has no samples, so reads no data. Leave out `--data`.")
-    compare(args.directory, output := args.output or Path("comparison.html"))
-    return str(output)
+    return str(compare(args.directory, args.output))
 
 
 def _push(args: argparse.Namespace) -> str:
@@ -283,7 +305,7 @@ def _settings(words: list[str], section: str) -> dict[str, object]:
     return {name.removeprefix(f"{section}.").replace("-", "_"): flag_value(text) for name, text in flags}
 
 
-def _show_results(results: dict) -> None:
+def _show_results(results: dict, intervals: str) -> None:
     from rich.console import Console
     from rich.table import Table
 
@@ -301,7 +323,12 @@ def _show_results(results: dict) -> None:
             for line in lines:
                 table.add_row(*line)
             console.print(f"\n{title}", table)
-    logger.info("On the %s split; results.json has the intervals. %s", results["split"], results.get("note", ""))
+    logger.info("On the %s split; %s. %s", results["split"], intervals, results.get("note", ""))
+
+
+def _is_terminal() -> bool:
+    # stdout is redirected to stderr while a command runs.
+    return sys.__stdout__ is not None and sys.__stdout__.isatty()
 
 
 def _is_main_process() -> bool:

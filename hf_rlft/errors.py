@@ -4,10 +4,15 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 MOST_SHOWN = 10
+_MOST_CHOICES = 40
 
 
 class InputError(ValueError):
     """A mistake in the user's files or arguments. The command prints its message and exits with status 2."""
+
+
+class BrokenModel(InputError):
+    """A model's output is not finite. In training, that is divergence."""
 
 
 class Stopped(Exception):
@@ -18,17 +23,24 @@ class Stopped(Exception):
         self.status = status
 
 
+class Diverged(Stopped):
+    """A loss, a gradient or a weight is not finite. The command exits with status 3."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=3)
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
-    """Return a sentence that points from a wrong name to the nearest right one."""
+    """Return a sentence that points from a wrong name to a right one that is near it, or else lists the right ones."""
     by_lowercase = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.6 if len(by_lowercase) <= 12 else 0)
+    nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.6)
     if nearest:
         return f"Did you mean '{by_lowercase[nearest[0]]}'?"
-    return f"Choose from: {', '.join(by_lowercase.values())}."
+    return f"Choose from: {first_few(list(by_lowercase.values()), _MOST_CHOICES)}."
 
 
-def first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:MOST_SHOWN]) + (f" and {len(names) - MOST_SHOWN} more" if names[MOST_SHOWN:] else "")
+def first_few(names: Sequence[str], most: int = MOST_SHOWN) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def listing(headline: str, lines: Sequence[str]) -> str:

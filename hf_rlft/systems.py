@@ -2,20 +2,25 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from hf_rlft.catalog import SYSTEMS
 from hf_rlft.errors import InputError, suggest
+from hf_rlft.runs.adapters import ADAPTER_CONFIG, export_merged
 from hf_rlft.runs.configs import build_config, check_split
 from hf_rlft.runs.data import open_data, require_splits
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.pipeline import describe_results
-from hf_rlft.runs.report import compare_runs, write_report
+from hf_rlft.runs.receipts import our_files
+from hf_rlft.runs.recipe import Recipe, texts_in
+from hf_rlft.runs.report import compare_runs, is_report, write_report
 from hf_rlft.runs.saved import find_model
-from hf_rlft.runs.storage import FORMAT_VERSION, write_output
+from hf_rlft.runs.storage import FORMAT_VERSION, require_apart, write_output
 from hf_rlft.runs.system import System
+from hf_rlft.runs.trust import is_trusted, require_trust
 from hf_rlft.runs.user_scores import PREFIXES, UserScoreKeys
 
 
@@ -25,13 +30,14 @@ def get_system(name: object) -> System:
     return import_module(f"hf_rlft.{plain}.system").SYSTEM
 
 
-def load(model: str | Path) -> Callable[..., Any]:
+def load(model: str | Path, revision: str | None = None) -> Callable[..., Any]:
     """Return a callable for a model's job, as `transformers.pipeline` does.
 
     Args:
         model: A run folder, a model folder or a Hub id.
+        revision: A branch, a tag or a commit of a Hub model.
     """
-    saved = find_model(model)
+    saved = find_model(model, revision)
     return get_system(saved.system).load(saved.folder)
 
 
@@ -42,22 +48,17 @@ def evaluate(
     skip_invalid: bool,
     settings: dict[str, Any] | None = None,
     reading: dict[str, Any] | None = None,
+    revision: str | None = None,
 ) -> dict[str, Any]:
     """Measure a model, or all the models of a run, as `results.json` does.
 
     Args:
         settings: Changes to the recipe's `evaluation`, as `reading` are to its `prepare`.
     """
-    saved = find_model(model)
+    saved = find_model(model, revision)
     system, recipe = get_system(saved.system), saved.recipe()
     split = check_split(split or recipe.split)
-    is_own_run = saved.run is not None and Path(model).expanduser().exists()
-    for name, value in recipe.evaluation.items():
-        # A model may come from anyone, so only its user may ask for a `module:function` to be imported.
-        if not is_own_run and name not in (settings or {}) and isinstance(value, dict) and ":" in "".join(value):
-            raise InputError(f"{model} asks for Python functions in `{name}`: {value}. Give `--{name}` yourself.")
-    saved_settings = {name: value for name, value in recipe.evaluation.items() if name not in PREFIXES}
-    config = build_config(system.evaluation_config, saved_settings | (settings or {}), "evaluation", {})
+    config = build_config(system.evaluation_config, _evaluation_settings(recipe, system, settings), "evaluation", {})
     if isinstance(config, UserScoreKeys):
         config.check_user_scorers()
         config.stages = recipe.stages
@@ -70,16 +71,41 @@ def evaluate(
     return {"format_version": FORMAT_VERSION, **describe_results(recipe, split, results)}
 
 
-def generate(model: str, text: str, output: Path | None, seed: int | None, settings: dict[str, Any]) -> str:
-    saved = find_model(model)
+def _evaluation_settings(recipe: Recipe, system: System, flags: dict[str, Any] | None) -> dict[str, Any]:
+    """A saved recipe may come from anyone, so on its word no code is imported and no file is written."""
+    outputs = {setting.name for setting in fields(system.evaluation_config) if setting.metadata.get("is_output")}
+    saved = {name: value for name, value in recipe.evaluation.items() if name not in {*outputs, *(flags or {})}}
+    for name, value in saved.items():
+        if name in PREFIXES:
+            saved[name] = [function for function in value if is_trusted(function)]
+        elif isinstance(value, dict):
+            for function in filter(lambda key: ":" in str(key), value):
+                require_trust(function, flag=name)
+    return saved | (flags or {})
+
+
+def generate(
+    model: str, text: str, output: Path | None, seed: int | None, settings: dict[str, Any], revision: str | None = None
+) -> str:
+    saved = find_model(model, revision)
+    if output is not None:
+        of_the_run = [saved.run.recipe, saved.run.results, saved.run.metrics.path] if saved.run else []
+        of_the_model = (saved.folder / name for name in our_files(saved.folder))
+        require_apart(output, [text, *(given for _, given in texts_in(settings)), *of_the_model, *of_the_run])
     system = get_system(saved.system)
     config = build_config(system.generate_config, settings, "generate", {})
     return system.generate(saved.folder, text, output, seed, config)
 
 
-def annotate(model: str, data: str | None, split: str, output: Path) -> int:
+def export(model: str, output_dir: Path, subfolder: str = "", revision: str | None = None) -> None:
+    """Merge an adapter into its base model. A trainer's checkpoint will do as well as a model of a run."""
+    is_adapter = ((folder := Path(model).expanduser()) / ADAPTER_CONFIG).exists() and revision is None
+    export_merged(folder if is_adapter else find_model(model, revision).folder, output_dir, subfolder)
+
+
+def annotate(model: str, data: str | None, split: str, output: Path, revision: str | None = None) -> int:
     """Write a JSONL file of reasoning for a split's examples, and return its number of lines."""
-    saved = find_model(model)
+    saved = find_model(model, revision)
     system, recipe, split = get_system(saved.system), saved.recipe(), check_split(split)
     if system.annotate is None:
         raise InputError(f"{model} is a {system.name} model, but only motion models train on reasoning.")
@@ -100,12 +126,17 @@ def report(directory: str, data: str | None) -> RunFolder:
     system, recipe = get_system(saved.system), saved.recipe()
     splits = open_data(system, data or recipe.data, recipe.skip_invalid, recipe.prepare).splits
     require_splits(splits, {recipe.split}, data or recipe.data)
+    if saved.run.report.exists() and not is_report(saved.run.report):
+        raise InputError(f"{saved.run.report} is not from hf-rlft, and would be overwritten. Move it.")
     write_report(saved.run, system, system.samples(saved.run.models(recipe, system), splits[recipe.split]))
     return saved.run
 
 
-def compare(directories: list[str], output: Path) -> None:
-    """Write a page of some runs of one system. It needs neither their data nor their models."""
+def compare(directories: list[str], output: Path | None) -> Path:
+    """Write a page of some runs of one system, and return its path. It needs neither their data nor their models."""
+    is_named, output = output is not None, output or Path("comparison.html")
+    if not is_named and output.exists() and not is_report(output):
+        raise InputError(f"{output} is not from hf-rlft, and would be overwritten. Name a file with `--output`.")
     folders = [RunFolder(Path(directory).expanduser()) for directory in directories]
     for folder in folders:
         if not folder.recipe.exists():
@@ -119,3 +150,4 @@ def compare(directories: list[str], output: Path) -> None:
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{output}: a report is a web page. Give `--output` a name that ends in .html.")
     write_output(output, compare_runs(folders, get_system(*names)).encode())
+    return output

@@ -50,6 +50,8 @@ class SecretFinder:
         if isinstance(image, np.ndarray):
             return self._new(unit_regions(image, "The array"), "The array")
         if isinstance(image, Image.Image):
+            if image.mode.startswith(("I", "F")):
+                raise InputError(f"The image has deep pixels (mode {image.mode}). Give its path, or an 8-bit image.")
             return self._pictured(image, "The picture", config)
         if (path := Path(str(image)).expanduser()).is_file():
             if path.suffix.lower() == ".npy":

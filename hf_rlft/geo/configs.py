@@ -1,6 +1,7 @@
 """The keys of a geo recipe, beside those of transformers."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainingArguments
@@ -97,14 +98,25 @@ class GeoPPOConfig(EpisodeKeys, TrainingArguments):
         super().__post_init__()
 
 
+def _holds_episodes(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.readline(64).startswith(b'{"policy": "random", "protocol": ')
+
+
 @dataclass
 class EvaluationConfig(UserScoreKeys):
     episodes: int = key(9600, "For each protocol, rounded up to as many for each image.", least=1)
     distances: list[int] | None = key(None, "Of the main protocol. By default, the goal is uniform.")
     paper_distances: list[int] | None = key(None, "Of the `paper_` metrics. By default 4 to 8, if those fit. []: none.")
     by_distance: bool = key(True, "Whether to report each distance too.")
-    trajectories: str | None = key(None, "A JSONL file to write every episode to.")
+    trajectories: str | None = key(None, "A JSONL file to write every episode to.", is_output=True)
     batch_size: int = key(1024, "Episodes played at once.", least=1)
+
+    def __post_init__(self) -> None:
+        if self.trajectories and (path := Path(self.trajectories).expanduser()).exists() and not _holds_episodes(path):
+            raise ValueError(f"`trajectories` would overwrite {path}, which is not from hf-rlft. Name a new file.")
 
     def check_user_scorers(self) -> None:
         super().check_user_scorers()

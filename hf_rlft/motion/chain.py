@@ -17,6 +17,7 @@ from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.runs.configs import import_function
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.keys import key
+from hf_rlft.runs.receipts import is_whole
 from hf_rlft.runs.scorers import Options, build_scorer
 
 _DEFAULT_WEIGHTS = {T2M: {"consistency": 1.0, "foot": 0.1}, M2T: {"consistency": 1.0}}
@@ -101,7 +102,7 @@ def find_reward_encoder(model: Path | None) -> Path | None:
     """Return the encoder of the run around a model folder, which may have been redone since, or else the folder's."""
     runs = [] if model is None else [run for run in model.parents[:2] if RunFolder(run).recipe.exists()]
     homes = [*(RunFolder(run).output_of(_ENCODER) for run in runs), *([model / _ENCODER] if model else [])]
-    return next((home for home in homes if home.exists()), None)
+    return next((home for home in homes if is_whole(home)), None)
 
 
 def load_reward_encoder(model: Path | None) -> ContrastiveEncoder:

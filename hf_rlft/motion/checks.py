@@ -13,13 +13,14 @@ from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
 from hf_rlft.motion.data.skeleton import skeleton_of
 from hf_rlft.motion.modeling.base import UNTRAINED, check_base, check_target_modules, untrained_base
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, text_tokenizer
-from hf_rlft.motion.modeling.lm import MotionLM, base_of, check_length, find_adapter
+from hf_rlft.motion.modeling.lm import MotionLM, check_length, find_adapter
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.order import NEED_AN_ENCODER, starting_stage
 from hf_rlft.motion.reasoning.examples import reasoning_texts, training_texts
 from hf_rlft.motion.reasoning.records import check_codes, read_records
 from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity, bertscore_layer, entailment_label, read_config
+from hf_rlft.runs.adapters import base_of
 from hf_rlft.runs.saved import find_model
 from hf_rlft.runs.storage import read_json
 from hf_rlft.runs.weights import load_model

@@ -34,7 +34,7 @@ from hf_rlft.motion.evaluation.judge import Judge, measure_vqvae
 from hf_rlft.motion.modeling.base import UNTRAINED, load_base, untrained_base
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, TextMotionEncoder, TextMotionEncoderConfig, vocabulary
 from hf_rlft.motion.modeling.language import M2T, T2M
-from hf_rlft.motion.modeling.lm import MotionLM, find_adapter, point_to_own_base
+from hf_rlft.motion.modeling.lm import MotionLM, find_adapter
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae, load_encoder
 from hf_rlft.motion.modeling.sentence_encoder import SentenceMotionEncoder, SentenceMotionEncoderConfig
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
@@ -42,6 +42,7 @@ from hf_rlft.motion.order import starting_stage
 from hf_rlft.motion.reasoning.examples import supervised_data, training_texts
 from hf_rlft.motion.trainer import MotionGRPOTrainer, MotionPPOTrainer, MotionSFTTrainer, code_dropout
 from hf_rlft.rewards.text_models import read_config
+from hf_rlft.runs.adapters import point_to_own_base
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.saved import find_model
 from hf_rlft.runs.weights import load_model

@@ -1,7 +1,6 @@
 """Motion, as the core sees it."""
 
 from functools import partial
-from pathlib import Path
 
 from hf_rlft.motion import configs, pipeline, stages
 from hf_rlft.motion.chain import pack_reward_encoder
@@ -9,18 +8,11 @@ from hf_rlft.motion.checks import check
 from hf_rlft.motion.data.procedural import procedural_clips
 from hf_rlft.motion.data.sources import MotionDataConfig, read_raw
 from hf_rlft.motion.evaluation.rows import evaluate
-from hf_rlft.motion.modeling.lm import point_to_own_base
 from hf_rlft.motion.order import rl_needs, sft_needs
 from hf_rlft.motion.reasoning.templates import annotate
 from hf_rlft.runs.system import Stage, System
 
 _LM = {"makes_model": True, "shards": True}
-
-
-def finish_model(copy: Path, final_path: Path) -> None:
-    point_to_own_base(copy, final_path)
-    pack_reward_encoder(copy, final_path)
-
 
 SYSTEM = System(
     name="motion",
@@ -43,7 +35,7 @@ SYSTEM = System(
     columns=("id", "captions", "features"),
     check=check,
     evaluate=evaluate,
-    finish_model=finish_model,
+    finish_model=pack_reward_encoder,
     load=pipeline.TextToMotion,
     generate=pipeline.generate,
     samples=pipeline.samples,

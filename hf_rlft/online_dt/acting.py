@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_rlft.errors import InputError
+from hf_rlft.errors import BrokenModel, InputError
 from hf_rlft.online_dt.environments import Environment
 from hf_rlft.online_dt.episodes import Episode
 from hf_rlft.online_dt.modeling.transformer import OnlineDT
@@ -57,7 +57,7 @@ class Actor:
             chosen = policy.mode()
         self._actions[rows, -1] = actions = self.model.decode_actions(chosen).cpu().numpy()
         if not np.isfinite(actions).all():
-            raise InputError("The model's actions are not numbers, so its training diverged. Lower `learning_rate`.")
+            raise BrokenModel("The model's actions are not numbers, so its training diverged. Lower `learning_rate`.")
         return actions
 
 

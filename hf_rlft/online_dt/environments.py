@@ -14,8 +14,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.online_dt.spaces import Spaces
-from hf_rlft.online_dt.trust import require_trust
 from hf_rlft.runs.storage import FORMAT_VERSION, check_version
+from hf_rlft.runs.trust import require_trust
 
 # The returns of a random policy and of an expert, which D4RL scores as 0 and 100.
 _D4RL_SCORES = {
@@ -126,7 +126,7 @@ def _register(id: str) -> str:
         raise InputError(f"{name} imports whatever its arguments name. Register the environment under its own id.")
     if name not in gymnasium.registry and (module or name.startswith(_ROBOTICS)):
         if module:
-            require_trust(module, id)
+            require_trust(id)
             if str(Path.cwd()) not in sys.path:
                 sys.path.append(str(Path.cwd()))
         try:

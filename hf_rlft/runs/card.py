@@ -17,6 +17,10 @@ from hf_rlft.runs.system import System
 
 # An upload replaces this with the name of the repository.
 MODEL_PLACEHOLDER = "path/to/this/folder"
+_EXPORT = (
+    "This is a PEFT adapter. If it adds tokens, `AutoModelForCausalLM` and `transformers.pipeline` cannot open it as "
+    f"it is. `hf-rlft export {MODEL_PLACEHOLDER} --output_dir merged` writes a plain model that they can."
+)
 _SECTIONS = ("stages", "prepare", "evaluation")
 
 
@@ -39,6 +43,7 @@ def write_card(folder: Path, recipe: Recipe, system: System, results: dict[str, 
         f"# A {system.name} model",
         f"Trained with hf-rlft{f' from `{base}`' if base else ''}, in these stages: {', '.join(recipe.stages)}.",
         f"## Use\n\n```python\n{system.usage.format(model=MODEL_PLACEHOLDER)}\n```",
+        *([_EXPORT] if adapter.exists() else []),
         f"## Results\n\nOn the {results['split']} split, with 95% intervals. {recipe.note}".strip(),
         table,
         f"## Recipe\n\n```yaml\n{yaml.safe_dump(recipe.as_dict(), sort_keys=False, allow_unicode=True)}```",

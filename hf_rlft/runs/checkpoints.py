@@ -1,30 +1,26 @@
 """Checkpoints that appear whole or not at all, and resuming from one as if nothing had happened."""
 
-import re
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
 
 from accelerate.utils import gather_object
-from transformers import Trainer, TrainerCallback
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from hf_rlft.rollouts.patching import patched
+from hf_rlft.runs.checkpoint_files import PROGRESS, list_checkpoints, read_state
 from hf_rlft.runs.metrics import MetricsFile
 from hf_rlft.runs.storage import publish, read_json, remove, write_json
 
-_PROGRESS = "progress.json"
-
-
-def list_checkpoints(stage_dir: Path) -> list[Path]:
-    """Return a stage's checkpoints, oldest first."""
-    found = [path for path in stage_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+logger = logging.getLogger(__name__)
 
 
 def lines_logged(checkpoint: Path) -> int:
     """Return how many lines of metrics its stage had written when a checkpoint was saved."""
-    return read_json(checkpoint / _PROGRESS)["metrics_lines"]
+    return read_json(checkpoint / PROGRESS)["metrics_lines"]
 
 
 def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
@@ -41,7 +37,9 @@ def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
             shutil.rmtree(workshop, ignore_errors=True)
         trainer.accelerator.wait_for_everyone()
         try:
-            with patched([(trainer, "_get_output_dir", lambda trial: str(workshop))]):
+            # TRL would write a card into the stage's folder, over any README.md there.
+            no_card = (trainer, "create_model_card", lambda **kwargs: None)
+            with patched([(trainer, "_get_output_dir", lambda trial: str(workshop)), no_card]):
                 save(model, trial)
             trainer.accelerator.wait_for_everyone()
             progress = {"unlogged": gather_object([_unlogged(trainer)])}
@@ -52,7 +50,7 @@ def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
                 state.save_to_json(str(workshop / name / TRAINER_STATE_NAME))
                 # A pickle that nothing reads: the settings are in the recipe.
                 (workshop / name / TRAINING_ARGS_NAME).unlink(missing_ok=True)
-                write_json(workshop / name / _PROGRESS, {**progress, "metrics_lines": metrics.count(stage_dir.name)})
+                write_json(workshop / name / PROGRESS, {**progress, "metrics_lines": metrics.count(stage_dir.name)})
                 publish(workshop / name, stage_dir / name)
                 _prune(stage_dir, limit, state.best_model_checkpoint)
         finally:
@@ -66,9 +64,11 @@ def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
 
 def resume_exactly(trainer: Trainer, checkpoint: Path) -> None:
     """Mend what transformers does differently after a resume, so that the steps and the log are an unbroken run's."""
-    progress, run_epoch = read_json(checkpoint / _PROGRESS), trainer._run_epoch
+    progress, run_epoch = read_json(checkpoint / PROGRESS), trainer._run_epoch
     trainer.args.eval_on_start = False
     unlogged = progress["unlogged"][trainer.accelerator.process_index]
+
+    trainer.add_callback(_FollowNewSettings(checkpoint))
 
     def run_remaining_steps(*args: Any, **kwargs: Any) -> None:
         trainer._run_epoch = run_epoch
@@ -83,6 +83,43 @@ def resume_exactly(trainer: Trainer, checkpoint: Path) -> None:
             trainer.control.should_training_stop = True
 
     trainer._run_epoch = run_remaining_steps
+
+
+class _FollowNewSettings(TrainerCallback):
+    """Brings a resumed state in line with a run that has been moved or extended, or that logs or saves otherwise."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        self.stage_dir, self.saved = checkpoint.parent, read_state(checkpoint)
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        state.compute_steps(args, state.max_steps)
+        if self.saved["best_model_checkpoint"] is not None:
+            self._find_best(state)
+        if state.max_steps != self.saved["max_steps"]:
+            self._stretch_schedule(state, kwargs["lr_scheduler"], kwargs["optimizer"].param_groups)
+
+    def _find_best(self, state: TrainerState) -> None:
+        best = self.stage_dir / Path(self.saved["best_model_checkpoint"]).name
+        if best in list_checkpoints(self.stage_dir):
+            state.best_model_checkpoint = str(best)
+        else:
+            logger.warning("%s was the best checkpoint, but is gone. The best is chosen among those to come.", best)
+            state.best_model_checkpoint = state.best_global_step = state.best_metric = None
+
+    def _stretch_schedule(self, state: TrainerState, scheduler: Any, groups: list[dict[str, Any]]) -> None:
+        """The optimiser comes back with the shorter schedule's rate, which at its end is often 0."""
+        before = groups[0]["lr"]
+        if isinstance(scheduler, LambdaLR):
+            for group, base, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+                group["lr"] = base * factor(scheduler.last_epoch)
+            scheduler._last_lr = [group["lr"] for group in groups]
+        change = "stays at" if groups[0]["lr"] == before else f"jumps from {before:.3g} to"
+        logger.warning(
+            "%s: extended from %d to %d steps. From step %d it follows the longer run's schedule, so the learning rate "
+            "%s %.3g. To train the longer run from its start, choose another `--output_dir`.",
+            *(self.stage_dir.name, self.saved["max_steps"], state.max_steps, state.global_step),
+            *(change, groups[0]["lr"]),
+        )
 
 
 def _unlogged(trainer: Trainer) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, asdict, fields
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from transformers import TrainingArguments
 from transformers.integrations import (
     INTEGRATION_TO_CALLBACK,
     get_available_reporting_integrations,
@@ -54,7 +55,7 @@ _MOST = dict.fromkeys(("top_p", "min_p", "lora_dropout", "ema_decay", "adam_beta
 
 def build_configs(recipe: Recipe, system: System, output_dir: Path) -> dict[str, Any]:
     """Return each stage's config by its name, and the evaluation's under `evaluation`."""
-    for name, value in _checked(Recipe, recipe.as_dict(), prefix="").items():
+    for name, value in _checked(Recipe, asdict(recipe), prefix="").items():
         setattr(recipe, name, value)
     recipe.split = check_split(recipe.split)
     if not 0 <= recipe.seed < 2**31:
@@ -129,7 +130,9 @@ def _checked(kind: type, settings: dict[str, Any], prefix: str) -> dict[str, Any
     values = dict(settings)
     for key, value in settings.items():
         if key not in known:
-            raise InputError(f"{prefix}{key}: there is no such key. {suggest(str(key), known)}")
+            # A stage's own keys first: transformers' are over a hundred.
+            choices = sorted(known, key=lambda name: name in TrainingArguments.__dataclass_fields__)
+            raise InputError(f"{prefix}{key}: there is no such key. {suggest(str(key), choices)}")
         setting: Any = known[key]
         if value is None and setting.default is None:
             continue
@@ -142,8 +145,8 @@ def _checked(kind: type, settings: dict[str, Any], prefix: str) -> dict[str, Any
                 values[key] = value if type(value) is int and isinstance(parsed, float) else parsed
         except ValidationError as error:
             raise InputError(f"{prefix}{key}: found {value!r}. {error.errors()[0]['msg']}.") from None
-        if (choices := setting.metadata.get("choices") or _CHOICES.get(key)) and values[key] not in choices:
-            raise InputError(f"{prefix}{key}: found {value!r}. {suggest(str(value), map(str, choices))}")
+        if (allowed := setting.metadata.get("choices") or _CHOICES.get(key)) and values[key] not in allowed:
+            raise InputError(f"{prefix}{key}: found {value!r}. {suggest(str(value), map(str, allowed))}")
         if (least := setting.metadata.get("least", _LEAST.get(key))) is not None and values[key] < least:
             raise InputError(f"{prefix}{key}: must be at least {least}, but is {value!r}.")
         if key in _MOST and values[key] > _MOST[key]:

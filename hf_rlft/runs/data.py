@@ -8,16 +8,20 @@ from typing import Any
 
 import numpy as np
 from datasets import DatasetDict, load_dataset, load_from_disk
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.progress import track
+from hf_rlft.runs.receipts import is_whole, our_files, require_unedited
 from hf_rlft.runs.storage import MANIFEST, read_json, whole_folder, write_json
 from hf_rlft.runs.system import Data, System
 
 logger = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
+_DATASET = "dataset_dict.json"
 
 
 def open_data(
@@ -30,7 +34,7 @@ def open_data(
     path = Path(source).expanduser()
     if source in system.built_in_data:
         return Data(system.built_in_data[source](), [])
-    if (path / "dataset_dict.json").exists():
+    if (path / _DATASET).exists():
         data = _open_prepared(system, path)
         if system.convert and not (path / MANIFEST).exists() and _lacks_columns(system, data):
             data = _reported(system.convert(data.splits, skip_invalid, config))
@@ -41,8 +45,10 @@ def open_data(
     elif system.read_named and (named := system.read_named(source, skip_invalid, config)):
         data = _reported(named)
     elif HUB_ID.fullmatch(source) and not path.parent.exists():
+        # `hub_config` is for the raw data that a recipe was written for.
+        hub_config = None if _is_pushed_data(system, source) else getattr(config, "hub_config", None)
         try:
-            data = Data(load_dataset(source, getattr(config, "hub_config", None)), [])
+            data = Data(load_dataset(source, hub_config), [])
         except Exception as error:
             raise InputError(f"'{source}' is not a folder, nor a Hub dataset that can be loaded ({error}).") from None
         if system.convert and _lacks_columns(system, data):
@@ -82,10 +88,18 @@ def prepare(
 ) -> Data:
     """Read a source once, and save it so that `datasets.load_from_disk` opens it."""
     if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
-        if not (output_dir / "dataset_dict.json").exists():
-            raise InputError(f"{output_dir} is not an empty folder. Choose another `--output_dir`.")
+        ours = our_files(output_dir)
+        if not output_dir.is_dir() or (_DATASET not in ours and is_whole(output_dir)):
+            raise InputError(
+                f"{output_dir} is not an empty folder, nor data that hf-rlft prepared. Choose another `--output_dir`."
+            )
+        if (read := Path(source).expanduser().resolve()) == output_dir.resolve() or any(
+            read in (path := output_dir.resolve() / name, path.parent) for name in ours
+        ):
+            raise InputError(f"{source} is the source, and would be replaced. Choose another `--output_dir`.")
         if not overwrite:
             raise InputError(f"{output_dir} already holds prepared data. Add `--overwrite` to replace it.")
+        require_unedited(output_dir)
     data = open_data(system, source, skip_invalid, settings)
     with whole_folder(output_dir.resolve()) as folder:
         data.splits.save_to_disk(str(folder))
@@ -105,11 +119,28 @@ def fingerprint(splits: DatasetDict) -> str:
     return digest.hexdigest()[:16]
 
 
-def _open_prepared(system: System, path: Path) -> Data:
-    manifest = read_json(path / MANIFEST) if (path / MANIFEST).exists() else {}
+def _is_pushed_data(system: System, repo_id: str) -> bool:
+    try:
+        manifest = Path(hf_hub_download(repo_id, MANIFEST, repo_type="dataset"))
+    except (EntryNotFoundError, HfHubHTTPError, ValueError):
+        # If the repository itself is at fault, `load_dataset` says how.
+        return False
+    _read_manifest(system, manifest, repo_id)
+    return True
+
+
+def _read_manifest(system: System, path: Path, source: object) -> dict[str, Any]:
+    manifest = read_json(path) if path.exists() else {}
     if manifest.get("system", system.name) != system.name:
-        raise InputError(f"{path} was prepared for {manifest['system']}, not for {system.name}.")
+        raise InputError(f"{source} was prepared for {manifest['system']}, not for {system.name}.")
+    return manifest
+
+
+def _open_prepared(system: System, path: Path) -> Data:
+    manifest = _read_manifest(system, path / MANIFEST, path)
+    if not is_whole(path):
+        raise InputError(f"{path}: `prepare` was interrupted. Run it again, with `--overwrite`.")
     try:
         return Data(load_from_disk(str(path)), manifest.get("left_out", []))
     except (OSError, ValueError) as error:
-        raise InputError(f"{path}: the prepared data is damaged ({error}). Run `hf-rlft prepare` again.") from None
+        raise InputError(f"{path}: the prepared data is damaged ({error}). Delete it, and prepare it again.") from None

@@ -1,9 +1,15 @@
 """Uploading models and prepared data to the Hugging Face Hub."""
 
+import hashlib
 import json
+import logging
+import re
 import shlex
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from datasets import load_from_disk
 from huggingface_hub import (
@@ -15,17 +21,39 @@ from huggingface_hub import (
     constants,
     get_token,
 )
+from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from hf_rlft.errors import InputError, Stopped
+from hf_rlft.errors import InputError, Stopped, first_few
+from hf_rlft.runs.adapters import ADAPTER_CONFIG, BASE, adapter_config_with_base
 from hf_rlft.runs.card import MODEL_PLACEHOLDER
+from hf_rlft.runs.divergence import require_finite_weights
+from hf_rlft.runs.receipts import is_first_release_name
+from hf_rlft.runs.recipe import texts_in
 from hf_rlft.runs.storage import FORMAT_VERSION, MANIFEST, read_json
 
+logger = logging.getLogger(__name__)
+
+Files = dict[str, Path | bytes]
+
 _SHARD_BYTES = 500 * 2**20
+_PUSHED = ".hf_rlft_pushed.json"
+_CARD, _SECOND_CARD = "README.md", "hf_rlft_card.md"
+# Beside one of ours, another model's would decide what the id loads.
+_MODEL_FILES = re.compile(rf"(adapter_)?config\.json|tokenizer(_config)?\.json|{BASE}/.*")
+_FIRST_RELEASE_SHARD = re.compile(r"data/(train|validation|test)-\d{5}-of-\d{5}\.parquet")
 
 
-def check_access(repo_id: str) -> None:
-    """Refuse now what would otherwise fail only when the training is over."""
+class Repository(NamedTuple):
+    """A repository that may be pushed to, with the files in it that we pushed, and the others."""
+
+    id: str
+    url: str
+    ours: set[str]
+    others: set[str]
+
+
+def check_token(repo_id: str) -> None:
     try:
         validate_repo_id(repo_id)
     except HFValidationError as error:
@@ -34,33 +62,63 @@ def check_access(repo_id: str) -> None:
         raise InputError("Nothing can be pushed while HF_HUB_OFFLINE is set. Unset it, or push later: `hf-rlft push`.")
     if get_token() is None:
         raise InputError("Pushing to the Hub needs a token. Run `hf auth login`, or set HF_TOKEN.")
-    try:
+    with _explained("The Hub did not accept the token", "Run `hf auth login`."):
         account = HfApi().whoami()
-    except Exception as error:
-        raise InputError(f"The Hub did not accept the token ({_first_line(error)}). Run `hf auth login`.") from None
     if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise InputError("The Hub token can only read. Log in with one that can write: `hf auth login`.")
 
 
+def open_repository(repo_id: str, repo_type: str, private: bool) -> Repository:
+    """Create a repository if it is not there, and refuse now whatever would stop an upload to it."""
+    api = HfApi()
+    with _explained(f"The Hub refuses writing to {repo_id}", "Name a repository that your token may write to."):
+        url = api.create_repo(repo_id, repo_type=repo_type, private=private, exist_ok=True)
+        try:
+            api.auth_check(url.repo_id, repo_type=repo_type, write=True)
+        except HfHubHTTPError as error:
+            # A mirror of the Hub may lack this check.
+            if error.response.status_code != 404:
+                raise
+        is_private = api.repo_info(url.repo_id, repo_type=repo_type).private
+        present = set(api.list_repo_files(url.repo_id, repo_type=repo_type))
+        ours = _pushed_files(api, url.repo_id, repo_type, present)
+    if private and is_private is False:
+        raise InputError(
+            f"{url.repo_id} is public, but a private repository was asked for. Choose another, or publish there on "
+            "purpose: add `--public` to `hf-rlft push`, or `--hub_private_repo false` to a run."
+        )
+    if is_private and not private:
+        logger.warning("%s is private, and stays so. Its settings on the Hub can make it public.", url.repo_id)
+    repository = Repository(url.repo_id, str(url), ours, present - ours)
+    _require_none(repository, set(filter(_MODEL_FILES.fullmatch, repository.others)) if repo_type == "model" else set())
+    return repository
+
+
 def push_model(folder: Path, repo_id: str, private: bool) -> str:
     """Upload a model folder in one commit, with a card whose snippet names the repository. Returns its address."""
-    files: dict[str, Path | bytes] = {
+    require_finite_weights(folder, f"{folder} is not pushed")
+    files: Files = {
         path.relative_to(folder).as_posix(): path
         for path in sorted(folder.rglob("*"))
         if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     }
-    for path in folder.rglob("adapter_config.json") if (folder / "base").exists() else []:
+    for path in folder.rglob(ADAPTER_CONFIG) if (folder / BASE).exists() else []:
         # It names that folder by its path on this machine.
-        config = {**json.loads(path.read_text()), "base_model_name_or_path": "base"}
-        files[path.relative_to(folder).as_posix()] = json.dumps(config).encode()
+        files[path.relative_to(folder).as_posix()] = adapter_config_with_base(path, BASE).encode()
+    for name in filter(re.compile(rf"(.*/)?((adapter_)?config\.json|{MANIFEST})").fullmatch, files):
+        for key, text in texts_in(json.loads(_content(files[name]))):
+            if len(text) > 1 and Path(text).is_absolute() and "\n" not in text:
+                logger.warning("%s: `%s` is %s, which other machines will not have.", name, key, text)
     return _push(files, folder, repo_id, "model", private)
 
 
 def push_data(folder: Path, repo_id: str, private: bool) -> str:
     """Upload prepared data as Parquet in one commit, so that `datasets.load_dataset` opens it. Returns its address."""
+    if not (folder / MANIFEST).exists():
+        raise InputError(f"{folder} is a dataset that hf-rlft did not prepare. Run `hf-rlft prepare` on it first.")
     system = read_json(folder / MANIFEST)["system"]
     with tempfile.TemporaryDirectory() as scratch:
-        files: dict[str, Path | bytes] = {}
+        files: Files = {}
         shards = []
         for name, split in load_from_disk(str(folder)).items():
             count = min(len(split), split.data.nbytes // _SHARD_BYTES + 1)
@@ -71,32 +129,89 @@ def push_data(folder: Path, repo_id: str, private: bool) -> str:
             shards.append({"split": name, "path": paths})
         metadata = DatasetCardData(tags=["hf-rlft", system], configs=[{"config_name": "default", "data_files": shards}])
         text = f"Prepared by hf-rlft for {system}. Use it with `hf-rlft run RECIPE --data {MODEL_PLACEHOLDER}`."
-        files["README.md"] = str(DatasetCard(f"---\n{metadata.to_yaml()}\n---\n{text}\n")).encode()
+        files[_CARD] = str(DatasetCard(f"---\n{metadata.to_yaml()}\n---\n{text}\n")).encode()
         files[MANIFEST] = json.dumps({"format_version": FORMAT_VERSION, "system": system}).encode()
         return _push(files, folder, repo_id, "dataset", private)
 
 
-def _push(files: dict[str, Path | bytes], folder: Path, repo_id: str, repo_type: str, private: bool) -> str:
-    check_access(repo_id)
-    api = HfApi()
+def _push(files: Files, folder: Path, repo_id: str, repo_type: str, private: bool) -> str:
+    command = shlex.join(["hf-rlft", "push", str(folder), repo_id, *([] if private else ["--public"])])
     try:
-        url = api.create_repo(repo_id, repo_type=repo_type, private=private, exist_ok=True)
-        if card := files.get("README.md"):
-            card = card.read_bytes() if isinstance(card, Path) else card
-            files["README.md"] = card.replace(MODEL_PLACEHOLDER.encode(), url.repo_id.encode())
-        # What an earlier model left there, such as its own base, would be taken for a part of this one.
-        stale = [
-            CommitOperationDelete(name)
-            for name in api.list_repo_files(url.repo_id, repo_type=repo_type)
-            if name not in files and name.startswith(("base/", "data/"))
-        ]
-        added = [CommitOperationAdd(name, content) for name, content in files.items()]
-        api.create_commit(url.repo_id, [*added, *stale], repo_type=repo_type, commit_message="Upload with hf-rlft")
+        check_token(repo_id)
+        repository = open_repository(repo_id, repo_type, private)
+    except Stopped as error:
+        raise Stopped(f"{error} Nothing is lost. The command is: {command}") from None
+    record: dict[str, object] = {"format_version": FORMAT_VERSION}
+    if _CARD in files:
+        card = _content(files.pop(_CARD)).replace(MODEL_PLACEHOLDER.encode(), repository.id.encode())
+        # A dataset's card says which files are its splits, so no other can stand in for it.
+        if _CARD in repository.others and repo_type == "model":
+            logger.warning("%s keeps its own %s. This model's card is %s.", repository.id, _CARD, _SECOND_CARD)
+            files[_SECOND_CARD] = card
+        else:
+            files[_CARD], record["card_sha256"] = card, hashlib.sha256(card).hexdigest()
+    _require_none(repository, files.keys() & repository.others)
+    files[_PUSHED] = json.dumps({**record, "files": sorted(files)}, indent=1).encode()
+    # What an earlier push left, such as an adapter, would be taken for a part of this one.
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
+        *(CommitOperationAdd(name, content) for name, content in files.items()),
+        *map(CommitOperationDelete, sorted(repository.ours - files.keys())),
+    ]
+    try:
+        HfApi().create_commit(repository.id, operations, repo_type=repo_type, commit_message="Upload with hf-rlft")
     except Exception as error:
-        command = shlex.join(["hf-rlft", "push", str(folder), repo_id])
-        raise Stopped(f"The upload failed ({_first_line(error)}). Nothing is lost. To try again: {command}") from None
-    return str(url)
+        raise Stopped(f"The upload failed ({hub_reason(error)}). Nothing is lost. To try again: {command}") from None
+    return repository.url
 
 
-def _first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+def _pushed_files(api: HfApi, repo_id: str, repo_type: str, present: set[str]) -> set[str]:
+    """Return the files of a repository that we pushed. A card that has been edited since is no longer one."""
+
+    def fetch(name: str) -> Path:
+        return Path(api.hf_hub_download(repo_id, name, repo_type=repo_type))
+
+    if not present & {_PUSHED, MANIFEST}:
+        return set()
+    card = fetch(_CARD).read_bytes() if _CARD in present else b""
+    if _PUSHED in present:
+        record = read_json(fetch(_PUSHED))
+        ours, is_our_card = {_PUSHED, *record["files"]}, record.get("card_sha256") == hashlib.sha256(card).hexdigest()
+    else:
+        # The first release kept no record.
+        ours = {name for name in present if is_first_release_name(name)}
+        ours |= set(filter(_FIRST_RELEASE_SHARD.fullmatch, present)) if repo_type == "dataset" else set()
+        is_our_card = b"Trained with hf-rlft" in card or b"Prepared by hf-rlft" in card
+    return (ours & present) - (set() if is_our_card else {_CARD})
+
+
+def _require_none(repository: Repository, clashes: set[str]) -> None:
+    if clashes:
+        raise InputError(
+            f"{repository.id} holds {first_few(sorted(clashes))}, which hf-rlft did not push and will not replace. "
+            "Choose another repository, or delete that there."
+        )
+
+
+@contextmanager
+def _explained(refusal: str, advice: str) -> Iterator[None]:
+    """Tell the Hub's refusal, which the user can mend, from its being out of reach."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in (400, 401, 402, 403, 404):
+            raise InputError(f"{refusal} ({hub_reason(error)}). {advice}") from None
+        raise Stopped(f"The Hub is not answering ({hub_reason(error)}). Try again later.") from None
+
+
+def hub_reason(error: Exception) -> str:
+    """The client's own first line often lacks what the server said."""
+    if isinstance(error, HfHubHTTPError):
+        status = f"{error.response.status_code} {error.response.reason_phrase}"
+        return f"{status}: {' '.join(error.server_message.split())[:300]}" if error.server_message else status
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def _content(file: Path | bytes) -> bytes:
+    return file.read_bytes() if isinstance(file, Path) else file

@@ -75,6 +75,11 @@ class StageProgress(ProgressCallback):
             if not self.training_bar.fp.isatty():
                 self.training_bar.mininterval = self.training_bar.maxinterval = SECONDS_BETWEEN_LOGGED_BARS
 
+    def close(self) -> None:
+        """So that the message of a stage that stops early begins on a line of its own."""
+        if self.training_bar is not None:
+            self.training_bar.close()
+
     def on_prediction_step(self, *args: Any, **kwargs: Any) -> None:
         pass
 

@@ -1,7 +1,6 @@
 """A recipe, from its data to its results."""
 
 import logging
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,17 +14,20 @@ from filelock import FileLock, Timeout
 from transformers import set_seed
 
 from hf_rlft.errors import InputError
+from hf_rlft.runs.adapters import include_local_base, point_to_own_base
 from hf_rlft.runs.card import write_card
+from hf_rlft.runs.claim import claim
 from hf_rlft.runs.configs import build_configs, build_stage_config
 from hf_rlft.runs.data import fingerprint, open_data, require_splits
 from hf_rlft.runs.folder import RunFolder
-from hf_rlft.runs.hub import check_access, push_model
+from hf_rlft.runs.hub import check_token, open_repository, push_model
 from hf_rlft.runs.processes import launcher_settings, shared_refusal
+from hf_rlft.runs.receipts import is_whole
 from hf_rlft.runs.recipe import Recipe
 from hf_rlft.runs.report import write_report
 from hf_rlft.runs.results import ResultsWithTables
 from hf_rlft.runs.run import Run
-from hf_rlft.runs.storage import read_json, whole_folder, write_json
+from hf_rlft.runs.storage import copy_our_files, read_json, whole_folder, write_json
 from hf_rlft.runs.system import System
 from hf_rlft.runs.user_scores import UserScoreKeys
 
@@ -37,7 +39,7 @@ def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool
     folder = RunFolder(output_dir.resolve())
     configs = build_configs(recipe, system, folder.path)
     if recipe.push_to_hub:
-        check_access(recipe.hub_model_id or folder.path.name)
+        check_token(recipe.hub_model_id or folder.path.name)
     data = open_data(system, recipe.data, recipe.skip_invalid, recipe.prepare).splits
     require_splits(data, {"train", "validation", recipe.split}, recipe.data)
     system.check(data, configs)
@@ -50,8 +52,11 @@ def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool
     with ExitStack() as held:
         with shared_refusal():
             if PartialState().is_main_process:
+                recipe.add_data_notes(data_fingerprint := fingerprint(data))
+                if recipe.push_to_hub:
+                    open_repository(recipe.hub_model_id or folder.path.name, "model", recipe.hub_private_repo)
                 held.enter_context(_lock(folder.path))
-                folder.claim(recipe, system, fingerprint(data), PartialState().num_processes, overwrite)
+                claim(folder, recipe, system, data_fingerprint, PartialState().num_processes, overwrite)
         for name in recipe.stages:
             _run_stage(name, recipe, system, folder, data)
         if not (models := folder.models(recipe, system)):
@@ -60,7 +65,7 @@ def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool
         with launcher_settings(shards=False):
             # Back to whole models on every process.
             build_configs(recipe, system, folder.path)
-            if not _exists_for_all(folder.results):
+            if not _for_all(folder.results.exists()):
                 logger.info("Evaluating on the %s split.", recipe.split)
                 results = system.evaluate(models, data, recipe.split, configs["evaluation"], recipe.seed)
                 if PartialState().is_main_process:
@@ -72,7 +77,7 @@ def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool
 
 
 def _run_stage(name: str, recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict) -> None:
-    if _exists_for_all(folder.output_of(name)):
+    if _for_all(folder.is_finished(name)):
         logger.info("%s: already finished.", name)
         return
     started = time.monotonic()
@@ -85,9 +90,11 @@ def _run_stage(name: str, recipe: Recipe, system: System, folder: RunFolder, dat
 
 def _finish(recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict) -> None:
     models = folder.models(recipe, system)
-    if not folder.model.exists():
+    if not is_whole(folder.model):
         with whole_folder(folder.model) as copy:
-            shutil.copytree(list(models.values())[-1], copy, dirs_exist_ok=True)
+            copy_our_files(list(models.values())[-1], copy)
+            include_local_base(copy)
+            point_to_own_base(copy, folder.model)
             if system.finish_model:
                 system.finish_model(copy, folder.model)
             write_card(copy, recipe, system, read_json(folder.results))
@@ -100,9 +107,9 @@ def _finish(recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict
         logger.info("Pushed to %s", url)
 
 
-def _exists_for_all(path: Path) -> bool:
+def _for_all(exists: bool) -> bool:
     """Take the main process's word, since a shared file system can show the others a file late."""
-    return gather_object([path.exists()])[0]
+    return gather_object([exists])[0]
 
 
 def describe_results(recipe: Recipe, split: str, results: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, patch_environment
 
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, Stopped
 
 
 def launcher_settings(shards: bool) -> AbstractContextManager[None]:
@@ -35,13 +35,13 @@ def device_defaults(wants_cpu: bool) -> dict[str, Any]:
 
 @contextmanager
 def shared_refusal() -> Iterator[None]:
-    """Raise the main process's `InputError` on every process, so that none waits for one that has gone."""
-    message: list[str | None] = [None]
+    """Raise the main process's `InputError` or `Stopped` on every process, so that none waits for one that has gone."""
+    raised: list[Exception | None] = [None]
     try:
         yield
-    except InputError as error:
-        message[0] = str(error)
+    except (InputError, Stopped) as error:
+        raised[0] = error
     if PartialState().num_processes > 1:
-        broadcast_object_list(message)
-    if message[0] is not None:
-        raise InputError(message[0])
+        broadcast_object_list(raised)
+    if raised[0] is not None:
+        raise raised[0]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
+from fnmatch import fnmatch
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ class Recipe:
         data: A folder of raw or prepared data, a Hub dataset id, or the name of the system's built-in data.
         split: The one that the results are measured on.
         note: Shown beside the results, for what a reader of them must know.
+        data_notes: Each is put before `note` if its key is the data's fingerprint, or a pattern that fits `data`.
         push_to_hub: Whether to upload the final model, to `hub_model_id` or else to the run folder's name.
         report_to: Trackers, for every stage that does not name its own.
         prepare: How the system reads raw data.
@@ -52,9 +54,16 @@ class Recipe:
     report_to: str | list[str] | None = None
     evaluation: dict[str, Any] = field(default_factory=dict)
     prepare: dict[str, Any] = field(default_factory=dict)
+    data_notes: dict[str, str] = field(default_factory=dict)
+
+    def add_data_notes(self, fingerprint: str) -> None:
+        source = str(self.data).lower()
+        fitting = [note for key, note in self.data_notes.items() if key == fingerprint or fnmatch(source, key.lower())]
+        self.note, self.data_notes = " ".join([*fitting, self.note]).strip(), {}
 
     def as_dict(self) -> dict[str, Any]:
         content = asdict(self)
+        del content["data_notes"]
         stages, evaluation = content.pop("stages"), content.pop("evaluation")
         return {**content, "stages": stages, "evaluation": evaluation}
 
@@ -192,6 +201,13 @@ def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) 
     first, *rest = flag.removeprefix("stages.").split(".")
     # Deeper keys are the user's own names.
     first, rest[:1] = first.lower(), [key.lower() for key in rest[:1]]
+    if not rest and first in content["stages"]:
+        if text.lower() not in ("null", "none", "false") or len(content["stages"]) == 1:
+            raise InputError(
+                f"--{flag} is a stage. Set a key with `--{first}.KEY VALUE`. `--{first} null` drops it from several."
+            )
+        del content["stages"][first]
+        return
     if not rest:
         if first not in keys or first in ("stages", *_SECTIONS):
             choices = [f"--{key}" for key in keys] + [f"--{stage}.{first}" for stage in sections]
@@ -221,6 +237,18 @@ def flag_value(text: str) -> Any:
         return text
     is_mapping = text.lstrip().startswith("{") and (":" in text or value == {})
     return text if isinstance(value, dict) and not is_mapping else value
+
+
+def texts_in(setting: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Yield every text in a setting, with the dotted name of where it stands."""
+    if isinstance(setting, str):
+        yield name, setting
+    elif isinstance(setting, list):
+        for value in setting:
+            yield from texts_in(value, name)
+    elif isinstance(setting, dict):
+        for key, value in setting.items():
+            yield from texts_in(value, f"{name}.{key}".removeprefix("."))
 
 
 def differences(old: Any, new: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -1,13 +1,17 @@
 """Finding what `MODEL` names: a run folder, a model folder or a Hub id."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from hf_rlft.errors import InputError
 from hf_rlft.runs.data import HUB_ID
 from hf_rlft.runs.folder import RunFolder
+from hf_rlft.runs.hub import hub_reason
+from hf_rlft.runs.receipts import is_whole
 from hf_rlft.runs.recipe import Recipe, read_recipe
 from hf_rlft.runs.storage import MANIFEST, read_json
 
@@ -32,22 +36,37 @@ class SavedModel:
         return read_recipe(str(path)) if path.exists() else Recipe(self.system, stages={})
 
 
-def find_model(name: str | Path) -> SavedModel:
+def find_model(name: str | Path, revision: str | None = None) -> SavedModel:
     folder, run = Path(name).expanduser(), None
+    if folder.exists() and revision is not None:
+        raise InputError(f"{name} is a folder here, and only a Hub model has revisions. Leave out `revision`.")
     if not folder.exists():
         if not HUB_ID.fullmatch(str(name)) or folder.parent.exists():
             raise InputError(f"{name}: there is no such folder. Name a run folder, a model folder or a Hub id.")
-        try:
-            folder = Path(snapshot_download(str(name)))
-        except Exception as error:
-            raise InputError(f"'{name}' is not a folder, nor a Hub model that can be fetched ({error}).") from None
+        folder = _download(str(name), revision)
     if RunFolder(folder).recipe.exists():
         run = RunFolder(folder)
         run.recorded()
         folder = run.model
-        if not folder.exists():
+        if not is_whole(folder):
             raise InputError(f"{name} has no model yet. Give the same `hf-rlft run` command again to finish it.")
     manifest = read_json(folder / MANIFEST) if (folder / MANIFEST).exists() else {}
     if "stage" not in manifest:
         raise InputError(f"{name} is not a run folder or a model folder of hf-rlft: no {MANIFEST} describes a model.")
     return SavedModel(folder, manifest["system"], manifest["stage"], run)
+
+
+def _download(repo_id: str, revision: str | None) -> Path:
+    """Fetch the manifest first, so that a model which is not ours, or is too new, costs no download."""
+    try:
+        # The second is that of a whole run folder.
+        for name in (MANIFEST, f"model/{MANIFEST}"):
+            with suppress(RemoteEntryNotFoundError):
+                read_json(Path(hf_hub_download(repo_id, name, revision=revision)))
+                return Path(snapshot_download(repo_id, revision=revision))
+    except InputError:
+        raise
+    except Exception as error:
+        reason = hub_reason(error)
+        raise InputError(f"'{repo_id}' is not a folder, nor a Hub model that can be fetched ({reason}).") from None
+    raise InputError(f"{repo_id} is not a model of hf-rlft: it has no {MANIFEST}. Open it with transformers.")

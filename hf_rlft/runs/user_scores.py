@@ -18,6 +18,7 @@ from hf_rlft.runs.configs import import_function
 from hf_rlft.runs.keys import key
 from hf_rlft.runs.results import Measure
 from hf_rlft.runs.scorers import Options, build_scorer
+from hf_rlft.runs.trust import is_trusted
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class UserScoreKeys:
         of_stages = {named: columns for row in rows for named, columns in _named_in(self.stages.get(row, {}))}
         named = [(kind, name) for kind in PREFIXES for name in getattr(self, kind)]
         for kind, name in of_stages:
-            if self.trusts_stages:
+            if self.trusts_stages or is_trusted(name):
                 named.append((kind, name))
             elif (kind, name) not in named:
                 logger.warning("'%s' is not imported on a saved recipe's word. To measure it, add --%s.", name, kind)

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hf_rlft.errors import InputError
+from hf_rlft.trainers.permissions import following_the_umask
 from hf_rlft.trainers.rates import OwnRatesTrainer
 from hf_rlft.trainers.sharding import trained_weights
 
@@ -34,7 +35,8 @@ class ExtraPartsTrainer(OwnRatesTrainer):
         for name, part in self.extra_parts().items():
             weights = trained_weights(self, part.module)
             if self.args.should_save:
-                save_part(name, weights, Path(output_dir or self.args.output_dir))
+                with following_the_umask(self.args, output_dir):
+                    save_part(name, weights, Path(output_dir or self.args.output_dir))
 
     def _load_from_checkpoint(self, checkpoint: str, *args: Any, **kwargs: Any) -> None:
         super()._load_from_checkpoint(checkpoint, *args, **kwargs)

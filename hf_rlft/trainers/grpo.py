@@ -43,6 +43,7 @@ from hf_rlft.trainers.dropout import turn_off_dropout
 from hf_rlft.trainers.generation import StopReader, clashes_with_grammar, ignored_settings, read_sampling_settings
 from hf_rlft.trainers.grpo_config import GRPOConfig
 from hf_rlft.trainers.multipliers import Multipliers
+from hf_rlft.trainers.permissions import following_the_umask
 from hf_rlft.trainers.reference import load_reference
 from hf_rlft.trainers.regrouping import regroup
 from hf_rlft.trainers.reward_models import require_one_score
@@ -323,14 +324,14 @@ class GRPOTrainer(GRPOSeams):
             output.metrics.update({prefix + name.removeprefix(prefix): float(value) for name, value in metrics.items()})
         return output
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         patches = []
         if self.is_deepspeed_enabled and "ref" in (adapters := getattr(self.model, "peft_config", {})):
             # ZeRO-3 gathers only the weights that train. A resume copies the reference from the start again anyway.
             save = partial(self.model.save_pretrained, selected_adapters=[name for name in adapters if name != "ref"])
             patches.append((self.model, "save_pretrained", save))
-        with patched(patches):
-            super().save_model(*args, **kwargs)
+        with patched(patches), following_the_umask(self.args, output_dir):
+            super().save_model(output_dir, *args, **kwargs)
 
     def save_extra_state(self, checkpoint: Path) -> None:
         if self.multipliers.costs and self.args.should_save:

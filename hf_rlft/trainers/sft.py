@@ -19,6 +19,7 @@ from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import mend_token_rows
 from hf_rlft.trainers.checks import require_enforceable, require_trainable, trainer_obstacle
+from hf_rlft.trainers.permissions import following_the_umask
 from hf_rlft.trainers.seq2seq_data import TOKEN_WEIGHTS, source_and_target
 from hf_rlft.trainers.sft_config import WeightedSFTConfig
 from hf_rlft.trainers.trl_seams import Batch, SFTSeams, is_encoder_decoder, loading_encoder_decoders_whole
@@ -108,6 +109,10 @@ class WeightedSFTTrainer(SFTSeams):
             # For TRL's passes without labels, which give the logits to `compute_metrics` and `compute_loss_func`.
             inputs["decoder_input_ids"] = decoder_inputs(causal_lm(self.model), inputs["labels"].clamp(min=0))
         return self.loss_with(model, inputs, weights, return_outputs=return_outputs, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        with following_the_umask(self.args, output_dir):
+            super().save_model(output_dir, *args, **kwargs)
 
     def score_labels(self, model: nn.Module, inputs: Batch) -> TokenScores | None:
         if self.grammar is None and not self._is_seq2seq:

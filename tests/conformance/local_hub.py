@@ -17,7 +17,9 @@ def local_hub():
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.url = f"http://127.0.0.1:{server.server_port}"
     server.repos, server.private, server.blobs, server.failures_left = {}, {}, {}, 0
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    # By how a path ends: the status and the reason to answer it with.
+    server.errors, server.requests = {}, []
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     try:
         yield server
     finally:
@@ -55,6 +57,10 @@ class _Handler(BaseHTTPRequestHandler):
     def route(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub.requests.append(path)
+        for ending, (status, reason) in hub.errors.items():
+            if path.endswith(ending):
+                return self.reply({"error": reason}, status, Content_Type="application/json")
         if path.startswith("/blobs/"):
             hub.blobs[path.removeprefix("/blobs/")] = body
             return self.reply({})
@@ -107,7 +113,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(files[name], ETag=f'"{_sha(files[name])}"', X_Repo_Commit=_revision(files))
         if action in (None, "revision"):
             siblings = [{"rfilename": path} for path in files]
-            return self.reply({"id": repo.removeprefix("datasets/"), "sha": _revision(files), "siblings": siblings})
+            about = {"id": repo.removeprefix("datasets/"), "private": bool(self.server.private.get(repo, True))}
+            return self.reply({**about, "sha": _revision(files), "siblings": siblings})
+        if action == "auth-check":
+            return self.reply({})
         return self.reply(
             {"error": "Entry not found"}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=_revision(files)
         )

@@ -57,10 +57,12 @@ def round_trips(chosen, tmp_path_factory):
     home, online, offline = tmp_path_factory.mktemp("hub"), {}, {}
     for name, case in chosen.items():
         main(["prepare", case.system, case.recipe["data"], "--output_dir", str(home / name / "prepared")])
+        # A recipe for a raw Hub dataset may name its configuration, which pushed data has no use for.
+        hub_config = ["--prepare.hub_config", "3.0.0"] if case.system == "summarization" else []
         online[name] = [
             ["push", case.unbroken, f"user/{name}"],
             ["push", home / name / "prepared", f"user/{name}-data", "--public"],
-            ["evaluate", f"user/{name}", "--data", f"user/{name}-data"],
+            ["evaluate", f"user/{name}", "--data", f"user/{name}-data", *hub_config],
         ]
     with local_hub() as hub:
         outcomes = in_threes(online, as_user(hub, home, list(chain(*online.values()))))

@@ -11,7 +11,7 @@ from torch.nn import functional
 from hf_rlft.errors import InputError
 from hf_rlft.vision import as_maps, load_vision_model, pixel_statistics, read_photo
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 
 
 def image_id_of(path: Path) -> int | None:

@@ -1,7 +1,6 @@
 """A language model that answers a caption with motion codes, or codes with a caption."""
 
 import copy
-import json
 import shutil
 import warnings
 from collections.abc import Sequence
@@ -22,6 +21,7 @@ from hf_rlft.motion.modeling.language import M2T, T2M, Layout
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rollouts.batches import Guidance, SamplingSettings
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.runs.adapters import ADAPTER_CONFIG, BASE, base_of
 from hf_rlft.runs.saved import find_model
 from hf_rlft.runs.storage import MANIFEST, MANIFEST_VERSION, read_json, write_json
 from hf_rlft.runs.weights import load_model
@@ -30,10 +30,8 @@ from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.rows import mend_token_rows
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
-_ADAPTER_CONFIG = "adapter_config.json"
 # On validation, 2 to 4 got the side right about equally often, and 2 cost the least R-precision.
 _SIDE_SCALE = 2.0
-_BASE = "base"
 _CAPTIONING = "captioning"
 Subject = str | Sequence[int]
 
@@ -44,7 +42,7 @@ class MotionLM:
 
     Attributes:
         prompt_template: Holds `{caption}`, or under `m2t` `{motion}`. Training and sampling both use it.
-        own_base: The base model as it was, if it exists nowhere else and so is saved in the model's folder.
+        own_base: The base model as it was, if it is on no disk yet and so is to be saved in the model's folder.
         source: The model folder that it was loaded from, if any.
         guidance_scale: What `sample` uses unless it is given another.
     """
@@ -85,12 +83,10 @@ class MotionLM:
                 f"{folder} has not learned to caption. Train that with a recipe such as motion/small_captioning."
             )
         settings, home = manifest[_CAPTIONING] if task == M2T else manifest, adapter_folder(folder, task)
-        for path in (home / _ADAPTER_CONFIG, home / "adapter_model.safetensors", folder / "tokenizer_config.json"):
+        for path in (home / ADAPTER_CONFIG, home / "adapter_model.safetensors", folder / "tokenizer_config.json"):
             if not path.exists():
                 raise InputError(f"{path}: the file is missing. Copy the model's folder whole.")
-        keeps_base = (folder / _BASE).exists()
         base = load_base(base_of(folder), manifest["dtype"])
-        own_base = copy.deepcopy(base) if keeps_base else None
         tokenizer = load_tokenizer(folder)
         if len(tokenizer) > base.get_input_embeddings().weight.size(0):
             # The adapter holds the added rows, so how they start here is of no account.
@@ -103,10 +99,9 @@ class MotionLM:
             tokenizer,
             vqvae,
             settings["prompt_template"],
-            own_base,
-            layout,
-            folder,
-            settings.get("guidance_scale", 1.0),
+            layout=layout,
+            source=folder,
+            guidance_scale=settings.get("guidance_scale", 1.0),
         )
 
     def with_new_adapter(self, peft_config: LoraConfig) -> "MotionLM":
@@ -140,7 +135,7 @@ class MotionLM:
             self.tokenizer.save_pretrained(place)
         self.vqvae.save_pretrained(folder / "vqvae")
         if self.own_base is not None:
-            self.own_base.save_pretrained(folder / _BASE)
+            self.own_base.save_pretrained(folder / BASE)
         dtype = str(self.lm.get_base_model().config.dtype or torch.float32).removeprefix("torch.")
         settings = {"prompt_template": self.prompt_template, "layout": asdict(self.layout)}
         if self.layout.task == T2M:
@@ -203,7 +198,8 @@ class MotionLM:
         check_length(subject, len(prompt), self.lm.config, self.layout)
         thought, rest = text.ids(self.layout.completion(reasoning, answer, text.markup), add_special_tokens=False)
         rest.append(self.tokenizer.eos_token_id)
-        example = {"input_ids": prompt + thought + rest, "labels": [-100] * len(prompt) + thought + rest}
+        labels = [-100] * len(prompt) + thought + rest
+        example: dict[str, list[Any]] = {"input_ids": prompt + thought + rest, "labels": labels}
         if weights is not None:
             example["token_weights"] = [0.0] * len(prompt) + [weights[0]] * len(thought) + [weights[1]] * len(rest)
         return example
@@ -254,18 +250,11 @@ def adapter_folder(folder: Path, task: str) -> Path:
 
 def find_adapter(name: str, task: str) -> Path:
     """Return the folder with a task's adapter, given a checkpoint, a run folder, a model folder or a Hub id."""
-    is_checkpoint = (Path(name) / _ADAPTER_CONFIG).exists() and not (Path(name) / MANIFEST).exists()
+    is_checkpoint = (Path(name) / ADAPTER_CONFIG).exists() and not (Path(name) / MANIFEST).exists()
     folder = Path(name) if is_checkpoint else adapter_folder(find_model(name).folder, task)
     if not folder.exists():
         raise InputError(f"{name} has not learned to caption, so has no adapter for {task}.")
     return folder
-
-
-def base_of(folder: Path) -> str:
-    """Return the name or the path of a model folder's base model."""
-    if (folder / _BASE).exists():
-        return str(folder / _BASE)
-    return json.loads((folder / _ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
 
 
 def check_length(caption: Subject, prompt_length: int, config: Any, layout: Layout | None = None) -> None:
@@ -276,12 +265,3 @@ def check_length(caption: Subject, prompt_length: int, config: Any, layout: Layo
         raise InputError(
             f"{what} takes {prompt_length} tokens, but the model has room for {room - reserved}. Shorten it."
         )
-
-
-def point_to_own_base(folder: Path, final_path: Path) -> None:
-    """If a model folder holds its own base model, tell PEFT where that will be, so that plain PEFT can load it too."""
-    for path in (adapter_folder(folder, task) / _ADAPTER_CONFIG for task in (T2M, M2T)):
-        if (folder / _BASE).exists() and path.exists():
-            adapter = json.loads(path.read_text())
-            adapter["base_model_name_or_path"] = str(final_path / _BASE)
-            path.write_text(json.dumps(adapter, indent=2))

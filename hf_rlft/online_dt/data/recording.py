@@ -13,10 +13,10 @@ from hf_rlft.online_dt.environments import Environment
 from hf_rlft.online_dt.episodes import Episode
 from hf_rlft.online_dt.modeling.saving import load_policy
 from hf_rlft.online_dt.spaces import Spaces
-from hf_rlft.online_dt.trust import require_trust
 from hf_rlft.runs.configs import import_function
 from hf_rlft.runs.saved import find_model
 from hf_rlft.runs.system import Data
+from hf_rlft.runs.trust import require_trust
 
 # Takes the seeds of some episodes, and returns what acts in them.
 Behaviour = Callable[[range], Act]
@@ -42,7 +42,7 @@ def _behaviour(policy: str, environment: Environment) -> tuple[Behaviour, int]:
     if policy == "random":
         return lambda seeds: _at_random(environment.spaces, seeds), 16
     if ":" in policy and not policy[1:].startswith((":\\", ":/")):
-        require_trust(policy.partition(":")[0], policy)
+        require_trust(policy)
         act = _by_function(import_function(policy), policy, environment.spaces)
         # One at a time, since a user's function may keep a state.
         return lambda seeds: act, 1

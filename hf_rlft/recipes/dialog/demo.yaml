@@ -3,9 +3,10 @@
 system: dialog
 data: drawn
 seed: 0
-note: >-
-  A made-up world of ten kinds of thing, whose scripted dialogs are mostly small talk. Its regions are categories and
-  boxes, not a vision model's features, and its options are all the possible answers.
+data_notes:
+  drawn: >-
+    A made-up world of ten kinds of thing, whose scripted dialogs are mostly small talk. Its regions are categories and
+    boxes, not a vision model's features, and its options are all the possible answers.
 stages:
   sft:
     model_name_or_path: untrained

@@ -3,10 +3,14 @@
 system: dialog
 seed: 0
 note: >-
-  In the data of our docs, the regions are COCO's object boxes, not a vision model's features, and the answer options
-  are rebuilt, so figures on it do not compare with published ones. Options are ranked by a dot-product head, except in
-  the `likelihood_` metrics. `prior` asks nothing, so shows the humans' questions and answers. Where regions have
-  categories, both stages also train on counting rounds that are written from them.
+  Options are ranked by a dot-product head, except in the `likelihood_` metrics. `prior` asks nothing, so shows the
+  humans' questions and answers. Where regions have categories, both stages also train on counting rounds that are
+  written from them.
+data_notes:
+  # The fingerprint of the set of docs/dialog.md.
+  e4f81767a7555059: >-
+    The regions are COCO's object boxes, not a vision model's features, and the answer options are rebuilt, so these
+    figures do not compare with published ones.
 stages:
   sft:
     model_name_or_path: EleutherAI/pythia-14m

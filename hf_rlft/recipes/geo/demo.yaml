@@ -4,7 +4,8 @@
 system: geo
 data: drawn
 seed: 0
-note: The imagery is drawn by a program, so these figures show only that the pipeline learns.
+data_notes:
+  drawn: The imagery is drawn by a program, so these figures show only that the pipeline learns.
 stages:
   gasp:
     head_size: 64

@@ -2,9 +2,12 @@
 system: motion
 data: procedural_sliding
 seed: 0
-note: >-
-  The demo's motions are procedural, its captions are templated, and its LM is tiny and starts untrained. Half of the
-  training takes slide across the floor on purpose: SFT copies that fault, and GRPO's foot reward removes it.
+note: The demo's LM is tiny and starts untrained.
+data_notes:
+  procedural: The motions are procedural, and their captions are templated.
+  procedural_sliding: >-
+    The motions are procedural, and their captions are templated. Half of the training takes slide across the floor on
+    purpose: SFT copies that fault, and GRPO's foot reward removes it.
 stages:
   vqvae:
     hidden_size: 64

@@ -2,9 +2,10 @@
 #   hf-rlft run motion/small_captioning --data PATH --output_dir DIR
 system: motion
 seed: 0
-note: >-
-  The evaluator is trained in the run, so these figures do not compare with papers'. If the data is the
-  Bandai Namco set of docs/motion-data.md, its motions are real capture but its captions are templated.
+note: The evaluator is trained in the run, so these figures do not compare with papers'.
+data_notes:
+  # The fingerprint of the Bandai Namco set of docs/motion-data.md.
+  6a0231d72d2f3266: The motions are real capture, but their captions are templated.
 stages:
   vqvae:
     hidden_size: 128

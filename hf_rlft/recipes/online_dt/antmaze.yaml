@@ -4,7 +4,9 @@
 #   hf-rlft run online_dt/antmaze --data D4RL/antmaze/umaze-v1 --output_dir DIR
 system: online_dt
 seed: 0
-note: This is Minari's re-recording of the task, on another simulator than the paper's, so scores compare only roughly.
+data_notes:
+  "*d4rl/antmaze/*": >-
+    This is Minari's re-recording of the task, on another simulator than the paper's, so scores compare only roughly.
 prepare:
   # Minari's copy names an environment of gymnasium-robotics, whose episodes go on after the goal. The paper's end there.
   env_kwargs: {continuing_task: false}

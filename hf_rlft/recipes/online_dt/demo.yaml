@@ -3,9 +3,9 @@
 system: online_dt
 data: drifting_cartpole
 seed: 0
-note: >-
-  A toy: the logged episodes come from a scripted controller that drifts off the track. `further_offline` makes as many
-  updates as `online`, without acting.
+note: "`further_offline` makes as many updates as `online`, without acting."
+data_notes:
+  drifting_cartpole: This is a toy, whose logged episodes come from a scripted controller that drifts off the track.
 stages:
   offline:
     hidden_size: 32

@@ -4,7 +4,8 @@
 #   hf-rlft run online_dt/hopper_medium_replay --data hopper_medium_replay-v2.hdf5 --output_dir DIR
 system: online_dt
 seed: 0
-note: D4RL was recorded on older MuJoCo environments, so these scores compare only roughly with the paper's.
+data_notes:
+  "*-v[0-2].hdf5": D4RL was recorded on older MuJoCo environments, so these scores compare only roughly with the paper's.
 prepare:
   env_id: Hopper-v5
 stages:

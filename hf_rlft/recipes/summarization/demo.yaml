@@ -3,7 +3,9 @@
 system: summarization
 data: made_up_chats
 seed: 0
-note: The chats and their summaries are filled from templates, and the model starts untrained.
+note: The demo's model is tiny and starts untrained.
+data_notes:
+  made_up_chats: The chats and their summaries are filled from templates.
 stages:
   sft:
     model_name_or_path: untrained

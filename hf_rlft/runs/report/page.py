@@ -45,6 +45,12 @@ def write_report(folder: RunFolder, system: System, samples: Samples) -> list[st
     return run.signs
 
 
+def is_report(path: Path) -> bool:
+    """Whether a file begins as every page of ours does."""
+    with path.open("rb") as file:
+        return b'style-src \'unsafe-inline\'">\n<link rel="icon" href="data:,">' in file.read(1024).replace(b"\r", b"")
+
+
 def compare_runs(folders: Sequence[RunFolder], system: System) -> str:
     """Return a page of runs of one system, finished or not: what differs, their results, and their curves overlaid."""
     names = [folder.path.resolve().name for folder in folders]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -18,6 +18,7 @@ from hf_rlft.rollouts import plain
 from hf_rlft.rollouts.batches import SamplingSettings
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.support import causal_lm
+from hf_rlft.runs.adapters import base_of
 from hf_rlft.runs.storage import MANIFEST, read_json, write_json
 from hf_rlft.summarization.controls import Controls, Request
 from hf_rlft.summarization.modeling.base import load_base
@@ -71,7 +72,7 @@ class Summarizer:
         for name in ["tokenizer_config.json", "adapter_model.safetensors" if has_adapter else "config.json"]:
             if not (folder / name).exists():
                 raise InputError(f"{folder / name}: the file is missing. Copy the model's folder whole.")
-        base = PeftConfig.from_pretrained(str(folder)).base_model_name_or_path if has_adapter else folder
+        base = base_of(folder) if has_adapter else folder
         lm = load_base(str(base), settings.dtype, disable_dropout=True)
         if has_adapter:
             lm = PeftModel.from_pretrained(lm, str(folder), is_trainable=is_trainable)

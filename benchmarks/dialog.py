@@ -20,7 +20,7 @@ from hf_rlft.dialog.modeling.bots import DialogBots, DialogBotsConfig
 from hf_rlft.dialog.modeling.saving import load_bots
 from hf_rlft.dialog.play import play
 from hf_rlft.dialog.turns import FIRST_WORD, Dialog, join_turns
-from hf_rlft.runs.saved import find_model
+from hf_rlft.runs.folder import find_model
 
 ROUNDS = 10
 

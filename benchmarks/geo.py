@@ -21,7 +21,7 @@ from hf_rlft.geo.data.images import Lattice
 from hf_rlft.geo.data.tasks import draw_tasks, episode_draws
 from hf_rlft.geo.modeling.agent import GeoAgent, GeoAgentConfig
 from hf_rlft.geo.modeling.saving import load_agent
-from hf_rlft.runs.saved import find_model
+from hf_rlft.runs.folder import find_model
 
 
 def parse_args() -> argparse.Namespace:

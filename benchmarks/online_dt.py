@@ -24,8 +24,8 @@ from hf_rlft.online_dt.episodes import Episode
 from hf_rlft.online_dt.modeling.saving import load_policy
 from hf_rlft.online_dt.modeling.transformer import OnlineDT, OnlineDTConfig
 from hf_rlft.online_dt.trainer.offline import OfflineTrainer
+from hf_rlft.runs.folder import find_model
 from hf_rlft.runs.processes import device_defaults
-from hf_rlft.runs.saved import find_model
 
 BATCH, UPDATES, EPISODES, LENGTH = 128, 60, 10, 350
 

@@ -18,8 +18,9 @@ from peft import LoraConfig
 from transformers import PrinterCallback, pipeline
 
 from hf_rlft import PPOConfig, PPOTrainer
+from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rewards.text_models import Entailment
-from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
+from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings
 from hf_rlft.runs.processes import device_defaults
 from hf_rlft.runs.results import Measure, summarize, tabulate
 
@@ -79,7 +80,7 @@ def main() -> None:
         samples = trainer.rollouts.sample(ids, SamplingSettings(LENGTH, [end], end), args.seed)
         completions, rows = (
             tokenizer.batch_decode(samples, skip_special_tokens=True),
-            Rows.from_lists(ids, samples, model.device),
+            RolloutBatch.from_lists(ids, samples, model.device),
         )
         texts = [a + b for a, b in zip(held_out, completions, strict=True)]
         print(*map(repr, random.Random(0).sample(texts, 6)), sep="\n", end="\n\n")

@@ -1,56 +1,25 @@
 """RL fine-tuning on the Hugging Face stack, for when one scalar reward on plain text is not enough."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from hf_rlft import aliases
+from hf_rlft.catalog import lazy_exports, register_with_auto_classes
 
 if TYPE_CHECKING:
+    from hf_rlft.api import load, run
+    from hf_rlft.errors import Diverged, InputError
     from hf_rlft.rewards.cost import Cost
     from hf_rlft.rewards.reward import Reward
-    from hf_rlft.systems import load
     from hf_rlft.tokens.codebook import add_codebook_tokens
     from hf_rlft.tokens.grammar import Grammar
+    from hf_rlft.trainers.base import BaseTrainer
+    from hf_rlft.trainers.configs import GRPOConfig, PPOConfig, WeightedSFTConfig
     from hf_rlft.trainers.grpo import GRPOTrainer
-    from hf_rlft.trainers.grpo_config import GRPOConfig
     from hf_rlft.trainers.ppo import PPOTrainer
-    from hf_rlft.trainers.ppo_config import PPOConfig
     from hf_rlft.trainers.sft import WeightedSFTTrainer
-    from hf_rlft.trainers.sft_config import WeightedSFTConfig
 
-__all__ = [
-    "Cost",
-    "GRPOConfig",
-    "GRPOTrainer",
-    "Grammar",
-    "PPOConfig",
-    "PPOTrainer",
-    "Reward",
-    "WeightedSFTConfig",
-    "WeightedSFTTrainer",
-    "add_codebook_tokens",
-    "load",
-]
+__version__ = "0.2.0"
+__getattr__, __dir__, __all__ = lazy_exports(__name__, __file__)
 
-# Imported on first use, so that `hf-rlft --help` does not wait for torch.
-_HOMES = {
-    "Cost": "rewards.cost",
-    "GRPOConfig": "trainers.grpo_config",
-    "GRPOTrainer": "trainers.grpo",
-    "Grammar": "tokens.grammar",
-    "PPOConfig": "trainers.ppo_config",
-    "PPOTrainer": "trainers.ppo",
-    "Reward": "rewards.reward",
-    "WeightedSFTConfig": "trainers.sft_config",
-    "WeightedSFTTrainer": "trainers.sft",
-    "add_codebook_tokens": "tokens.codebook",
-    "load": "systems",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+aliases.install()
+register_with_auto_classes()

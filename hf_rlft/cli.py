@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from hf_rlft import __version__
 from hf_rlft.catalog import SYSTEMS, generate_help
 from hf_rlft.errors import Diverged, InputError, Stopped
 
@@ -84,6 +85,7 @@ def _as_stop(error: BaseException) -> Stopped | None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hf-rlft", description="RL fine-tuning on the Hugging Face stack.")
+    parser.add_argument("--version", action="version", version=f"hf-rlft {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     recipes = commands.add_parser("recipes", help="list the packaged recipes, or copy one out to edit")
@@ -193,21 +195,11 @@ def _recipes(args: argparse.Namespace) -> str:
 
 
 def _run(args: argparse.Namespace) -> str | None:
-    from hf_rlft.runs.recipe import read_recipe
+    from hf_rlft.api import run
+    from hf_rlft.runs.recipe import flag_values
 
-    flags = _recipe_flags(args.extra)
-    if args.data is not None:
-        flags["data"] = args.data
-    if args.skip_invalid:
-        flags["skip_invalid"] = "true"
-    recipe = read_recipe(args.recipe, flags)
-
-    from hf_rlft.runs.pipeline import run_recipe
-    from hf_rlft.systems import get_system
-
-    system = get_system(recipe.system)
-    recipe.system = system.name
-    results = run_recipe(recipe, system, args.output_dir, args.overwrite)
+    overrides = flag_values(_recipe_flags(args.extra)) | ({"skip_invalid": True} if args.skip_invalid else {})
+    results = run(args.recipe, args.output_dir, args.data, overrides, overwrite=args.overwrite)
     if results is None:
         return None
     _show_results(results, "results.json has the intervals")
@@ -220,8 +212,8 @@ def _run(args: argparse.Namespace) -> str | None:
 
 
 def _prepare(args: argparse.Namespace) -> str:
+    from hf_rlft.api import get_system
     from hf_rlft.runs.data import prepare
-    from hf_rlft.systems import get_system
 
     system, settings = get_system(args.system), _settings(args.extra, "prepare")
     data = prepare(system, args.source, args.output_dir, args.skip_invalid, args.overwrite, settings)
@@ -229,7 +221,7 @@ def _prepare(args: argparse.Namespace) -> str:
 
 
 def _evaluate(args: argparse.Namespace) -> str | None:
-    from hf_rlft.systems import evaluate
+    from hf_rlft.api import evaluate
 
     settings = _settings(args.extra, "evaluation")
     reading = {
@@ -243,20 +235,20 @@ def _evaluate(args: argparse.Namespace) -> str | None:
 
 
 def _generate(args: argparse.Namespace) -> str:
-    from hf_rlft.systems import generate
+    from hf_rlft.api import generate
 
     return generate(args.model, args.input, args.output, args.seed, _settings(args.extra, "generate"), args.revision)
 
 
 def _export(args: argparse.Namespace) -> str:
-    from hf_rlft.systems import export
+    from hf_rlft.api import export
 
     export(args.model, args.output_dir, args.subfolder, args.revision)
     return str(args.output_dir)
 
 
 def _annotate(args: argparse.Namespace) -> str:
-    from hf_rlft.systems import annotate
+    from hf_rlft.api import annotate
 
     lines = annotate(args.model, args.data, args.split, args.output, args.revision)
     logger.info("Wrote %d lines of templated reasoning.", lines)
@@ -264,7 +256,7 @@ def _annotate(args: argparse.Namespace) -> str:
 
 
 def _report(args: argparse.Namespace) -> str:
-    from hf_rlft.systems import compare, report
+    from hf_rlft.api import compare, report
 
     if len(args.directory) == 1 and args.output is None:
         return str(report(args.directory[0], args.data).report)
@@ -274,8 +266,8 @@ def _report(args: argparse.Namespace) -> str:
 
 
 def _push(args: argparse.Namespace) -> str:
+    from hf_rlft.runs.folder import find_model
     from hf_rlft.runs.hub import push_data, push_model
-    from hf_rlft.runs.saved import find_model
 
     if not args.directory.is_dir():
         raise InputError(f"{args.directory}: there is no such folder.")

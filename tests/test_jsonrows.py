@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_rlft import jsonrows, textfiles
+from hf_rlft.data import jsonrows, textfiles
+from hf_rlft.data.jsonrows import read_json_rows
 from hf_rlft.errors import InputError
-from hf_rlft.jsonrows import read_json_rows
 
 ROWS = [{"a": [1.5e-7, None], "b": "é😀"}, {"a": {"c": -12}}]
 LINES = [json.dumps(row) for row in ROWS]

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_rlft import tables, textfiles
+from hf_rlft.data import tables, textfiles
+from hf_rlft.data.tables import iter_table, read_table
 from hf_rlft.errors import InputError
-from hf_rlft.tables import iter_table, read_table
 
 ROWS = [{"file": "a", "caption_text": "walks, then; stops"}, {"file": "b", "caption_text": "é"}]
 

@@ -1,8 +1,8 @@
 import pytest
 
-from hf_rlft import textfiles
+from hf_rlft.data import textfiles
+from hf_rlft.data.textfiles import iter_lines, name_key, read_lines, read_text
 from hf_rlft.errors import InputError
-from hf_rlft.textfiles import iter_lines, name_key, read_lines, read_text
 
 
 @pytest.fixture

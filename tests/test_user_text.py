@@ -28,7 +28,7 @@ from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.summarization.answers import Answerability
 from hf_rlft.summarization.data.entities import tagger
 from hf_rlft.summarization.modeling.summarizer import Summarizer
-from hf_rlft.tokens.untrained import learn_tokenizer
+from hf_rlft.tokens.text import learn_tokenizer
 from tests import tiny
 from tests.dialog import worlds
 from tests.geo import scenes

@@ -7,8 +7,7 @@ from datasets import DatasetDict
 from hf_rlft.dialog.data.rows import settings_of
 from hf_rlft.dialog.modeling.building import lm_config
 from hf_rlft.errors import InputError
-from hf_rlft.tokens.text import load_tokenizer
-from hf_rlft.tokens.untrained import UNTRAINED
+from hf_rlft.tokens.text import UNTRAINED, load_tokenizer
 
 
 def check(splits: DatasetDict, configs: dict[str, Any]) -> None:

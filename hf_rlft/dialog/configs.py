@@ -9,10 +9,11 @@ from hf_rlft.dialog.rewards import COSTS
 from hf_rlft.dialog.turns import BOTS
 from hf_rlft.errors import suggest
 from hf_rlft.rewards.cost import Cost
-from hf_rlft.runs.configs import build_config, import_function
+from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.keys import HIGHER, LOWER, BestCheckpointKeys, keeping_the_best, key
+from hf_rlft.runs.user_code import import_function
 from hf_rlft.runs.user_scores import UserScoreKeys
-from hf_rlft.tokens.untrained import UNTRAINED
+from hf_rlft.tokens.text import UNTRAINED
 
 
 @dataclass

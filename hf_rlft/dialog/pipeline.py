@@ -13,6 +13,7 @@ from accelerate import PartialState
 from datasets import Dataset
 from PIL import Image
 
+from hf_rlft.data.textfiles import refuse_file_name
 from hf_rlft.dialog.configs import GenerateConfig
 from hf_rlft.dialog.data.rows import RegionSettings, regions_of, targets_of
 from hf_rlft.dialog.evaluation.ranks import image_ranks
@@ -25,7 +26,6 @@ from hf_rlft.dialog.turns import BOTS, join_turns, pad, speaker_of, split_turns
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.system import Samples
-from hf_rlft.tokens.file_names import refuse_file_name
 
 _SAMPLES = 6
 

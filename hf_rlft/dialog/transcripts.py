@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hf_rlft.data.storage import FORMAT_VERSION, write_output
 from hf_rlft.errors import InputError
-from hf_rlft.runs.storage import FORMAT_VERSION, write_output
 
 
 def as_lines(turns: Sequence[str]) -> list[str]:

@@ -15,6 +15,7 @@ from datasets import Dataset
 from PIL import Image
 from torch import Tensor
 
+from hf_rlft.data.images import read_raster
 from hf_rlft.errors import InputError
 from hf_rlft.geo.acting import AgentPolicy
 from hf_rlft.geo.configs import GenerateConfig
@@ -31,7 +32,6 @@ from hf_rlft.geo.modeling.saving import load_agent
 from hf_rlft.geo.search import Search, output_format
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.system import Samples
-from hf_rlft.vision import read_raster
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_rlft.errors import InputError, suggest
-from hf_rlft.runs.configs import import_function
+from hf_rlft.runs.user_code import import_function
 
 MoveReward = Callable[[Tensor, Tensor, Tensor], Tensor]
 _ARRIVAL = 2.0

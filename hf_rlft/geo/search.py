@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from hf_rlft.data.storage import write_output
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.images import Lattice
-from hf_rlft.runs.storage import write_output
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".gif": "GIF", ".json": "JSON"}
 _MAP, _PANEL, _MARGIN, _CAPTION = 480, 144, 12, 28

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hf_rlft.data.receipts import is_whole
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.motion import rewards
 from hf_rlft.motion.decoding import SharedDecoder
@@ -14,11 +15,10 @@ from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
 from hf_rlft.motion.modeling.language import M2T, T2M, Layout, split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM, Subject
 from hf_rlft.motion.modeling.published import load_encoder
-from hf_rlft.runs.configs import import_function
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.keys import key
-from hf_rlft.runs.receipts import is_whole
 from hf_rlft.runs.scorers import Options, build_scorer
+from hf_rlft.runs.user_code import import_function
 
 _DEFAULT_WEIGHTS = {T2M: {"consistency": 1.0, "foot": 0.1}, M2T: {"consistency": 1.0}}
 _NEED_THE_ANSWER = ("semantic", "cider")

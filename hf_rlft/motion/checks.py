@@ -6,7 +6,11 @@ from typing import Any
 import numpy as np
 from datasets import DatasetDict
 
+from hf_rlft.data.storage import read_json
 from hf_rlft.errors import InputError
+from hf_rlft.models.adapters import base_of
+from hf_rlft.models.pretrained import read_config
+from hf_rlft.models.saving import load_model
 from hf_rlft.motion.chain import check_chain_rewards, load_reward_encoder
 from hf_rlft.motion.configs import TEMPLATED, RLKeys, SFTStageConfig
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
@@ -19,11 +23,8 @@ from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.order import NEED_AN_ENCODER, starting_stage
 from hf_rlft.motion.reasoning.examples import reasoning_texts, training_texts
 from hf_rlft.motion.reasoning.records import check_codes, read_records
-from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity, bertscore_layer, entailment_label, read_config
-from hf_rlft.runs.adapters import base_of
-from hf_rlft.runs.saved import find_model
-from hf_rlft.runs.storage import read_json
-from hf_rlft.runs.weights import load_model
+from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity, bertscore_layer, entailment_label
+from hf_rlft.runs.folder import find_model
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 

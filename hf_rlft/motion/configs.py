@@ -15,10 +15,8 @@ from hf_rlft.rewards.text_models import BERTScore
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, check_metric, keeping_the_best, key
 from hf_rlft.runs.scorers import ScorerKeys
 from hf_rlft.runs.user_scores import UserScoreKeys
-from hf_rlft.tokens.untrained import UNTRAINED
-from hf_rlft.trainers.grpo_config import GRPOConfig
-from hf_rlft.trainers.ppo_config import PPOConfig
-from hf_rlft.trainers.sft_config import WeightedSFTConfig
+from hf_rlft.tokens.text import UNTRAINED
+from hf_rlft.trainers.configs import GRPOConfig, PPOConfig, WeightedSFTConfig
 
 TEMPLATED = "templated"
 _GUIDANCE = "Above 1, motions follow their captions more closely. By default, the model's own."

@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from datasets import Dataset
 
+from hf_rlft.data.storage import write_output
+from hf_rlft.data.textfiles import is_file, looks_like_file, read_lines, refuse_file_name
 from hf_rlft.errors import InputError
 from hf_rlft.motion.chain import ChainOfMotion
 from hf_rlft.motion.configs import GenerateConfig
@@ -27,10 +29,7 @@ from hf_rlft.motion.modeling.lm import MotionLM, Subject, task_of
 from hf_rlft.motion.output.gif import render_gif
 from hf_rlft.motion.output.motion import Motion, motion_format
 from hf_rlft.runs.configs import build_config
-from hf_rlft.runs.storage import write_output
 from hf_rlft.runs.system import Samples
-from hf_rlft.textfiles import read_lines
-from hf_rlft.tokens.file_names import is_file, looks_like_file, refuse_file_name
 
 logger = logging.getLogger(__name__)
 

@@ -12,6 +12,9 @@ from datasets import Dataset, DatasetDict
 from peft import LoraConfig
 from transformers import AutoTokenizer, TrainingArguments
 
+from hf_rlft.models.adapters import point_to_own_base
+from hf_rlft.models.pretrained import read_config, turn_off_dropout
+from hf_rlft.models.saving import load_model
 from hf_rlft.motion import rewards
 from hf_rlft.motion.chain import load_reward_encoder, pack_reward_encoder
 from hf_rlft.motion.configs import (
@@ -41,12 +44,8 @@ from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
 from hf_rlft.motion.order import starting_stage
 from hf_rlft.motion.reasoning.examples import supervised_data, training_texts
 from hf_rlft.motion.trainer import MotionGRPOTrainer, MotionPPOTrainer, MotionSFTTrainer, code_dropout
-from hf_rlft.rewards.text_models import read_config
-from hf_rlft.runs.adapters import point_to_own_base
+from hf_rlft.runs.folder import find_model
 from hf_rlft.runs.run import Run
-from hf_rlft.runs.saved import find_model
-from hf_rlft.runs.weights import load_model
-from hf_rlft.trainers.dropout import turn_off_dropout
 from hf_rlft.trainers.measuring import MeasuringTrainer
 from hf_rlft.trainers.sharding import trained_weights
 

@@ -11,7 +11,7 @@ from hf_rlft.errors import BrokenModel, InputError
 from hf_rlft.online_dt.environments import Environment
 from hf_rlft.online_dt.episodes import Episode
 from hf_rlft.online_dt.modeling.transformer import OnlineDT
-from hf_rlft.runs.sharing import map_batches
+from hf_rlft.runs.processes import map_batches
 
 # Takes which episodes are still going, their observations, their states and their last rewards. Returns their actions.
 Act = Callable[[list[int], list[Any], np.ndarray, np.ndarray], np.ndarray]

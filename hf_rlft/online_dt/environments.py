@@ -12,10 +12,10 @@ from typing import Any
 import gymnasium
 from pydantic import TypeAdapter, ValidationError
 
+from hf_rlft.data.storage import FORMAT_VERSION, check_version
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.online_dt.spaces import Spaces
-from hf_rlft.runs.storage import FORMAT_VERSION, check_version
-from hf_rlft.runs.trust import require_trust
+from hf_rlft.runs.user_code import require_trust
 
 # The returns of a random policy and of an expert, which D4RL scores as 0 and 100.
 _D4RL_SCORES = {

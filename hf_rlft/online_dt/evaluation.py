@@ -15,7 +15,7 @@ from hf_rlft.online_dt.data.rows import environment_of, episodes_of, seeds_of
 from hf_rlft.online_dt.environments import Environment
 from hf_rlft.online_dt.episodes import Episode
 from hf_rlft.online_dt.modeling.saving import Curve, load_curve, load_policy
-from hf_rlft.runs.progress import track
+from hf_rlft.runs.processes import track
 from hf_rlft.runs.results import Measure, Results, ResultsWithTables, summarize
 
 _ANY = (-math.inf, math.inf)

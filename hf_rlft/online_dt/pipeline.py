@@ -11,13 +11,13 @@ import numpy as np
 from accelerate import PartialState
 from datasets import Dataset
 
+from hf_rlft.data.storage import write_output
 from hf_rlft.errors import InputError
 from hf_rlft.online_dt.acting import Actor, play
 from hf_rlft.online_dt.configs import GenerateConfig
 from hf_rlft.online_dt.data.rows import seeds_of
 from hf_rlft.online_dt.modeling.saving import load_curve, load_policy
 from hf_rlft.online_dt.pictures import film_or_plot, plot, plot_curve
-from hf_rlft.runs.storage import write_output
 from hf_rlft.runs.system import Samples
 
 _PICTURES = {".gif": film_or_plot, ".png": plot}

@@ -5,22 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from hf_rlft.errors import InputError
+from hf_rlft.models.pretrained import read_config
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 _BATCH_SIZE = 64
 # By a model's name: the layer that BERTScore's authors chose (arXiv 1904.09675).
 _BERTSCORE_LAYERS = {"bert-base-uncased": 9, "distilbert-base-uncased": 5, "roberta-base": 10, "roberta-large": 17}
-
-
-def read_config(name: str) -> Any:
-    """Return a model's config, without loading its weights."""
-    try:
-        return AutoConfig.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise InputError(f"The model '{name}' cannot be loaded: {str(error).splitlines()[0]}") from None
 
 
 def entailment_label(name: str) -> int:

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
+from hf_rlft.compat.patching import Patch
+from hf_rlft.compat.transformers import attention_implementation
 from hf_rlft.rollouts.packing import Block, Packing
-from hf_rlft.rollouts.patching import Patch
 
 _NAME = "hf_rlft"
 # Tensors that models pass on to attention, but that do not change its result.
@@ -40,7 +41,7 @@ def run_backbone(lm: PreTrainedModel, input_ids: Tensor, position_ids: Tensor, a
 
 def own_attention(lm: PreTrainedModel) -> Patch:
     """Return the patch that sends the model's attention to `run_backbone`'s argument."""
-    return lm.config, "_attn_implementation_internal", _NAME
+    return attention_implementation(lm, _NAME)
 
 
 def _dispatch(

@@ -3,28 +3,21 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from hf_rlft.compat.peft import select_rows
+from hf_rlft.data.batches import TokenScores
 from hf_rlft.rollouts.layers import linear_for_few_rows
 from hf_rlft.tokens.grammar import Grammar
-from hf_rlft.tokens.rows import select_rows
 
 # How many logits exist at once. A CPU gains nothing from more; a GPU needs large products to stay busy.
 _CHUNK_LOGITS = {"cpu": 2**23}
 _DEFAULT_CHUNK_LOGITS = 2**26
-
-
-class TokenScores(NamedTuple):
-    """Tensors of one shape, with a value for each completion token, and 0 for padding."""
-
-    log_probs: Tensor
-    entropies: Tensor
-    is_top1: Tensor
 
 
 def score_logits(logits: Tensor, targets: Tensor) -> tuple[TokenScores, Tensor]:

@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from hf_rlft.rollouts.patching import Patch
-from hf_rlft.tokens.rows import embed
+from hf_rlft.compat.patching import Patch
+from hf_rlft.compat.peft import embed
+from hf_rlft.compat.transformers import is_dispatched
 
 # Above this many rows, the ordinary matrix product is as fast as a batch of thin ones.
 _FEW_ROWS = 64
@@ -69,7 +70,7 @@ def _is_plain(base: Any, adapters: list[_Adapter]) -> bool:
     return (
         type(base) in (nn.Linear, Conv1D)
         and all(type(weight) is nn.Parameter and weight.dtype == torch.float32 for weight in weights)
-        and not hasattr(base, "_hf_hook")
+        and not is_dispatched(base)
         and not torch.is_autocast_enabled(base.weight.device.type)
     )
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from torch import nn
 
+from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.rollouts import plain, sampling, scoring, support
-from hf_rlft.rollouts.batches import Guidance, Rows, SamplingSettings, ScoringSettings
-from hf_rlft.rollouts.head import TokenScores
+from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
 
 logger = logging.getLogger(__name__)
@@ -45,27 +45,32 @@ class Rollouts:
             self.fallbacks.update(dict.fromkeys(jobs, reason))
             logger.warning("The fast path is off for %s: %s.", " and ".join(jobs), reason)
 
-    def is_fast(self, job: str, prompts: Sequence[Sequence[int]] | Rows) -> bool:
+    def is_fast(self, job: str, prompts: Sequence[Sequence[int]] | RolloutBatch) -> bool:
         """Whether a job is on the fast path. The first call checks the fast path on these prompts."""
         if not self._checked and job not in self.fallbacks:
             self._checked = True
-            if isinstance(prompts, Rows):
+            if isinstance(prompts, RolloutBatch):
                 prompts = [ids[mask.bool()].tolist() for ids, mask in zip(*prompts[:2], strict=True)]
             self._check(prompts)
         return job not in self.fallbacks
 
     def sample(
-        self, prompts: Sequence[Sequence[int]], settings: SamplingSettings, seed: int, guidance: Sequence[Guidance] = ()
+        self,
+        prompts: Sequence[Sequence[int]],
+        settings: SamplingSettings,
+        seed: int,
+        guidance: Sequence[Guidance] = (),
+        num_beams: int = 1,
     ) -> list[list[int]]:
         """Sample one completion for each prompt. Repeat a prompt to get a group. `guidance` is for causal LMs."""
-        if not self.is_fast("sampling", prompts):
-            return plain.sample(self.model, prompts, self.grammar, settings, seed, guidance=guidance)
+        if num_beams > 1 or not self.is_fast("sampling", prompts):
+            return plain.sample(self.model, prompts, self.grammar, settings, seed, num_beams, guidance)
         lm = support.causal_lm(self.model)
         return sampling.sample(
             lm, prompts, self.grammar, settings, seed, self.fold_adapters, self.head_in_fp32, guidance
         )
 
-    def score(self, wrapped: nn.Module, model: nn.Module, rows: Rows, settings: ScoringSettings) -> TokenScores:
+    def score(self, wrapped: nn.Module, model: nn.Module, rows: RolloutBatch, settings: ScoringSettings) -> TokenScores:
         """Score completions with `model`, ours or a reference of the same kind, called through `wrapped`."""
         if not self.is_fast("scoring", rows):
             return plain.score(wrapped, rows, self.grammar, settings)

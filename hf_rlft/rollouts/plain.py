@@ -14,16 +14,16 @@ from transformers import (
     UnbatchedClassifierFreeGuidanceLogitsProcessor,
 )
 
-from hf_rlft.rollouts.batches import Guidance, Rows, SamplingSettings, ScoringSettings, pad_on_the_right, pad_prompts
-from hf_rlft.rollouts.head import TokenScores, score_logits
-from hf_rlft.rollouts.patching import patched, without_dropout
+from hf_rlft.compat.patching import patched, without_dropout
+from hf_rlft.data.batches import RolloutBatch, TokenScores, pad_on_the_right, pad_prompts
+from hf_rlft.rollouts.head import score_logits
 from hf_rlft.rollouts.seq2seq import decoder_inputs, start_token
+from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings, Stops
 from hf_rlft.rollouts.steering import StepOffsets, offsets_at_the_end, steered
-from hf_rlft.rollouts.stopping import Stops
 from hf_rlft.tokens.grammar import Grammar
 
 
-def score(model: nn.Module, rows: Rows, grammar: Grammar | None, settings: ScoringSettings) -> TokenScores:
+def score(model: nn.Module, rows: RolloutBatch, grammar: Grammar | None, settings: ScoringSettings) -> TokenScores:
     """Score each completion token. Results have shape `(B, C)`."""
     lm, width = _inner(model), rows.completion_ids.size(1)
     inputs: dict[str, Any]

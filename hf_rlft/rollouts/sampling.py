@@ -15,13 +15,14 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from hf_rlft.compat.patching import patched, without_dropout
+from hf_rlft.data.batches import pad_prompts
 from hf_rlft.rollouts.attention import own_attention
-from hf_rlft.rollouts.batches import Guidance, SamplingSettings, pad_prompts
 from hf_rlft.rollouts.decoding import Decoder
 from hf_rlft.rollouts.head import Head
 from hf_rlft.rollouts.layers import decoding_layers, lean_layers
-from hf_rlft.rollouts.patching import patched, without_dropout
 from hf_rlft.rollouts.seq2seq import Seq2SeqDecoder, start_token
+from hf_rlft.rollouts.settings import Guidance, SamplingSettings
 from hf_rlft.rollouts.steering import StepOffsets, steered
 from hf_rlft.tokens.grammar import Grammar
 

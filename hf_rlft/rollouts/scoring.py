@@ -6,13 +6,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_rlft.compat.patching import patched
+from hf_rlft.compat.transformers import patched_through_backward
+from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.rollouts import seq2seq
 from hf_rlft.rollouts.attention import PackedAttention, Unsupported, own_attention, run_backbone
-from hf_rlft.rollouts.batches import Rows, ScoringSettings
-from hf_rlft.rollouts.head import Head, TokenScores
+from hf_rlft.rollouts.head import Head
 from hf_rlft.rollouts.layers import lean_layers
 from hf_rlft.rollouts.packing import Packing
-from hf_rlft.rollouts.patching import patched, patched_through_backward
+from hf_rlft.rollouts.settings import ScoringSettings
 from hf_rlft.rollouts.steering import steered
 from hf_rlft.tokens.grammar import Grammar
 
@@ -20,7 +22,7 @@ from hf_rlft.tokens.grammar import Grammar
 def score(
     model: nn.Module,
     lm: PreTrainedModel,
-    rows: Rows,
+    rows: RolloutBatch,
     grammar: Grammar | None,
     settings: ScoringSettings,
     head_in_fp32: bool = False,
@@ -53,7 +55,7 @@ def score(
     return TokenScores(*(torch.zeros_like(mask, dtype=field.dtype).masked_scatter(mask, field) for field in scores))
 
 
-def _predicting_states(lm: PreTrainedModel, rows: Rows, count_padding: bool) -> Tensor:
+def _predicting_states(lm: PreTrainedModel, rows: RolloutBatch, count_padding: bool) -> Tensor:
     """Return what a causal LM's head reads to predict each completion token that counts, shape `(N, D)`."""
     mask, packing = rows.completion_mask.bool(), Packing(*rows, count_padding=count_padding)
     attention = PackedAttention(packing)

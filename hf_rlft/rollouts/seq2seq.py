@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
+from hf_rlft.compat.patching import patched
+from hf_rlft.data.batches import RolloutBatch, pad_on_the_right
 from hf_rlft.rollouts.attention import Unsupported
-from hf_rlft.rollouts.batches import Rows, pad_on_the_right
-from hf_rlft.rollouts.patching import patched
 from hf_rlft.rollouts.steering import offsets_at_the_end, steered
 
 _CROSS_ATTENTIONS = ("EncDecAttention", "encoder_attn", "cross_attn")
@@ -30,13 +30,15 @@ def decoder_inputs(lm: PreTrainedModel, completion_ids: Tensor) -> Tensor:
     return nn.functional.pad(completion_ids[:, :-1], (1, 0), value=start_token(lm))
 
 
-def predicting_states(lm: PreTrainedModel, forward: Callable[..., Any], rows: Rows) -> Tensor:
+def predicting_states(lm: PreTrainedModel, forward: Callable[..., Any], rows: RolloutBatch) -> Tensor:
     """Return what the head reads to predict each completion token that counts, shape `(N, D)`, row by row."""
     mask, parts, places = rows.completion_mask.bool(), [], []
     numbers = mask.flatten().cumsum(dim=0).view_as(mask)
     for band in _bands(rows.prompt_mask.sum(dim=1)):
         width = max(1, int(mask[band].sum(dim=1).max()))
-        own = Rows(rows.prompt_ids[band], rows.prompt_mask[band], rows.completion_ids[band, :width], mask[band, :width])
+        own = RolloutBatch(
+            rows.prompt_ids[band], rows.prompt_mask[band], rows.completion_ids[band, :width], mask[band, :width]
+        )
         sources = _Sources(lm, forward, own.prompt_ids, own.prompt_mask)
         with steered(lm, offsets_at_the_end(lm, own, drop_last=True)):
             states, _ = sources.decode(decoder_inputs(lm, own.completion_ids), use_cache=False)

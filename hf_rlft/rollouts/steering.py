@@ -1,6 +1,7 @@
 """Models that add something of their own, such as a countdown, to the embedding of each completion token.
 
-Such a model has a module `steering`. It takes `Rows`, and returns shape `(B, C, D)`, where position `t` depends only on
+Such a model has a module `steering`.
+It takes `RolloutBatch`, and returns shape `(B, C, D)`, where position `t` depends only on
 the prompt and on the completion up to and with token `t`.
 """
 
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_rlft.rollouts.batches import Rows
+from hf_rlft.data.batches import RolloutBatch
 
 
 def is_steered(lm: nn.Module) -> bool:
@@ -38,7 +39,7 @@ def steered(lm: Any, offsets: Callable[[Tensor], Tensor | None]) -> Iterator[Non
         yield
 
 
-def offsets_at_the_end(lm: Any, rows: Rows, drop_last: bool = False) -> Callable[[Tensor], Tensor]:
+def offsets_at_the_end(lm: Any, rows: RolloutBatch, drop_last: bool = False) -> Callable[[Tensor], Tensor]:
     """For a pass whose inputs end with the completions, or with all but their last column."""
 
     def offsets(ids: Tensor) -> Tensor:
@@ -60,7 +61,9 @@ class StepOffsets:
             self._has_started = True
             return None
         written = self._parts[2] = torch.cat([self._parts[2], ids[:, -1:]], dim=1)
-        return self._lm.steering(Rows(self._parts[0], self._parts[1], written, torch.ones_like(written)))[:, -1:]
+        return self._lm.steering(RolloutBatch(self._parts[0], self._parts[1], written, torch.ones_like(written)))[
+            :, -1:
+        ]
 
     def keep(self, rows: Tensor) -> None:
         self._parts = [part[rows] for part in self._parts]

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from hf_rlft.compat.patching import without_dropout
+from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts import plain, sampling, scoring
 from hf_rlft.rollouts.attention import Unsupported
-from hf_rlft.rollouts.batches import Rows, ScoringSettings
 from hf_rlft.rollouts.head import Head, score_logits
-from hf_rlft.rollouts.patching import without_dropout
+from hf_rlft.rollouts.settings import ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
 
 _TOKENWISE_ADAPTERS = ("LORA", "IA3", "TRAINABLE_TOKENS")
@@ -60,7 +61,7 @@ def structural_obstacle(model: nn.Module) -> str | None:
     return None
 
 
-def probe_rows(prompts: Sequence[Sequence[int]], grammar: Grammar | None, device: torch.device) -> Rows:
+def probe_rows(prompts: Sequence[Sequence[int]], grammar: Grammar | None, device: torch.device) -> RolloutBatch:
     """Make a small batch with what can go wrong in it: a shared prompt, padding, and completions of two lengths."""
     longest, shortest = max(prompts, key=len), min(prompts, key=len)
     generator = torch.Generator().manual_seed(0)
@@ -77,7 +78,7 @@ def probe_rows(prompts: Sequence[Sequence[int]], grammar: Grammar | None, device
         completions.append(tokens)
     # Room for the completions is taken from the prompts, which may be as long as the model allows.
     longest, shortest = (prompt[: max(len(prompt) - _PROBE_TOKENS, _PROBE_TOKENS)] for prompt in (longest, shortest))
-    return Rows.from_lists([longest, longest, shortest[: max(1, len(shortest) - 1)]], completions, device)
+    return RolloutBatch.from_lists([longest, longest, shortest[: max(1, len(shortest) - 1)]], completions, device)
 
 
 class Verdict(NamedTuple):
@@ -94,7 +95,7 @@ class Verdict(NamedTuple):
 
 @torch.no_grad()
 def compare_paths(
-    model: nn.Module, rows: Rows, grammar: Grammar | None, fold_adapters: bool, head_in_fp32: bool
+    model: nn.Module, rows: RolloutBatch, grammar: Grammar | None, fold_adapters: bool, head_in_fp32: bool
 ) -> Verdict:
     """Run both paths on these rows."""
     lm, mask = causal_lm(model), rows.completion_mask

@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCardData
 
+from hf_rlft.data.storage import write_json, write_text
 from hf_rlft.runs.data import HUB_ID
 from hf_rlft.runs.recipe import Recipe
 from hf_rlft.runs.results import tabulate
-from hf_rlft.runs.storage import write_json, write_text
 from hf_rlft.runs.system import System
 
 # An upload replaces this with the name of the repository.
@@ -30,7 +30,7 @@ def write_card(folder: Path, recipe: Recipe, system: System, results: dict[str, 
         # Models get shared, and a path on the machine that trained one is of no use to anyone else.
         recipe = replace(recipe, data=None)
     recipe = replace(recipe, **{part: _without_paths(getattr(recipe, part)) for part in _SECTIONS})
-    write_json(folder / "recipe.json", recipe.as_dict())
+    write_json(folder / "recipe.json", {"format_version": recipe.format_version, **recipe.as_dict()})
 
     adapter = folder / "adapter_config.json"
     base = json.loads(adapter.read_text())["base_model_name_or_path"] if adapter.exists() else None

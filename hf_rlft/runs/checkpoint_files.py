@@ -11,8 +11,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 
-from hf_rlft.runs.receipts import RECEIPT, altered_files, is_ours, is_whole, our_files, read_receipt
-from hf_rlft.runs.storage import remove
+from hf_rlft.data.receipts import RECEIPT, altered_files, is_ours, is_whole, our_files, read_receipt
+from hf_rlft.data.storage import remove
 
 logger = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,16 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
-from hf_rlft.rollouts.patching import patched
+from hf_rlft.compat.patching import patched
+from hf_rlft.compat.transformers import (
+    restore_unlogged_loss,
+    skip_remaining_steps,
+    unlogged_loss,
+    wrap_checkpoint_saving,
+)
+from hf_rlft.data.storage import publish, read_json, remove, write_json
 from hf_rlft.runs.checkpoint_files import PROGRESS, list_checkpoints, read_state
 from hf_rlft.runs.metrics import MetricsFile
-from hf_rlft.runs.storage import publish, read_json, remove, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -25,22 +32,20 @@ def lines_logged(checkpoint: Path) -> int:
 
 def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
     """Make a trainer build each checkpoint out of sight, and prune old ones only once the new one is on the disk."""
-    save = trainer._save_checkpoint
     stage_dir = Path(trainer.args.output_dir)
     workshop = stage_dir / ".partial"
     # transformers would delete in place, and at the end even the newest.
     limit, trainer.args.save_total_limit = trainer.args.save_total_limit, None
 
-    def save_whole(model: Any, trial: Any) -> None:
+    def save_whole(save_under: Callable[[Path], None]) -> None:
         state, name = trainer.state, f"checkpoint-{trainer.state.global_step}"
         if trainer.args.should_save:
             shutil.rmtree(workshop, ignore_errors=True)
         trainer.accelerator.wait_for_everyone()
         try:
             # TRL would write a card into the stage's folder, over any README.md there.
-            no_card = (trainer, "create_model_card", lambda **kwargs: None)
-            with patched([(trainer, "_get_output_dir", lambda trial: str(workshop)), no_card]):
-                save(model, trial)
+            with patched([(trainer, "create_model_card", lambda **kwargs: None)]):
+                save_under(workshop)
             trainer.accelerator.wait_for_everyone()
             progress = {"unlogged": gather_object([_unlogged(trainer)])}
             best = stage_dir / f"checkpoint-{state.best_global_step}"
@@ -58,40 +63,27 @@ def save_checkpoints_whole(trainer: Trainer, metrics: MetricsFile) -> None:
                 shutil.rmtree(workshop, ignore_errors=True)
         trainer.accelerator.wait_for_everyone()
 
-    trainer._save_checkpoint = save_whole
+    wrap_checkpoint_saving(trainer, save_whole)
     trainer.add_callback(_SaveAfterTheEpoch())
 
 
-def resume_exactly(trainer: Trainer, checkpoint: Path) -> None:
-    """Mend what transformers does differently after a resume, so that the steps and the log are an unbroken run's."""
-    progress, run_epoch = read_json(checkpoint / PROGRESS), trainer._run_epoch
-    trainer.args.eval_on_start = False
-    unlogged = progress["unlogged"][trainer.accelerator.process_index]
+class ResumeExactly(TrainerCallback):
+    """Mends what transformers does differently after a resume, so that the steps and the log are an unbroken run's.
 
-    trainer.add_callback(_FollowNewSettings(checkpoint))
+    It also brings the state in line with a run that has been moved or extended, or that logs or saves otherwise.
+    """
 
-    def run_remaining_steps(*args: Any, **kwargs: Any) -> None:
-        trainer._run_epoch = run_epoch
-        trainer._tr_loss += unlogged["loss"]
-        trainer._globalstep_last_logged = unlogged["since_step"]
-        if "metrics" in unlogged:
-            trainer.unlogged_metrics = unlogged["metrics"]
-        # From a checkpoint of the very last step, it would take one more.
-        if trainer.state.global_step < trainer.state.max_steps:
-            run_epoch(*args, **kwargs)
-        else:
-            trainer.control.should_training_stop = True
-
-    trainer._run_epoch = run_remaining_steps
-
-
-class _FollowNewSettings(TrainerCallback):
-    """Brings a resumed state in line with a run that has been moved or extended, or that logs or saves otherwise."""
-
-    def __init__(self, checkpoint: Path) -> None:
-        self.stage_dir, self.saved = checkpoint.parent, read_state(checkpoint)
+    def __init__(self, trainer: Trainer, checkpoint: Path) -> None:
+        self.trainer, self.stage_dir, self.saved = trainer, checkpoint.parent, read_state(checkpoint)
+        self.unlogged = read_json(checkpoint / PROGRESS)["unlogged"][trainer.accelerator.process_index]
+        trainer.args.eval_on_start = False
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        restore_unlogged_loss(self.trainer, self.unlogged)
+        if "metrics" in self.unlogged:
+            self.trainer.unlogged_metrics = self.unlogged["metrics"]
+        if state.global_step >= state.max_steps:
+            skip_remaining_steps(self.trainer)
         state.compute_steps(args, state.max_steps)
         if self.saved["best_model_checkpoint"] is not None:
             self._find_best(state)
@@ -124,7 +116,7 @@ class _FollowNewSettings(TrainerCallback):
 
 def _unlogged(trainer: Trainer) -> dict[str, Any]:
     """Return what this process has gathered towards its next line of metrics."""
-    unlogged = {"loss": trainer._tr_loss.item(), "since_step": trainer._globalstep_last_logged}
+    unlogged = unlogged_loss(trainer)
     if hasattr(trainer, "unlogged_metrics"):
         unlogged["metrics"] = trainer.unlogged_metrics
     return unlogged

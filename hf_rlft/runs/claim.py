@@ -14,15 +14,16 @@ from typing import Any
 import yaml
 from transformers import TrainingArguments
 
+from hf_rlft.data.receipts import is_ours, is_whole, list_files, our_files, require_unedited
+from hf_rlft.data.storage import move_files, remove, write_text
+from hf_rlft.data.textfiles import read_text
 from hf_rlft.errors import InputError
 from hf_rlft.runs.checkpoint_files import checkpoint_folders, intact_checkpoints, read_state
+from hf_rlft.runs.configs import with_current_names
 from hf_rlft.runs.folder import RunFolder
-from hf_rlft.runs.receipts import is_ours, is_whole, list_files, our_files, require_unedited
 from hf_rlft.runs.recipe import RECORDED_KEYS, Recipe, differences, parse_yaml, texts_in
 from hf_rlft.runs.report import is_report
-from hf_rlft.runs.storage import FORMAT_VERSION, move_files, remove, write_text
 from hf_rlft.runs.system import System
-from hf_rlft.textfiles import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +32,11 @@ Record = dict[str, Any]
 _PACKAGES = ("hf-rlft", "torch", "transformers", "trl", "peft", "accelerate", "datasets")
 # Changing these changes no weight. The data is compared by its fingerprint, so it may move.
 _FREE_KEYS = {"format_version", "versions", "data", "skip_invalid", "note", "report_to", "prepare"}
-_FREE_KEYS |= {"push_to_hub", "hub_model_id", "hub_private_repo"}
+_FREE_KEYS |= {"push_to_hub", "hub_model_id", "hub_private_repo", "callbacks"}
 # The same for a stage's keys, by how they begin.
 _FREE_STAGE_KEYS: tuple[str, ...] = ("log", "save_", "report_to", "run_name", "project", "trackio_", "disable_tqdm")
 _FREE_STAGE_KEYS += ("per_device_eval_batch_size", "eval_accumulation_steps", "num_completions_to_print")
-_FREE_STAGE_KEYS += ("dataloader_pin_memory", "skip_memory_metrics", "torch_empty_cache_steps", "ddp_timeout")
+_FREE_STAGE_KEYS += ("dataloader_pin_memory", "skip_memory_metrics", "torch_empty_cache_steps", "callbacks")
 _LENGTH_KEYS = {"max_steps", "num_train_epochs"}
 # What trainers and trackers write beside a stage's checkpoints.
 _STAGE_LOGS = ("trajectories-[0-9]*.jsonl", "completions/completions_[0-9]*.parquet", "runs/*/events.out.tfevents.*")
@@ -47,7 +48,7 @@ def claim(
 ) -> None:
     """Record a recipe in a folder. Every refusal comes before anything is moved or deleted."""
     new = {
-        "format_version": FORMAT_VERSION,
+        "format_version": recipe.format_version,
         **recipe.as_dict(),
         "data_fingerprint": data_fingerprint,
         "world_size": world_size,
@@ -62,6 +63,8 @@ def claim(
             "Move it out of the folder, and give the command again."
         )
     if old is not None:
+        for name in old["stages"].keys() & system.stages.keys():
+            old["stages"][name] = with_current_names(system.stages[name].config, old["stages"][name])
         _reconcile(folder, old, new, system, overwrite)
     if not keeps_recipe:
         # Without the copy, a kill between the two writes cannot look like an edit.

@@ -1,25 +1,24 @@
 """Checking a whole recipe, and turning its stages into their config dataclasses."""
 
-import sys
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import MISSING, asdict, fields
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
-from transformers import TrainingArguments
+from transformers import TrainerCallback, TrainingArguments
 from transformers.integrations import (
     INTEGRATION_TO_CALLBACK,
     get_available_reporting_integrations,
     unset_hf_deepspeed_config,
 )
 
+from hf_rlft.data.splits import check_split
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.runs.processes import device_defaults, launcher_settings
 from hf_rlft.runs.recipe import Recipe
-from hf_rlft.runs.system import SPLITS, System
+from hf_rlft.runs.system import System
+from hf_rlft.runs.user_code import import_function
 
 _SET_BY_THE_RUN = {
     "output_dir": "--output_dir",
@@ -70,8 +69,11 @@ def build_configs(recipe: Recipe, system: System, output_dir: Path) -> dict[str,
             raise InputError(f"stages: '{name}' needs '{missing[0]}' before it. Add that stage, or move it up.")
         for key in settings.keys() & _SET_BY_THE_RUN.keys():
             raise InputError(f"{name}.{key}: the run sets this. Use {_SET_BY_THE_RUN[key]}.")
+        recipe.stages[name] = with_current_names(stage.config, settings)
+        build_callbacks(settings.get("callbacks", []), f"{name}.callbacks")
         with launcher_settings(shards=False):
             configs[name] = build_stage_config(recipe, system, name, output_dir)
+    build_callbacks(recipe.callbacks, "callbacks")
     build_config(system.data_config, recipe.prepare, "prepare", {})
     configs["evaluation"] = build_config(system.evaluation_config, recipe.evaluation, "evaluation", {})
     return configs
@@ -79,7 +81,7 @@ def build_configs(recipe: Recipe, system: System, output_dir: Path) -> dict[str,
 
 def build_stage_config(recipe: Recipe, system: System, name: str, output_dir: Path) -> Any:
     """Training arguments set up Accelerate as they are made, so a stage runs with ones made just before it."""
-    settings = recipe.stages[name]
+    settings = {key: value for key, value in recipe.stages[name].items() if key != "callbacks"}
     defaults = {
         "output_dir": str(output_dir / name),
         "run_name": f"{output_dir.name}-{name}",
@@ -117,18 +119,33 @@ def build_config(kind: type, settings: dict[str, Any], section: str, defaults: d
         raise InputError(f"{section}: {error}") from None
 
 
-def check_split(name: str) -> str:
-    split = {"val": "validation"}.get(name.lower(), name.lower())
-    if split not in SPLITS:
-        raise InputError(f"split: there is no split '{name}'. {suggest(name, SPLITS)}")
-    return split
+def with_current_names(kind: type, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of a config, with each key that has been renamed under its present name."""
+    renamed = {setting.metadata.get("formerly"): setting.name for setting in fields(kind)}
+    return {renamed.get(key, key): value for key, value in settings.items()}
+
+
+def build_callbacks(entries: Any, section: str) -> list[TrainerCallback]:
+    """Make a recipe's callbacks. Each entry is `module:Class`, or a mapping from that to its arguments."""
+    callbacks = []
+    for entry in entries if isinstance(entries, list) else [entries]:
+        for name, arguments in (entry if isinstance(entry, dict) else {entry: {}}).items():
+            if ":" not in str(name):
+                raise InputError(f"{section}: found {name!r}. Write a callback as `module:Class`.")
+            try:
+                callbacks.append(import_function(name)(**(arguments or {})))
+            except TypeError as error:
+                raise InputError(f"{section}: '{name}' cannot be made ({error}). Check its arguments.") from None
+            if not isinstance(callbacks[-1], TrainerCallback):
+                raise InputError(f"{section}: '{name}' does not make a `transformers.TrainerCallback`.")
+    return callbacks
 
 
 def _checked(kind: type, settings: dict[str, Any], prefix: str) -> dict[str, Any]:
     """Check each key against a dataclass's fields, and each value against its field's type."""
     known = {setting.name: setting for setting in fields(kind) if setting.init}
-    values = dict(settings)
-    for key, value in settings.items():
+    values = with_current_names(kind, settings)
+    for key, value in list(values.items()):
         if key not in known:
             # A stage's own keys first: transformers' are over a hundred.
             choices = sorted(known, key=lambda name: name in TrainingArguments.__dataclass_fields__)
@@ -152,18 +169,3 @@ def _checked(kind: type, settings: dict[str, Any], prefix: str) -> dict[str, Any
         if key in _MOST and values[key] > _MOST[key]:
             raise InputError(f"{prefix}{key}: must be at most {_MOST[key]}, but is {value!r}.")
     return values
-
-
-def import_function(name: str) -> Callable[..., Any]:
-    """Import a user's `module:function`, also from the working directory."""
-    module_name, _, attribute = name.partition(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        module = import_module(module_name)
-    except (ImportError, SyntaxError, TypeError, ValueError) as error:
-        raise InputError(f"'{name}' cannot be imported: {error}. Run from the folder that holds the module.") from None
-    if not callable(function := getattr(module, attribute, None)):
-        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"'{name}': the module has no function '{attribute}'. {suggest(attribute, public)}")
-    return function

@@ -3,6 +3,8 @@
 import hashlib
 import logging
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,11 @@ from datasets import DatasetDict, load_dataset, load_from_disk
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
+from hf_rlft.data.receipts import is_whole, our_files, require_unedited
+from hf_rlft.data.storage import MANIFEST, read_json, whole_folder, write_json
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
-from hf_rlft.runs.progress import track
-from hf_rlft.runs.receipts import is_whole, our_files, require_unedited
-from hf_rlft.runs.storage import MANIFEST, read_json, whole_folder, write_json
+from hf_rlft.runs.processes import track
 from hf_rlft.runs.system import Data, System
 
 logger = logging.getLogger(__name__)
@@ -24,8 +26,25 @@ HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 _DATASET = "dataset_dict.json"
 
 
+@dataclass(frozen=True)
+class DataReader:
+    """The fields of a `System` that say how its data is read. A system's `load_data` needs only these."""
+
+    name: str
+    data_config: type
+    built_in_data: dict[str, Callable[[], DatasetDict]]
+    read_raw: Callable[[Path, bool, Any], Data]
+    columns: tuple[str, ...]
+    convert: Callable[[DatasetDict, bool, Any], Data] | None = None
+    read_named: Callable[[str, bool, Any], Data | None] | None = None
+
+    def load(self, source: str | Path, skip_invalid: bool = False, **options: Any) -> DatasetDict:
+        options = {name: str(value) if isinstance(value, Path) else value for name, value in options.items()}
+        return open_data(self, str(source), skip_invalid, options).splits
+
+
 def open_data(
-    system: System, source: str | None, skip_invalid: bool = False, settings: dict[str, Any] | None = None
+    system: DataReader | System, source: str | None, skip_invalid: bool = False, settings: dict[str, Any] | None = None
 ) -> Data:
     """Open prepared data, raw files, built-in data or a Hub dataset. `settings` are those of `prepare`."""
     config = build_config(system.data_config, settings or {}, "prepare", {})
@@ -62,7 +81,7 @@ def open_data(
     return data
 
 
-def _lacks_columns(system: System, data: Data) -> bool:
+def _lacks_columns(system: DataReader | System, data: Data) -> bool:
     return any(set(system.columns) - set(own.column_names) for own in data.splits.values())
 
 
@@ -70,12 +89,6 @@ def _reported(data: Data) -> Data:
     for line in data.left_out:
         logger.warning("Left out: %s", line)
     return data
-
-
-def require_splits(splits: DatasetDict, names: set[str], source: object) -> None:
-    for name in sorted(names):
-        if name not in splits or len(splits[name]) == 0:
-            raise InputError(f"{source}: the '{name}' split is missing or empty. Add examples to it.")
 
 
 def prepare(
@@ -119,7 +132,7 @@ def fingerprint(splits: DatasetDict) -> str:
     return digest.hexdigest()[:16]
 
 
-def _is_pushed_data(system: System, repo_id: str) -> bool:
+def _is_pushed_data(system: DataReader | System, repo_id: str) -> bool:
     try:
         manifest = Path(hf_hub_download(repo_id, MANIFEST, repo_type="dataset"))
     except (EntryNotFoundError, HfHubHTTPError, ValueError):
@@ -129,14 +142,14 @@ def _is_pushed_data(system: System, repo_id: str) -> bool:
     return True
 
 
-def _read_manifest(system: System, path: Path, source: object) -> dict[str, Any]:
+def _read_manifest(system: DataReader | System, path: Path, source: object) -> dict[str, Any]:
     manifest = read_json(path) if path.exists() else {}
     if manifest.get("system", system.name) != system.name:
         raise InputError(f"{source} was prepared for {manifest['system']}, not for {system.name}.")
     return manifest
 
 
-def _open_prepared(system: System, path: Path) -> Data:
+def _open_prepared(system: DataReader | System, path: Path) -> Data:
     manifest = _read_manifest(system, path / MANIFEST, path)
     if not is_whole(path):
         raise InputError(f"{path}: `prepare` was interrupted. Run it again, with `--overwrite`.")

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainerCallback
 
+from hf_rlft.compat.patching import patched
+from hf_rlft.compat.transformers import watch_grad_norm
 from hf_rlft.errors import BrokenModel, Diverged, InputError
-from hf_rlft.rollouts.patching import patched
 from hf_rlft.runs.checkpoint_files import list_checkpoints
 
 # A loss scaler starts at 2**16 or 2**32, and halves at each overflow. After this many in a row, the scale is not why.
@@ -36,7 +36,7 @@ class StopOnDivergence(TrainerCallback):
     def watching(self) -> Iterator[None]:
         """Around `trainer.train`."""
         trainer = self.trainer
-        compute_loss, get_grad_norm = trainer.compute_loss, trainer._get_grad_norm
+        compute_loss = trainer.compute_loss
 
         def noting_loss(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
             if not model.training:
@@ -45,14 +45,10 @@ class StopOnDivergence(TrainerCallback):
             self._losses.append((loss := compute_loss(model, inputs, *args, **kwargs)).detach().sum())
             return loss
 
-        def checking_gradient(*args: Any, **kwargs: Any) -> Any:
-            self._check_update(norm := get_grad_norm(*args, **kwargs))
-            return norm
-
         # First, since other callbacks go on to use the weights.
         trainer.callback_handler.callbacks.insert(0, self)
         try:
-            with patched([(trainer, "compute_loss", noting_loss), (trainer, "_get_grad_norm", checking_gradient)]):
+            with patched([(trainer, "compute_loss", noting_loss), watch_grad_norm(trainer, self._check_update)]):
                 yield
             self._check_last_update()
         except (ArithmeticError, RuntimeError, ValueError) as error:
@@ -117,16 +113,3 @@ class StopOnDivergence(TrainerCallback):
             f"{self.stage} diverged at step {step}: {what} is not finite. {kept} "
             f"Try a lower `--{self.stage}.learning_rate`{', with `--overwrite`' if checkpoints else ''}."
         )
-
-
-def require_finite_weights(folder: Path, refusal: str) -> None:
-    """Raise `Diverged` if a folder holds a weight that is not finite. `refusal` says what will not be done."""
-    for path in sorted(folder.rglob("*.safetensors")):
-        try:
-            opened = safe_open(path, framework="pt")
-        except SafetensorError as error:
-            raise InputError(f"{refusal}: {path} is damaged ({error}). Restore the file.") from None
-        with opened as file:
-            for name in file.keys():  # noqa: SIM118
-                if (weight := file.get_tensor(name)).is_floating_point() and not weight.float().isfinite().all():
-                    raise Diverged(f"{refusal}: '{name}' in {path.relative_to(folder)} is not finite.")

@@ -24,13 +24,13 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
+from hf_rlft.data.receipts import is_first_release_name
+from hf_rlft.data.storage import FORMAT_VERSION, MANIFEST, read_json
 from hf_rlft.errors import InputError, Stopped, first_few
-from hf_rlft.runs.adapters import ADAPTER_CONFIG, BASE, adapter_config_with_base
+from hf_rlft.models.adapters import ADAPTER_CONFIG, BASE, adapter_config_with_base
+from hf_rlft.models.saving import require_finite_weights
 from hf_rlft.runs.card import MODEL_PLACEHOLDER
-from hf_rlft.runs.divergence import require_finite_weights
-from hf_rlft.runs.receipts import is_first_release_name
 from hf_rlft.runs.recipe import texts_in
-from hf_rlft.runs.storage import FORMAT_VERSION, MANIFEST, read_json
 
 logger = logging.getLogger(__name__)
 

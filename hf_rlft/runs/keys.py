@@ -13,7 +13,7 @@ LOSS_TYPES = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vesp
 
 
 def key(default: Any, help: str, **metadata: Any) -> Any:
-    """Declare a recipe key. `choices` and `least` are checked with the recipe."""
+    """Declare a recipe key. `choices` and `least` are checked with the recipe. `formerly` is its old name."""
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata={"help": help, **metadata})
     return field(default=default, metadata={"help": help, **metadata})

@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import ProgressCallback, TrainerCallback, TrainerState
 
-from hf_rlft.runs.progress import SECONDS_BETWEEN_LOGGED_BARS
-from hf_rlft.runs.storage import write_text
+from hf_rlft.data.storage import write_text
+from hf_rlft.runs.processes import SECONDS_BETWEEN_LOGGED_BARS
 
 
 class MetricsFile:

@@ -3,9 +3,9 @@
 from itertools import takewhile
 from pathlib import Path
 
+from hf_rlft.data.storage import write_output
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.runs.recipe import packaged_recipes
-from hf_rlft.runs.storage import write_output
 
 
 def list_recipes(system: str | None = None) -> str:

@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,31 @@ from datasets import DatasetDict
 from filelock import FileLock, Timeout
 from transformers import set_seed
 
+from hf_rlft.data.receipts import is_whole
+from hf_rlft.data.splits import require_splits
+from hf_rlft.data.storage import copy_our_files, read_json, whole_folder, write_json
 from hf_rlft.errors import InputError
-from hf_rlft.runs.adapters import include_local_base, point_to_own_base
+from hf_rlft.models.adapters import include_local_base, point_to_own_base
 from hf_rlft.runs.card import write_card
 from hf_rlft.runs.claim import claim
-from hf_rlft.runs.configs import build_configs, build_stage_config
-from hf_rlft.runs.data import fingerprint, open_data, require_splits
+from hf_rlft.runs.configs import build_callbacks, build_configs, build_stage_config
+from hf_rlft.runs.data import fingerprint, open_data
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.hub import check_token, open_repository, push_model
 from hf_rlft.runs.processes import launcher_settings, shared_refusal
-from hf_rlft.runs.receipts import is_whole
 from hf_rlft.runs.recipe import Recipe
 from hf_rlft.runs.report import write_report
 from hf_rlft.runs.results import ResultsWithTables
 from hf_rlft.runs.run import Run
-from hf_rlft.runs.storage import copy_our_files, read_json, whole_folder, write_json
 from hf_rlft.runs.system import System
 from hf_rlft.runs.user_scores import UserScoreKeys
 
 logger = logging.getLogger(__name__)
 
 
-def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool = False) -> dict[str, Any] | None:
+def run_recipe(
+    recipe: Recipe, system: System, output_dir: Path, overwrite: bool = False, callbacks: Sequence[Any] = ()
+) -> dict[str, Any] | None:
     """Do whatever of a recipe is not yet done in a folder. Returns the results, if any stage makes a model."""
     folder = RunFolder(output_dir.resolve())
     configs = build_configs(recipe, system, folder.path)
@@ -58,7 +62,7 @@ def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool
                 held.enter_context(_lock(folder.path))
                 claim(folder, recipe, system, data_fingerprint, PartialState().num_processes, overwrite)
         for name in recipe.stages:
-            _run_stage(name, recipe, system, folder, data)
+            _run_stage(name, recipe, system, folder, data, callbacks)
         if not (models := folder.models(recipe, system)):
             return None
 
@@ -76,15 +80,20 @@ def run_recipe(recipe: Recipe, system: System, output_dir: Path, overwrite: bool
     return read_json(folder.results)
 
 
-def _run_stage(name: str, recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict) -> None:
+def _run_stage(
+    name: str, recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict, callbacks: Sequence[Any]
+) -> None:
     if _for_all(folder.is_finished(name)):
         logger.info("%s: already finished.", name)
         return
     started = time.monotonic()
     with launcher_settings(system.stages[name].shards):
         config = build_stage_config(recipe, system, name, folder.path)
+        named = [
+            build_callbacks(entries, name) for entries in (recipe.callbacks, recipe.stages[name].get("callbacks", []))
+        ]
         set_seed(config.seed)
-        system.stages[name].run(Run(folder, data, name, list(recipe.stages)), config)
+        system.stages[name].run(Run(folder, data, name, list(recipe.stages), [*callbacks, *chain(*named)]), config)
     logger.info("%s: finished in %.0f s.", name, time.monotonic() - started)
 
 

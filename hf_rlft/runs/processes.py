@@ -1,15 +1,19 @@
-"""What the launcher asked for, and how each stage takes it."""
+"""Working on several processes: what the launcher asked for, sharing out batches, and one progress bar."""
 
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import broadcast_object_list, patch_environment
+from accelerate.utils import broadcast_object_list, gather_object, patch_environment
+from torch import nn
+from tqdm.auto import tqdm
 
 from hf_rlft.errors import InputError, Stopped
+from hf_rlft.rollouts.support import is_sharded
 
 
 def launcher_settings(shards: bool) -> AbstractContextManager[None]:
@@ -45,3 +49,34 @@ def shared_refusal() -> Iterator[None]:
         broadcast_object_list(raised)
     if raised[0] is not None:
         raise raised[0]
+
+
+Item = TypeVar("Item")
+
+_SECONDS_BEFORE_A_BAR = 2.0
+# A log file keeps every drawing of a bar.
+SECONDS_BETWEEN_LOGGED_BARS = 30
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    """Yield the items. The first process shows a bar on stderr, once the step has proved not to be quick."""
+    is_first = os.environ.get("RANK", "0") == "0"
+    pause = 0.1 if sys.stderr.isatty() else SECONDS_BETWEEN_LOGGED_BARS
+    timing = {"delay": _SECONDS_BEFORE_A_BAR, "mininterval": pause, "maxinterval": SECONDS_BETWEEN_LOGGED_BARS}
+    yield from tqdm(items, description, total, leave=False, disable=not is_first, **timing)
+
+
+Output = TypeVar("Output")
+
+
+def map_batches(
+    function: Callable[[Any, int], Sequence[Output]], items: Sequence[Any], batch_size: int, model: nn.Module
+) -> list[Output]:
+    """Return the outputs for all items, on every process. `function` takes a batch and the place of its first item."""
+    processes, starts = PartialState(), range(0, len(items), batch_size)
+    # With sharded weights every pass of the model is a collective, so all processes must make the same ones.
+    in_step = is_sharded(model)
+    own = starts if in_step else starts[processes.process_index :: processes.num_processes]
+    done = [(start, function(items[start : start + batch_size], start)) for start in track(own, "Evaluating")]
+    batches = dict(done if in_step else gather_object(done))
+    return [output for start in starts for output in batches[start]]

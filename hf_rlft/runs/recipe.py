@@ -10,12 +10,14 @@ from typing import Any
 
 import yaml
 
+from hf_rlft.data.textfiles import read_text
 from hf_rlft.errors import InputError, suggest
-from hf_rlft.textfiles import read_text
 
 _PACKAGED = Path(__file__).parent.parent / "recipes"
 # A run adds these to its copy of the recipe, and that copy is a recipe too.
 RECORDED_KEYS = ("format_version", "versions", "world_size", "data_fingerprint")
+# Version 2 adds `callbacks`. A recipe with none is still recorded as version 1.
+RECIPE_VERSION = 2
 _SECTIONS = ("prepare", "evaluation")
 
 MAX_YAML_BYTES = 256 * 2**10
@@ -38,6 +40,7 @@ class Recipe:
         data_notes: Each is put before `note` if its key is the data's fingerprint, or a pattern that fits `data`.
         push_to_hub: Whether to upload the final model, to `hub_model_id` or else to the run folder's name.
         report_to: Trackers, for every stage that does not name its own.
+        callbacks: For every stage, each as `module:Class` or a mapping from that to its arguments.
         prepare: How the system reads raw data.
     """
 
@@ -55,6 +58,12 @@ class Recipe:
     evaluation: dict[str, Any] = field(default_factory=dict)
     prepare: dict[str, Any] = field(default_factory=dict)
     data_notes: dict[str, str] = field(default_factory=dict)
+    callbacks: list[Any] = field(default_factory=list)
+
+    @property
+    def format_version(self) -> int:
+        has_callbacks = self.callbacks or any("callbacks" in settings for settings in self.stages.values())
+        return RECIPE_VERSION if has_callbacks else 1
 
     def add_data_notes(self, fingerprint: str) -> None:
         source = str(self.data).lower()
@@ -64,6 +73,8 @@ class Recipe:
     def as_dict(self) -> dict[str, Any]:
         content = asdict(self)
         del content["data_notes"]
+        if not self.callbacks:
+            del content["callbacks"]
         stages, evaluation = content.pop("stages"), content.pop("evaluation")
         return {**content, "stages": stages, "evaluation": evaluation}
 
@@ -154,13 +165,15 @@ def packaged_recipes() -> dict[str, Path]:
     return {f"{path.parent.name}/{path.stem}": path for path in sorted(_PACKAGED.glob("*/*.yaml"))}
 
 
-def read_recipe(name: str, flags: Mapping[str, str] | None = None) -> Recipe:
-    """Read a YAML file or a packaged recipe. Flags map `seed` or `STAGE.KEY` to a value written as in YAML."""
-    packaged = packaged_recipes()
-    path = Path(name) if Path(name).is_file() else packaged.get(name.removesuffix(".yaml").lower())
-    if path is None:
-        raise InputError(f"The recipe '{name}' is neither a file nor a packaged recipe. {suggest(name, packaged)}")
-    content = parse_yaml(read_yaml_text(path), path)
+def read_recipe(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """Read a YAML file, a packaged recipe or a mapping. `overrides` map `seed` or `STAGE.KEY` to a value."""
+    content, name = _plain(source), "The recipe"
+    if isinstance(content, str):
+        packaged, name = packaged_recipes(), content
+        path = Path(name) if Path(name).is_file() else packaged.get(name.removesuffix(".yaml").lower())
+        if path is None:
+            raise InputError(f"The recipe '{name}' is neither a file nor a packaged recipe. {suggest(name, packaged)}")
+        content = parse_yaml(read_yaml_text(path), path)
     if not isinstance(content, dict):
         raise InputError(f"{name}: a recipe is a YAML mapping with the keys `system` and `stages`.")
 
@@ -178,9 +191,20 @@ def read_recipe(name: str, flags: Mapping[str, str] | None = None) -> Recipe:
             # Also a copy, since a YAML anchor may share the mapping with another stage.
             holder[section] = _in_lower_case(settings, name)
 
-    for flag, text in (flags or {}).items():
-        _apply_flag(content, flag, text, keys)
+    for flag, value in (overrides or {}).items():
+        _override(content, flag, _plain(value), keys)
     return Recipe(**content)
+
+
+def _plain(value: Any) -> Any:
+    """Return a copy of a setting from Python, as a recipe file would hold it."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if not isinstance(value, str | int | float | Path | None):
+        raise InputError(f"A recipe cannot record {value!r:.100}. Name a function as `module:function`.")
+    return str(value) if isinstance(value, Path) else value
 
 
 def _in_lower_case(settings: dict[Any, Any], source: str) -> dict[str, Any]:
@@ -196,13 +220,13 @@ def _sections(content: dict[str, Any]) -> dict[str, Any]:
     return {**content["stages"], **{section: content[section] for section in _SECTIONS}}
 
 
-def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) -> None:
+def _override(content: dict[str, Any], flag: str, value: Any, keys: list[str]) -> None:
     sections = _sections(content)
     first, *rest = flag.removeprefix("stages.").split(".")
     # Deeper keys are the user's own names.
     first, rest[:1] = first.lower(), [key.lower() for key in rest[:1]]
     if not rest and first in content["stages"]:
-        if text.lower() not in ("null", "none", "false") or len(content["stages"]) == 1:
+        if str(value).lower() not in ("none", "false") or len(content["stages"]) == 1:
             raise InputError(
                 f"--{flag} is a stage. Set a key with `--{first}.KEY VALUE`. `--{first} null` drops it from several."
             )
@@ -212,9 +236,9 @@ def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) 
         if first not in keys or first in ("stages", *_SECTIONS):
             choices = [f"--{key}" for key in keys] + [f"--{stage}.{first}" for stage in sections]
             raise InputError(f"--{flag} is not a flag. {suggest(f'--{flag}', choices)}")
-        if first == "push_to_hub" and "/" in text:
-            content["hub_model_id"], text = text, "true"
-        content[first] = text if first in ("data", "note", "hub_model_id") else parse_yaml(text, f"--{flag}")
+        if first == "push_to_hub" and "/" in str(value):
+            content["hub_model_id"], value = value, True
+        content[first] = value
         return
     if first not in sections:
         raise InputError(f"--{flag}: the recipe has no stage '{first}'. {suggest(first, sections)}")
@@ -224,7 +248,13 @@ def _apply_flag(content: dict[str, Any], flag: str, text: str, keys: list[str]) 
             raise InputError(f"--{flag}: '{key}' is not a mapping, so set it whole.")
         # A copy, since a YAML anchor may share the mapping with other keys.
         settings[key] = settings = dict(settings[key])
-    settings[rest[-1]] = flag_value(text)
+    settings[rest[-1]] = value
+
+
+def flag_values(flags: Mapping[str, str]) -> dict[str, Any]:
+    """Return the overrides that a command's flags stand for."""
+    as_written = ("data", "note", "hub_model_id")
+    return {name: text if name.lower() in as_written else flag_value(text) for name, text in flags.items()}
 
 
 def flag_value(text: str) -> Any:

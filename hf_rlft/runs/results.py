@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_rlft.runs.progress import track
+from hf_rlft.runs.processes import track
 
 Results = dict[str, dict[str, dict[str, Any]]]
 RATE = (0.0, 1.0)

@@ -1,23 +1,27 @@
 """What a stage is handed: the data, earlier outputs, and a way to train that saves, logs and resumes."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from accelerate import PartialState
 from accelerate.utils import gather_object
 from datasets import DatasetDict
 from transformers import PrinterCallback, ProgressCallback, Trainer
+from transformers.trainer import TRAINING_ARGS_NAME
 
+from hf_rlft.data.storage import MANIFEST, partial_path, read_json, whole_folder, write_json
+from hf_rlft.models.adapters import point_to_own_base
+from hf_rlft.models.saving import require_finite_weights
 from hf_rlft.runs.checkpoint_files import list_checkpoints, set_damaged_aside
-from hf_rlft.runs.checkpoints import lines_logged, resume_exactly, save_checkpoints_whole
-from hf_rlft.runs.divergence import StopOnDivergence, require_finite_weights
+from hf_rlft.runs.checkpoints import ResumeExactly, lines_logged, save_checkpoints_whole
+from hf_rlft.runs.divergence import StopOnDivergence
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.interrupts import SaveOnSignal
 from hf_rlft.runs.metrics import LogToFile, StageProgress
 from hf_rlft.runs.processes import shared_refusal
-from hf_rlft.runs.storage import whole_folder
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +29,15 @@ logger = logging.getLogger(__name__)
 class Run:
     """One stage's view of its run. `stages` names all of the recipe's."""
 
-    def __init__(self, folder: RunFolder, data: DatasetDict, stage: str, stages: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        data: DatasetDict,
+        stage: str,
+        stages: Sequence[str] = (),
+        callbacks: Sequence[Any] = (),
+    ) -> None:
+        self._callbacks = callbacks
         self.stages = stages
         self.data = data
         self.stage = stage
@@ -51,19 +63,41 @@ class Run:
         progress = StageProgress(self.stage)
         if trainer.pop_callback(ProgressCallback) is not None:
             trainer.add_callback(progress)
+        for callback in self._callbacks:
+            trainer.add_callback(callback)
         trainer.add_callback(LogToFile(metrics, self.stage))
         trainer.add_callback(signals := SaveOnSignal(trainer.accelerator))
         save_checkpoints_whole(trainer, metrics)
         if checkpoints:
-            resume_exactly(trainer, checkpoints[-1])
+            trainer.add_callback(ResumeExactly(trainer, checkpoints[-1]))
         with closing(progress), signals.listening(), StopOnDivergence(trainer, self.stage).watching():
             trainer.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
 
     def save(self, write: Callable[[Path], None]) -> None:
         """Have one process write the stage's output to a folder. The stage is finished once that is whole."""
-        with shared_refusal():
+        with self._output() as folder:
             if PartialState().is_main_process:
-                with whole_folder(self.output_of(self.stage)) as folder:
-                    write(folder)
-                    require_finite_weights(folder, f"{self.stage} ended with a broken model, which is not saved")
+                write(folder)
+
+    def save_model(self, trainer: Trainer, add_files: Callable[[Path], None] | None = None) -> None:
+        """Make what `trainer.save_model` writes the stage's output. One process may then add files to it."""
+        with self._output() as folder:
+            trainer.save_model(str(folder))
+            if PartialState().is_main_process:
+                # A pickle that nothing reads: the settings are in the recipe.
+                (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)
+                if add_files is not None:
+                    add_files(folder)
+
+    @contextmanager
+    def _output(self) -> Iterator[Path]:
+        final, is_main = self.output_of(self.stage), PartialState().is_main_process
+        with shared_refusal(), whole_folder(final) if is_main else nullcontext(partial_path(final)) as folder:
+            PartialState().wait_for_everyone()
+            yield folder
+            if is_main:
+                require_finite_weights(folder, f"{self.stage} ended with a broken model, which is not saved")
+                point_to_own_base(folder, final)
+                if (folder / MANIFEST).exists():
+                    write_json(folder / MANIFEST, read_json(folder / MANIFEST) | {"stage": self.stage})
         PartialState().wait_for_everyone()

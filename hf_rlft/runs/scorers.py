@@ -10,8 +10,9 @@ import torch
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.rewards.reward import Reward
-from hf_rlft.runs.configs import build_config, import_function
+from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.keys import HIGHER, key
+from hf_rlft.runs.user_code import import_function
 
 _COST_KEYS = [setting.name for setting in fields(Cost) if setting.name not in ("fn", "name")]
 _COMMON_OPTIONS = ("batch_size", "cache_size", "device")

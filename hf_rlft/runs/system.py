@@ -9,10 +9,6 @@ from datasets import DatasetDict
 
 from hf_rlft.runs.results import Results
 
-SPLITS = ("train", "validation", "test")
-# What people call each of them, in lower case.
-SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_NAMES |= dict.fromkeys(("validation", "valid", "val", "dev"), "validation")
 Samples = list[tuple[str, dict[str, bytes | str]]]
 
 

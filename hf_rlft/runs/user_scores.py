@@ -14,11 +14,10 @@ from transformers import TrainerState
 from hf_rlft.errors import InputError
 from hf_rlft.rewards.cost import awaited
 from hf_rlft.rewards.guards import Guards
-from hf_rlft.runs.configs import import_function
 from hf_rlft.runs.keys import key
 from hf_rlft.runs.results import Measure
 from hf_rlft.runs.scorers import Options, build_scorer
-from hf_rlft.runs.trust import is_trusted
+from hf_rlft.runs.user_code import import_function, is_trusted
 
 logger = logging.getLogger(__name__)
 

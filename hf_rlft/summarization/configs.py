@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from transformers import Seq2SeqTrainingArguments
 
+from hf_rlft.compat.trl import allowing_one_generation
 from hf_rlft.errors import suggest
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, keeping_the_best, key
 from hf_rlft.runs.scorers import ScorerKeys
 from hf_rlft.runs.user_scores import UserScoreKeys
 from hf_rlft.summarization.controls import LENGTH, LENGTH_BIN, NAMES
 from hf_rlft.summarization.rewards import COSTS, REWARDS
-from hf_rlft.trainers.grpo_config import GRPOConfig
-from hf_rlft.trainers.trl_seams import allowing_one_generation
+from hf_rlft.trainers.configs import GRPOConfig
 
 _OF_SUMMARIES = {"control_accuracy": HIGHER, "rouge_l": HIGHER, "repeated_trigrams": LOWER}
 

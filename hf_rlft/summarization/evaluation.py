@@ -8,11 +8,11 @@ import numpy as np
 from accelerate import PartialState
 from datasets import Dataset, DatasetDict
 
+from hf_rlft.data.storage import MANIFEST, read_json
 from hf_rlft.rewards.rouge import rouge
+from hf_rlft.runs.processes import map_batches
 from hf_rlft.runs.results import RATE, Measure, Results, ResultsWithTables, summarize
 from hf_rlft.runs.scorers import Options, build_scorer
-from hf_rlft.runs.sharing import map_batches
-from hf_rlft.runs.storage import MANIFEST, read_json
 from hf_rlft.runs.user_scores import Scorers, mean_scores, score_rows
 from hf_rlft.summarization import rewards
 from hf_rlft.summarization.configs import EvaluationConfig

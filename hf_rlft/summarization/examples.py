@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, Features, List, Value
 
-from hf_rlft.runs.rows import stream_to_dataset
+from hf_rlft.data.splits import stream_to_dataset
 from hf_rlft.summarization.controls import ENTITIES, LENGTH_BIN, Controls, Request
 from hf_rlft.summarization.data.entities import focus_on
 from hf_rlft.summarization.modeling.summarizer import Summarizer

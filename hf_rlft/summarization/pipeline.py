@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from datasets import Dataset
 
+from hf_rlft.data.storage import write_output
+from hf_rlft.data.textfiles import has_file_ending, is_file, looks_like_file, read_text, refuse_file_name
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
-from hf_rlft.runs.storage import write_output
 from hf_rlft.runs.system import Samples
 from hf_rlft.summarization.configs import GenerateConfig
 from hf_rlft.summarization.controls import Request
@@ -22,8 +23,6 @@ from hf_rlft.summarization.data.files import SUFFIXES
 from hf_rlft.summarization.data.pairs import read_documents
 from hf_rlft.summarization.examples import some
 from hf_rlft.summarization.modeling.summarizer import Summarizer
-from hf_rlft.textfiles import read_text
-from hf_rlft.tokens.file_names import has_file_ending, is_file, looks_like_file, refuse_file_name
 
 logger = logging.getLogger(__name__)
 

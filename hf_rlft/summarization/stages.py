@@ -19,7 +19,7 @@ from hf_rlft.summarization.modeling.base import freeze, load_base, untrained_bas
 from hf_rlft.summarization.modeling.prompts import Prompts
 from hf_rlft.summarization.modeling.summarizer import Settings, Summarizer, with_adapter
 from hf_rlft.summarization.trainer import ConstrainedTrainer, LikelihoodTrainer
-from hf_rlft.tokens.untrained import UNTRAINED
+from hf_rlft.tokens.text import UNTRAINED
 from hf_rlft.trainers.sharding import whole_copies
 
 _VALIDATION_BATCH_SIZE = 32

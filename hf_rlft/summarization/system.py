@@ -5,7 +5,8 @@ from typing import Any
 from datasets import DatasetDict
 
 from hf_rlft.errors import InputError
-from hf_rlft.rewards.text_models import BERTScore, bertscore_layer, read_config
+from hf_rlft.models.pretrained import read_config
+from hf_rlft.rewards.text_models import BERTScore, bertscore_layer
 from hf_rlft.runs.system import Stage, System
 from hf_rlft.summarization import answers, configs, pipeline, stages
 from hf_rlft.summarization.controls import Controls
@@ -15,8 +16,7 @@ from hf_rlft.summarization.data.pairs import COLUMNS, convert, read_raw
 from hf_rlft.summarization.evaluation import evaluate
 from hf_rlft.summarization.modeling.base import base_config
 from hf_rlft.summarization.rewards import CONTROL_OF
-from hf_rlft.tokens.text import load_tokenizer
-from hf_rlft.tokens.untrained import UNTRAINED
+from hf_rlft.tokens.text import UNTRAINED, load_tokenizer
 
 
 def check(data: DatasetDict, settings: dict[str, Any]) -> None:

@@ -7,21 +7,22 @@ import torch
 from torch import Tensor, nn
 from transformers import Seq2SeqTrainer
 
+from hf_rlft.compat.trl import EXTRA_PREFIX, Batch, batch_of
+from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.objectives.advantages import constrained_advantages, self_critical_advantages
-from hf_rlft.rollouts.batches import Rows, ScoringSettings
+from hf_rlft.rollouts.settings import ScoringSettings
 from hf_rlft.summarization.faults import tokens_at_fault
 from hf_rlft.summarization.modeling.summarizer import COUNTDOWN, Summarizer
 from hf_rlft.summarization.rewards import fault_finders
+from hf_rlft.trainers.base import ExtraPart
 from hf_rlft.trainers.checks import trainer_obstacle
-from hf_rlft.trainers.extra_parts import ExtraPart, ExtraPartsTrainer
 from hf_rlft.trainers.grpo import GRPOTrainer
 from hf_rlft.trainers.measuring import MeasuringTrainer
-from hf_rlft.trainers.trl_seams import OWN_PREFIX, Batch, rows_of
 
-_REFERENCE_KEYS = [f"{OWN_PREFIX}reference_{name}" for name in Rows._fields]
+_REFERENCE_KEYS = [f"{EXTRA_PREFIX}reference_{name}" for name in RolloutBatch._fields]
 
 
-class _SummarizerTrainer(MeasuringTrainer, ExtraPartsTrainer):
+class _SummarizerTrainer(MeasuringTrainer):
     def __init__(self, summarizer: Summarizer, **kwargs: Any) -> None:
         self.summarizer = summarizer
         super().__init__(model=summarizer.lm, processing_class=summarizer.tokenizer, **kwargs)
@@ -47,7 +48,7 @@ class LikelihoodTrainer(_SummarizerTrainer, Seq2SeqTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        rows = rows_of(inputs)
+        rows = batch_of(inputs)
         with self.accelerator.autocast():
             scores = self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, ScoringSettings())
         count = (
@@ -104,8 +105,8 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
             (own * weights).nansum(dim=1).masked_fill(own.isnan().all(dim=1), torch.nan)
             for own in (rewards, self.rewards_of([greedy[p] for p in prompts]))
         )
-        self.record("greedy_reward", float(baselines.nanmean()))
-        return self.own_rows(
+        self.record_metrics(greedy_reward=float(baselines.nanmean()))
+        return self.local_rows(
             self_critical_advantages(sampled, baselines, extra_scores, self.multipliers.values.to(rewards))
         )
 
@@ -114,13 +115,13 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
         inputs, limit = self.rollout_inputs, self.summarizer.settings.max_summary_length
         prompts = self.tokenize_prompts([row["reference_prompt"] for row in inputs])
         completions = [ids[:limit] for ids in self.summarizer.completion_ids([row["summary"] for row in inputs])]
-        rows = Rows.from_lists(prompts, completions, self.accelerator.device)
+        rows = RolloutBatch.from_lists(prompts, completions, self.accelerator.device)
         places = self.accelerator.process_index * len(inputs) + torch.arange(len(inputs))
         rows.completion_mask[
             places % (self.num_generations if self.model.training else self.num_generations_eval) > 0
         ] = False
         batch.update(zip(_REFERENCE_KEYS, rows, strict=True))
-        batch[f"{OWN_PREFIX}reference_tokens"] = self.accelerator.reduce(rows.completion_mask.sum(), "sum").repeat(
+        batch[f"{EXTRA_PREFIX}reference_tokens"] = self.accelerator.reduce(rows.completion_mask.sum(), "sum").repeat(
             len(inputs)
         )
 
@@ -128,20 +129,23 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
         loss = super().compute_loss(model, inputs, *args, **kwargs)
         if not (weight := self.args.likelihood_weight):
             return loss
-        rows = Rows(*(inputs[key] for key in _REFERENCE_KEYS))
+        rows = RolloutBatch(*(inputs[key] for key in _REFERENCE_KEYS))
         # At least one row, so that every process makes the pass.
         kept = rows.completion_mask.any(dim=1)
         kept[0] |= ~kept.any()
         with self.accelerator.autocast():
             scores = self.rollouts.score(
-                model, self.accelerator.unwrap_model(model), Rows(*(part[kept] for part in rows)), ScoringSettings()
+                model,
+                self.accelerator.unwrap_model(model),
+                RolloutBatch(*(part[kept] for part in rows)),
+                ScoringSettings(),
             )
-        likelihood_loss = -scores.log_probs.sum() / self.tokens_in_a_step(inputs[f"{OWN_PREFIX}reference_tokens"][0])
+        likelihood_loss = -scores.log_probs.sum() / self.tokens_in_a_step(inputs[f"{EXTRA_PREFIX}reference_tokens"][0])
         return (1 - weight) * loss + weight * likelihood_loss
 
 
 def _collate(examples: list[Batch]) -> Batch:
     prompts, completions = ([example[key] for example in examples] for key in ("prompt_ids", "completion_ids"))
-    rows = Rows.from_lists(prompts, completions, torch.device("cpu"))
+    rows = RolloutBatch.from_lists(prompts, completions, torch.device("cpu"))
     # `Trainer` takes a loss in validation only for a batch with labels.
     return {**rows._asdict(), "labels": rows.completion_ids}

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import AddedToken, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from hf_rlft.compat.peft import mend_token_rows
 from hf_rlft.errors import InputError
-from hf_rlft.tokens.rows import mend_token_rows
 
 
 def add_codebook_tokens(

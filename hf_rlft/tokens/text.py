@@ -1,4 +1,4 @@
-"""Tokenizing a user's text, so that none of it becomes a control token."""
+"""Tokenizers: loading one, learning a tiny one, and reading a user's text so that none of it is a control token."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from hf_rlft.errors import InputError
@@ -119,3 +119,22 @@ def _renamed(tokenizer: PreTrainedTokenizerBase, aliases: dict[str, str]) -> Pre
         **{role: aliases.get(token, token) for role, token in roles.items() if token},
         **{setting: getattr(tokenizer, setting) for setting in kept},
     )
+
+
+# In place of a model's name: a tiny one with random weights, which needs no download.
+UNTRAINED = "untrained"
+
+
+def learn_tokenizer(texts: Iterable[str], lowercase: bool) -> PreTrainedTokenizerFast:
+    """Learn the words of these texts. Any other text is spelled in bytes."""
+    backend = Tokenizer(models.BPE())
+    if lowercase:
+        backend.normalizer = normalizers.Lowercase()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=1024, special_tokens=["<eos>"], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>", pad_token="<eos>")

@@ -1,6 +1,5 @@
 """What the caches of a trainer's rewards have done."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,11 +8,10 @@ from typing import Any
 from accelerate.utils import gather_object
 from transformers import TrainerCallback, TrainerState
 
-from hf_rlft.errors import InputError
+from hf_rlft.data.storage import read_json, write_json
 from hf_rlft.rewards.reward import Reward
 
 _FILE = "reward_caches.json"
-_FORMAT_VERSION = 1
 
 
 class CacheLog(TrainerCallback):
@@ -63,19 +61,13 @@ class CacheLog(TrainerCallback):
     def save(self, checkpoint: Path) -> None:
         """Keep the counts but not the scores, which a reward that is edited before the resume would make stale."""
         state = {"interval": self._interval, "total": self._total, "epoch": self._epoch}
-        checkpoint.mkdir(parents=True, exist_ok=True)
-        (checkpoint / _FILE).write_text(json.dumps({"format_version": _FORMAT_VERSION, **state}, indent=2))
+        write_json(checkpoint / _FILE, state)
 
     def load(self, checkpoint: Path) -> None:
         if (path := checkpoint / _FILE).exists():
-            state = json.loads(path.read_text())
-            if state["format_version"] > _FORMAT_VERSION:
-                raise InputError(f"{path} was written by a newer hf-rlft. Upgrade to resume from it.")
-            self._interval, self._total, self._epoch = (
-                Counter(state["interval"]),
-                Counter(state["total"]),
-                state["epoch"],
-            )
+            state = read_json(path)
+            self._interval, self._total = Counter(state["interval"]), Counter(state["total"])
+            self._epoch = state["epoch"]
 
     def _counts(self) -> Counter[str]:
         infos = {name: reward.cache_info() for name, reward in self.rewards.items()}

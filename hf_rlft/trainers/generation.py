@@ -5,16 +5,15 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase, StopStringCriteria
 
+from hf_rlft.compat.transformers import GENERATION_BOOKKEEPING
 from hf_rlft.errors import InputError, suggest
-from hf_rlft.rollouts.batches import SamplingSettings
-from hf_rlft.rollouts.stopping import Stops
+from hf_rlft.rollouts.settings import SamplingSettings, Stops
 from hf_rlft.tokens.grammar import Grammar
 
 _FOLLOWED = {setting.name for setting in fields(SamplingSettings)}
 # These do not change which tokens are drawn.
 _IGNORED = {
-    "_commit_hash",
-    "_from_model_config",
+    *GENERATION_BOOKKEEPING,
     "bos_token_id",
     "cache_config",
     "cache_implementation",

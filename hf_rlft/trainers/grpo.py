@@ -16,46 +16,44 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.trainer_utils import has_length
 
+from hf_rlft.compat.patching import patched
+from hf_rlft.compat.peft import copy_token_rows, has_token_rows, mend_token_rows
+from hf_rlft.compat.trl import Batch, GRPOSeams, loading_encoder_decoders_whole, regroup
+from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
+from hf_rlft.models.adapters import load_reference
+from hf_rlft.models.pretrained import turn_off_dropout
 from hf_rlft.objectives.advantages import component_advantages, constrained_advantages, group_z_scores
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.rewards.guards import Guards, describe
-from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
-from hf_rlft.rollouts.head import TokenScores
 from hf_rlft.rollouts.layers import projections
-from hf_rlft.rollouts.patching import patched
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.seq2seq import start_token
+from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings, Stops
 from hf_rlft.rollouts.steering import is_steered
-from hf_rlft.rollouts.stopping import Stops
 from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.tokens.grammar import Grammar
-from hf_rlft.tokens.rows import copy_token_rows, has_token_rows, mend_token_rows
+from hf_rlft.trainers.base import BaseTrainer
 from hf_rlft.trainers.caches import CacheLog
 from hf_rlft.trainers.checks import (
     require_enforceable,
     require_followed,
+    require_one_score,
     require_own_rollouts,
     require_trainable,
     trainer_obstacle,
 )
-from hf_rlft.trainers.dropout import turn_off_dropout
+from hf_rlft.trainers.configs import GRPOConfig
 from hf_rlft.trainers.generation import StopReader, clashes_with_grammar, ignored_settings, read_sampling_settings
-from hf_rlft.trainers.grpo_config import GRPOConfig
 from hf_rlft.trainers.multipliers import Multipliers
-from hf_rlft.trainers.permissions import following_the_umask
-from hf_rlft.trainers.reference import load_reference
-from hf_rlft.trainers.regrouping import regroup
-from hf_rlft.trainers.reward_models import require_one_score
 from hf_rlft.trainers.sharding import whole_weights
-from hf_rlft.trainers.trl_seams import Batch, GRPOSeams, loading_encoder_decoders_whole
 
 logger = logging.getLogger(__name__)
 
 _TOKENS_TO_REPAY_A_FOLD = 16
 
 
-class GRPOTrainer(GRPOSeams):
+class GRPOTrainer(GRPOSeams, BaseTrainer):
     """A drop-in for `trl.GRPOTrainer` that reads each prompt once for its whole group.
 
     The model may also be an encoder-decoder. It takes all of TRL's arguments, and these.
@@ -231,7 +229,7 @@ class GRPOTrainer(GRPOSeams):
         entropy = [self.args.seed, self.accelerator.process_index, *moment, self._draws[moment]]
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
-    def score_completions(self, model: nn.Module, rows: Rows) -> TokenScores | None:
+    def score_completions(self, model: nn.Module, rows: RolloutBatch) -> TokenScores | None:
         settings = ScoringSettings(
             temperature=self.temperature,
             # TRL samples a padded prompt from position 0, but scores it from the end of its padding. We follow it to
@@ -268,7 +266,7 @@ class GRPOTrainer(GRPOSeams):
                 sample = describe({key: gather_object(columns[key]) for key in ("prompts", "completions")}, row)
                 raise InputError(f"{kind} '{names[column]}' is infinite for {sample}. Return a finite number, or None.")
         for name, count in sum(gather_object([self._guards.nans]), Counter()).items():
-            self.record(f"nans/{name}", count, add=True)
+            self.record_count(f"nans/{name}", count)
         self._guards.nans.clear()
         self.caches.count(self.model.training)
         if self._held_out is not None:
@@ -278,11 +276,11 @@ class GRPOTrainer(GRPOSeams):
     def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
         group_size = self.num_generations if self.model.training else self.num_generations_eval
         if kinds := self.options.reward_normalization:
-            advantages = self.own_rows(
+            advantages = self.local_rows(
                 component_advantages(self.rollout_rewards, self.reward_weights, kinds, group_size)
             )
         if self.multipliers.costs:
-            of_costs = self.own_rows(group_z_scores(extra_scores, group_size))
+            of_costs = self.local_rows(group_z_scores(extra_scores, group_size))
             advantages = constrained_advantages(advantages, of_costs, self.multipliers.values.to(advantages))
         return advantages
 
@@ -291,8 +289,7 @@ class GRPOTrainer(GRPOSeams):
         # Only now: a multiplier that knew this batch would be high just when a rare cost shows, and over-punish it.
         if self.model.training and multipliers.costs:
             multipliers.update(costs)
-        for name, value in multipliers.describe(costs).items():
-            self.record(name, value)
+        self.record_metrics(**multipliers.describe(costs))
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
@@ -324,14 +321,14 @@ class GRPOTrainer(GRPOSeams):
             output.metrics.update({prefix + name.removeprefix(prefix): float(value) for name, value in metrics.items()})
         return output
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def save_weights(self, folder: Path) -> None:
         patches = []
         if self.is_deepspeed_enabled and "ref" in (adapters := getattr(self.model, "peft_config", {})):
             # ZeRO-3 gathers only the weights that train. A resume copies the reference from the start again anyway.
             save = partial(self.model.save_pretrained, selected_adapters=[name for name in adapters if name != "ref"])
             patches.append((self.model, "save_pretrained", save))
-        with patched(patches), following_the_umask(self.args, output_dir):
-            super().save_model(output_dir, *args, **kwargs)
+        with patched(patches):
+            super().save_weights(folder)
 
     def save_extra_state(self, checkpoint: Path) -> None:
         if self.multipliers.costs and self.args.should_save:

@@ -1,6 +1,5 @@
 """The multipliers of a trainer's costs, from one batch of rollouts to the next."""
 
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from hf_rlft.data.storage import read_json, write_json
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.duals import relative_violations, update_multipliers
 from hf_rlft.rewards.cost import Cost
@@ -15,7 +15,6 @@ from hf_rlft.rewards.cost import Cost
 logger = logging.getLogger(__name__)
 
 _FILE = "multipliers.json"
-_FORMAT_VERSION = 1
 _RECENT_BATCHES = 20
 
 
@@ -88,14 +87,11 @@ class Multipliers:
             for index, name in enumerate(self.names)
         }
         checkpoint.mkdir(parents=True, exist_ok=True)
-        (checkpoint / _FILE).write_text(json.dumps({"format_version": _FORMAT_VERSION, "costs": states}, indent=2))
+        write_json(checkpoint / _FILE, {"costs": states})
 
     def load(self, checkpoint: Path) -> None:
         """Restore each multiplier by its cost's name. A cost that the checkpoint lacks starts afresh."""
-        path = checkpoint / _FILE
-        stored = json.loads(path.read_text()) if path.exists() else {}
-        if stored.get("format_version", 0) > _FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer hf-rlft. Upgrade to resume from it.")
+        stored = read_json(checkpoint / _FILE) if (checkpoint / _FILE).exists() else {}
         for index, name in enumerate(self.names):
             if (state := stored.get("costs", {}).get(name)) is None:
                 logger.warning("%s has no multiplier for cost '%s', which starts afresh.", checkpoint, name)

@@ -7,22 +7,21 @@ import torch
 from torch import Tensor, nn
 from trl.models.utils import disable_gradient_checkpointing
 
+from hf_rlft.compat.patching import patched
+from hf_rlft.compat.trl import Batch, batch_of
+from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores
 from hf_rlft.objectives.centering import exact_mean
 from hf_rlft.objectives.ppo import clipped_value_loss, explained_variance, generalized_advantages, whiten
-from hf_rlft.rollouts.batches import Rows, ScoringSettings
-from hf_rlft.rollouts.head import TokenScores
-from hf_rlft.rollouts.patching import patched
+from hf_rlft.rollouts.settings import ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
-from hf_rlft.trainers.extra_parts import ExtraPart, ExtraPartsTrainer
+from hf_rlft.trainers.base import ExtraPart
+from hf_rlft.trainers.configs import PPOConfig
 from hf_rlft.trainers.grpo import GRPOTrainer
-from hf_rlft.trainers.ppo_config import PPOConfig
-from hf_rlft.trainers.trl_seams import Batch, rows_of
-from hf_rlft.trainers.value_head import ValueHead
 
 
-class PPOTrainer(GRPOTrainer, ExtraPartsTrainer):
+class PPOTrainer(GRPOTrainer):
     """PPO with the arguments of `GRPOTrainer`, and a `PPOConfig` as `args`.
 
     A completion's reward goes to its last token, and the KL penalty to every token's reward; the loss has no KL term.
@@ -49,7 +48,7 @@ class PPOTrainer(GRPOTrainer, ExtraPartsTrainer):
     def extra_parts(self) -> dict[str, ExtraPart]:
         return {"value_head": ExtraPart(self.value_head, self.args.value_learning_rate)}
 
-    def score_completions(self, model: nn.Module, rows: Rows) -> TokenScores:
+    def score_completions(self, model: nn.Module, rows: RolloutBatch) -> TokenScores:
         """Also note each token's value: that of the state before it."""
         mask = rows.completion_mask.bool()
 
@@ -83,22 +82,22 @@ class PPOTrainer(GRPOTrainer, ExtraPartsTrainer):
         if self.multipliers.costs:
             # With one completion for a prompt, a cost can only be compared with the rest of the batch.
             size = self.num_generations if self.model.training else self.num_generations_eval
-            of_costs = self.own_rows(group_z_scores(extra_scores, size if size > 1 else len(extra_scores)))
+            of_costs = self.local_rows(group_z_scores(extra_scores, size if size > 1 else len(extra_scores)))
             advantages = constrained_advantages(advantages, of_costs[:, None], self.multipliers.values.to(advantages))
 
         batch.update(own_values=values, own_returns=returns)
         fit = explained_variance(self._of_everyone(values, mask), self._of_everyone(returns, mask))
-        self.record("explained_variance", float(fit))
-        self.record("kl", float(self._of_everyone(kl, mask).mean()))
+        self.record_metrics(explained_variance=float(fit))
+        self.record_metrics(kl=float(self._of_everyone(kl, mask).mean()))
         return advantages * mask
 
     def _old_values(self, batch: Batch) -> Tensor:
         """Return the values at sampling time, from TRL's pass for the old log-probabilities if it made one."""
-        rows, args = rows_of(batch), self.args
+        rows, args = batch_of(batch), self.args
         if "old_per_token_logps" not in batch:
             self._values.clear()
             size = args.per_device_train_batch_size if self.model.training else args.per_device_eval_batch_size
-            chunks = (Rows(*parts) for parts in zip(*(part.split(size) for part in rows), strict=True))
+            chunks = (RolloutBatch(*parts) for parts in zip(*(part.split(size) for part in rows), strict=True))
             with disable_gradient_checkpointing(self.model, args.gradient_checkpointing_kwargs):
                 batch["old_per_token_logps"] = torch.cat(
                     [self.score_completions(self.model, own).log_probs for own in chunks]
@@ -112,7 +111,7 @@ class PPOTrainer(GRPOTrainer, ExtraPartsTrainer):
         """Return each row's weighted reward. A row that no reward applies to gets the mean of the others."""
         scores = (rewards * self.reward_weights.to(rewards)).nansum(dim=1)
         unscored = rewards.isnan().all(dim=1)
-        scores = self.own_rows(torch.where(unscored, exact_mean(scores[~unscored]).nan_to_num(0.0), scores))
+        scores = self.local_rows(torch.where(unscored, exact_mean(scores[~unscored]).nan_to_num(0.0), scores))
         return scores - (self.args.missing_eos_penalty or 0.0) * ~self.rollout_ended
 
     def _of_everyone(self, values: Tensor, mask: Tensor) -> Tensor:
@@ -127,7 +126,21 @@ class PPOTrainer(GRPOTrainer, ExtraPartsTrainer):
         with patched([(self, "beta", 0.0)]):
             policy_loss = super().compute_loss(model, inputs, *args, **kwargs)
         errors = clipped_value_loss(self._values.pop(), old_values, returns, self.args.cliprange_value)
-        self.record("value_loss", float(self._of_everyone(errors.detach(), mask.bool()).mean()))
+        self.record_metrics(value_loss=float(self._of_everyone(errors.detach(), mask.bool()).mean()))
         return policy_loss + self.args.vf_coef * (errors * mask).sum() / self.tokens_in_a_step(
             inputs["num_items_in_batch"]
         )
+
+
+class ValueHead(nn.Linear):
+    """Starts at zero, so that the first advantages are the rewards', and not noise."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, 1, device="meta")
+        self.weight, self.bias = nn.Parameter(torch.zeros(1, width)), nn.Parameter(torch.zeros(1))
+
+    def forward(self, states: Tensor) -> Tensor:
+        # Some LMs' states have a few huge entries, which would drown the rest unless squashed. Normalised, a step of
+        # Adam then moves a value alike in every model.
+        normalized = nn.functional.layer_norm(states.float().asinh(), (self.in_features,)) / self.in_features**0.5
+        return super().forward(normalized.to(self.weight.dtype)).float().squeeze(-1)

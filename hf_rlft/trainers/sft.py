@@ -9,25 +9,25 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
+from hf_rlft.compat.peft import mend_token_rows
+from hf_rlft.compat.trl import Batch, SFTSeams, is_encoder_decoder, loading_encoder_decoders_whole
+from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
-from hf_rlft.objectives.sample_weights import sample_weights
-from hf_rlft.rollouts.batches import Rows, ScoringSettings
-from hf_rlft.rollouts.head import TokenScores
+from hf_rlft.objectives.advantages import sample_weights
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.seq2seq import decoder_inputs
+from hf_rlft.rollouts.settings import ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.tokens.grammar import Grammar
-from hf_rlft.tokens.rows import mend_token_rows
+from hf_rlft.trainers.base import BaseTrainer
 from hf_rlft.trainers.checks import require_enforceable, require_trainable, trainer_obstacle
-from hf_rlft.trainers.permissions import following_the_umask
-from hf_rlft.trainers.seq2seq_data import TOKEN_WEIGHTS, source_and_target
-from hf_rlft.trainers.sft_config import WeightedSFTConfig
-from hf_rlft.trainers.trl_seams import Batch, SFTSeams, is_encoder_decoder, loading_encoder_decoders_whole
+from hf_rlft.trainers.configs import WeightedSFTConfig
 
+TOKEN_WEIGHTS = "token_weights"
 _SCORE_COLUMNS = ("sample_weight", "reward", "advantage")
 
 
-class WeightedSFTTrainer(SFTSeams):
+class WeightedSFTTrainer(SFTSeams, BaseTrainer):
     """`trl.SFTTrainer`, with the loss Σ weight · cross-entropy / number of labelled tokens.
 
     A row's weight comes from its `sample_weight`, else its `reward`, else its `advantage`, by the rules in
@@ -110,10 +110,6 @@ class WeightedSFTTrainer(SFTSeams):
             inputs["decoder_input_ids"] = decoder_inputs(causal_lm(self.model), inputs["labels"].clamp(min=0))
         return self.loss_with(model, inputs, weights, return_outputs=return_outputs, **kwargs)
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        with following_the_umask(self.args, output_dir):
-            super().save_model(output_dir, *args, **kwargs)
-
     def score_labels(self, model: nn.Module, inputs: Batch) -> TokenScores | None:
         if self.grammar is None and not self._is_seq2seq:
             return None
@@ -133,7 +129,7 @@ class WeightedSFTTrainer(SFTSeams):
             [row[kept].tolist() for row, kept in zip(tokens, mask, strict=True)]
             for tokens, mask in ((ids, in_prompt), (inputs["labels"], labelled))
         )
-        rows = Rows.from_lists(prompts, completions, ids.device)
+        rows = RolloutBatch.from_lists(prompts, completions, ids.device)
         with self.accelerator.autocast():
             scores = self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, ScoringSettings())
         return TokenScores(
@@ -191,3 +187,36 @@ def _score(example: Batch) -> float:
         if not math.isnan(score):
             return score
     return math.nan
+
+
+def source_and_target(
+    example: dict[str, Any], tokenizer: PreTrainedTokenizerBase, max_length: int | None, keep_end: bool
+) -> dict[str, Any]:
+    """Read texts, tokens that are already apart, or tokens that are joined as TRL joins them for a causal LM."""
+    eos, weights = tokenizer.eos_token_id, example.get(TOKEN_WEIGHTS)
+    if "input_ids" in example and ("labels" in example or "completion_mask" in example):
+        source, target = example["input_ids"], example.get("labels")
+        if target is None:
+            target = [
+                token if counts else -100 for token, counts in zip(source, example["completion_mask"], strict=True)
+            ]
+        # Joined tokens leave the prompt unlabelled.
+        if start := next((place for place, token in enumerate(target) if token != -100), len(target)):
+            source, target, weights = source[:start], target[start:], None if weights is None else weights[start:]
+    elif isinstance(example.get("prompt"), str) and isinstance(example.get("completion"), str):
+        source = tokenizer(example["prompt"])["input_ids"]
+        target = tokenizer(text_target=example["completion"].removesuffix(tokenizer.eos_token or ""))["input_ids"]
+        # mBART's tokenizer puts a language's code after the end.
+        target += [] if eos is None or eos in target[-2:] else [eos]
+    else:
+        raise InputError(
+            "An encoder-decoder needs the columns `prompt` and `completion`, as plain text, or `input_ids` and "
+            f"`labels`. A row has {example!r:.200}."
+        )
+
+    if max_length is not None and len(source) > max_length:
+        # The encoder keeps its end mark, as it does when a tokenizer truncates.
+        mark = [eos] if source[-1] == eos else []
+        source = source[-max_length:] if keep_end else [*source[: max_length - len(mark)], *mark]
+    pair = {"input_ids": source, "labels": target[:max_length]}
+    return pair if weights is None else {**pair, TOKEN_WEIGHTS: weights[:max_length]}

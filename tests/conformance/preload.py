@@ -2,8 +2,8 @@
 
 import gc
 
+from hf_rlft.api import SYSTEMS, get_system
 from hf_rlft.rewards.rouge import rouge
-from hf_rlft.systems import SYSTEMS, get_system
 
 for name in SYSTEMS:
     get_system(name)

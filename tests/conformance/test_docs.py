@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from hf_rlft import systems
+from hf_rlft import api as systems
 from hf_rlft.cli import main
 from hf_rlft.runs import pipeline
 from hf_rlft.runs.configs import build_configs
-from hf_rlft.tokens.untrained import learn_tokenizer
+from hf_rlft.tokens.text import learn_tokenizer
 from tests import tiny
 from tests.conformance.conftest import CASES
 from tests.geo import scenes

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from torch.testing import assert_close
 
-from hf_rlft.runs.receipts import is_first_release_name, our_files
+from hf_rlft.data.receipts import is_first_release_name, our_files
 from tests.conformance.runs import final_weights, untimed_metrics
 from tests.test_cli import call, refused
 

@@ -1,4 +1,4 @@
-from hf_rlft.systems import get_system
+from hf_rlft.api import get_system
 from tests.browser import look_at
 from tests.conformance.runs import results, untimed_metrics
 

@@ -6,8 +6,8 @@ import torch
 import yaml
 from torch.testing import assert_close
 
+from hf_rlft.api import get_system
 from hf_rlft.cli import main
-from hf_rlft.systems import get_system
 from tests.conformance.runs import final_weights, results, untimed_metrics
 from tests.launching import launch
 

@@ -16,7 +16,7 @@ from hf_rlft.dialog.modeling.saving import load_bots, save_bots
 from hf_rlft.dialog.play import play
 from hf_rlft.dialog.turns import ANSWERER, QUESTIONER, UNKNOWN, first_rounds, join_turns, pad, split_turns
 from hf_rlft.errors import InputError
-from hf_rlft.tokens.untrained import learn_tokenizer
+from hf_rlft.tokens.text import learn_tokenizer
 from tests import tiny
 from tests.dialog.worlds import ROUNDS, bots_and_corpus, splits
 

@@ -19,7 +19,7 @@ from hf_rlft.dialog.trainer.lookahead import lookahead_rewards
 from hf_rlft.dialog.trainer.rl import SelfPlayTrainer
 from hf_rlft.dialog.trainer.supervised import DialogTrainer
 from hf_rlft.dialog.turns import ANSWERER, BOTS, QUESTIONER, first_rounds, join_turns, pad
-from hf_rlft.tokens.untrained import learn_tokenizer
+from hf_rlft.tokens.text import learn_tokenizer
 from tests.dialog.worlds import ROUNDS, bots_and_corpus
 
 PLACES = list(range(8))

@@ -4,6 +4,7 @@ import torch
 from numpy.testing import assert_allclose
 from torch.testing import assert_close
 
+from hf_rlft.models.saving import load_model
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import feature_statistics
 from hf_rlft.motion.data.training import Windows
@@ -11,7 +12,6 @@ from hf_rlft.motion.evaluation.judge import measure_vqvae
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder, TextMotionEncoderConfig
 from hf_rlft.motion.modeling.quantizer import EMAQuantizer
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
-from hf_rlft.runs.weights import load_model
 from tests.motion.clips import splits
 
 CLIPS = list(iter_features(splits()["train"]))

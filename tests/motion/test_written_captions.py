@@ -31,7 +31,7 @@ from hf_rlft.motion.order import rl_needs
 from hf_rlft.motion.output.motion import Motion
 from hf_rlft.motion.rewards import Foot, Sides
 from hf_rlft.motion.trainer import code_dropout
-from hf_rlft.tokens.untrained import learn_tokenizer
+from hf_rlft.tokens.text import learn_tokenizer
 from tests import tiny
 from tests.launching import ROOT
 from tests.motion import rigs

@@ -5,9 +5,8 @@ import torch
 from torch import nan
 
 from hf_rlft.dialog.trainer.costs import standardize
-from hf_rlft.objectives.advantages import component_advantages, group_z_scores
+from hf_rlft.objectives.advantages import component_advantages, group_z_scores, sample_weights
 from hf_rlft.objectives.ppo import explained_variance, whiten
-from hf_rlft.objectives.sample_weights import sample_weights
 
 
 def equal_scores(dtype=torch.float32):

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
-from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores
+from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores, sample_weights
 from hf_rlft.objectives.duals import relative_violations, update_multipliers
-from hf_rlft.objectives.sample_weights import sample_weights
 
 columns = st.lists(st.integers(-50, 50) | st.just(nan), min_size=8, max_size=8).map(
     lambda values: tensor(values, dtype=torch.float64)[:, None]

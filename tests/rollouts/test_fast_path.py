@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from hf_rlft import Grammar, add_codebook_tokens
+from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts import head, plain, sampling, scoring
-from hf_rlft.rollouts.batches import Guidance, Rows, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.layers import decoding_layers, linear_for_few_rows
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
 from tests import tiny
 
@@ -31,7 +32,7 @@ def adapted(name):
 def batches(draw):
     prompts = draw(st.lists(st.lists(tokens, min_size=1, max_size=12), min_size=1, max_size=3))
     rows = draw(st.lists(st.tuples(st.sampled_from(prompts), st.lists(tokens, max_size=9)), min_size=1, max_size=6))
-    return Rows.from_lists(*zip(*rows, (prompts[0], [3]), strict=True), CPU)
+    return RolloutBatch.from_lists(*zip(*rows, (prompts[0], [3]), strict=True), CPU)
 
 
 def scores_and_gradients(score, model, with_entropy):
@@ -66,7 +67,7 @@ def test_scores_and_gradients_are_the_plain_paths(name, rows, count_padding, ent
 def test_the_head_gives_the_same_in_small_chunks(model, monkeypatch):
     monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 3 * len(tiny.WORDS))
 
-    assert_scores_agree(model, Rows.from_lists(PROMPTS, PROMPTS[::-1], CPU), None, ScoringSettings())
+    assert_scores_agree(model, RolloutBatch.from_lists(PROMPTS, PROMPTS[::-1], CPU), None, ScoringSettings())
 
 
 @pytest.mark.parametrize("fold_adapters", [False, True])
@@ -104,7 +105,7 @@ def test_added_tokens_under_a_grammar_are_sampled_and_scored_as_on_the_plain_pat
         completions = sample(causal_lm(model), PROMPTS, grammar, random, 0)
         assert all(row[0] == 3 and row[-2:] == [38, tiny.EOS] and 5 <= len(row) <= 10 for row in completions)
         assert_scores_agree(
-            model, Rows.from_lists(PROMPTS, completions, CPU), grammar, ScoringSettings(0.8, False, True)
+            model, RolloutBatch.from_lists(PROMPTS, completions, CPU), grammar, ScoringSettings(0.8, False, True)
         )
 
 
@@ -112,7 +113,7 @@ def test_completions_are_drawn_with_the_probabilities_that_are_trained():
     model, tokenizer = adapted("gpt2"), tiny.tokenizer()
     grammar = Grammar(tokenizer, [(["w1", "w2"], 1, 2)])
     every = [[4, 0], [5, 0], [4, 4, 0], [4, 5, 0], [5, 4, 0], [5, 5, 0]]
-    rows = Rows.from_lists([[7, 8]] * 6, every, CPU)
+    rows = RolloutBatch.from_lists([[7, 8]] * 6, every, CPU)
     trained = scoring.score(model, causal_lm(model), rows, grammar, ScoringSettings(1.5)).log_probs.sum(dim=1).exp()
 
     how = SamplingSettings(3, [tiny.EOS], tiny.PAD, temperature=1.5)
@@ -128,7 +129,7 @@ def test_the_model_reads_each_prompt_once_and_no_padding_or_finished_row():
 
     completions = sampling.sample(model, PROMPTS, None, SamplingSettings(12, [0, 5, 6, 7], tiny.PAD), 0)
     in_sampling = sum(read)
-    scoring.score(model, model, Rows.from_lists(PROMPTS, completions, CPU), None, ScoringSettings())
+    scoring.score(model, model, RolloutBatch.from_lists(PROMPTS, completions, CPU), None, ScoringSettings())
 
     assert in_sampling == read[-1] == 7 + 2 + 1 + sum(len(row) - 1 for row in completions)
 
@@ -151,7 +152,7 @@ def test_adapters_are_folded_in_only_in_fp32():
 
 
 def test_an_adapters_dropout_still_acts_in_the_update():
-    model, rows = tiny.with_lora(tiny.model(), lora_dropout=0.5).train(), Rows.from_lists(PROMPTS, PROMPTS, CPU)
+    model, rows = tiny.with_lora(tiny.model(), lora_dropout=0.5).train(), RolloutBatch.from_lists(PROMPTS, PROMPTS, CPU)
 
     first, second = (scoring.score(model, causal_lm(model), rows, None, ScoringSettings()).log_probs for _ in range(2))
 
@@ -182,7 +183,7 @@ def scales_its_logits_unannounced():
     ],
 )
 def test_other_models_fall_back_and_say_why_once(make, reason, caplog):
-    model, rows = make(), Rows.from_lists(PROMPTS, PROMPTS, CPU)
+    model, rows = make(), RolloutBatch.from_lists(PROMPTS, PROMPTS, CPU)
     rollouts, how = Rollouts(model, None), SamplingSettings(4, [tiny.EOS], tiny.PAD)
 
     for _ in range(2):

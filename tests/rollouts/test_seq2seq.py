@@ -9,9 +9,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from hf_rlft import Grammar
+from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts import plain, sampling, scoring
-from hf_rlft.rollouts.batches import Rows, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
 from tests import tiny
 from tests.rollouts.test_fast_path import CPU, PROMPTS, assert_scores_agree, batches
@@ -54,7 +55,7 @@ def test_scores_and_gradients_are_the_plain_paths(name, rows):
 def test_scores_are_the_models_own_loss_on_each_row_alone(name):
     model, completions = make(name), [row[:5][::-1] for row in LONG]
 
-    scores = scoring.score(model, model, Rows.from_lists(LONG, completions, CPU), None, ScoringSettings())
+    scores = scoring.score(model, model, RolloutBatch.from_lists(LONG, completions, CPU), None, ScoringSettings())
 
     for prompt, completion, own in zip(LONG, completions, scores.log_probs, strict=True):
         loss = model(input_ids=torch.tensor([prompt]), labels=torch.tensor([completion])).loss
@@ -68,7 +69,7 @@ def test_greedy_completions_are_generates_and_the_likeliest_under_scoring(name):
 
     completions = sampling.sample(causal_lm(model), LONG, None, how, 0)
     unpenalised = sampling.sample(causal_lm(model), LONG, None, SamplingSettings(6, [0], tiny.PAD, do_sample=False), 0)
-    rows = Rows.from_lists(LONG, unpenalised, CPU)
+    rows = RolloutBatch.from_lists(LONG, unpenalised, CPU)
 
     assert completions == plain.sample(model, LONG, None, how, 0)
     assert plain.score(model, rows, None, ScoringSettings()).is_top1[rows.completion_mask].all()
@@ -92,7 +93,7 @@ def test_a_source_is_encoded_and_projected_once_for_its_group():
     prompts = [[3, 4, 5]] * 4 + [[6, 7]] * 4
 
     completions = sampling.sample(model, prompts, None, SamplingSettings(5, [99], tiny.PAD), 0)
-    scoring.score(model, model, Rows.from_lists(prompts, completions, CPU), None, ScoringSettings())
+    scoring.score(model, model, RolloutBatch.from_lists(prompts, completions, CPU), None, ScoringSettings())
 
     assert seen == [2] * 4
 
@@ -105,4 +106,4 @@ def test_activation_checkpointing_and_a_grammar_change_nothing():
     for sample in (sampling.sample, plain.sample):
         completions = sample(model, LONG, grammar, how, 0)
         assert all(row[0] == 3 and row[-1] == tiny.EOS for row in completions)
-        assert_scores_agree(model, Rows.from_lists(LONG, completions, CPU), grammar, ScoringSettings())
+        assert_scores_agree(model, RolloutBatch.from_lists(LONG, completions, CPU), grammar, ScoringSettings())

@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import hf_rlft
-from hf_rlft.runs import storage
+from hf_rlft.data import storage
 from tests.runs import toy
 from tests.runs.toy import contents
 from tests.test_cli import call, refused

@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from hf_rlft.runs import progress
+from hf_rlft.runs import processes as progress
 
 
 class Terminal(io.StringIO):

@@ -1,13 +1,13 @@
 import pytest
 
+from hf_rlft.api import get_system
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_configs
-from hf_rlft.runs.recipe import flag_value, packaged_recipes, read_recipe
-from hf_rlft.systems import get_system
+from hf_rlft.runs.recipe import flag_value, flag_values, packaged_recipes, read_recipe
 
 
 def configs(name, folder, flags=None):
-    recipe = read_recipe(str(name), flags)
+    recipe = read_recipe(name, flag_values(flags or {}))
     return build_configs(recipe, get_system(recipe.system), folder)
 
 
@@ -124,7 +124,7 @@ def test_a_wrong_file_is_named_with_its_line_or_key(text, message, tmp_path):
 
 
 def test_a_flag_changes_one_user_of_a_yaml_anchor():
-    recipe = read_recipe("summarization/cnn_dailymail_abstractiveness", {"constrained.costs.conjunction.limit": "0.3"})
+    recipe = read_recipe("summarization/cnn_dailymail_abstractiveness", {"constrained.costs.conjunction.limit": 0.3})
 
     assert [cost["limit"] for cost in recipe.stages["constrained"]["costs"].values()] == [0, 0.3, 0]
 

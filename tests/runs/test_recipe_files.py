@@ -36,7 +36,7 @@ def test_a_recipe_reads_alike_however_it_was_typed(read, text):
 
 
 def test_a_users_own_names_keep_their_case(read):
-    recipe = read(CLEAN, **{"SFT.Costs.Other": "2"})
+    recipe = read(CLEAN, **{"SFT.Costs.Other": 2})
 
     assert recipe.stages == {"sft": {"max_steps": 3, "costs": {"Mine": 1, "Other": 2}}}
     with pytest.raises(InputError, match="'seed' is set twice"):

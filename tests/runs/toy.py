@@ -10,10 +10,10 @@ from datasets import Dataset, DatasetDict
 from safetensors.torch import load_file, save_file
 from transformers import Trainer, TrainingArguments
 
-from hf_rlft import systems
+from hf_rlft import api as systems
+from hf_rlft.data.storage import MANIFEST, write_json, write_output
+from hf_rlft.runs.folder import find_model
 from hf_rlft.runs.results import Measure, summarize
-from hf_rlft.runs.saved import find_model
-from hf_rlft.runs.storage import MANIFEST, write_json, write_output
 from hf_rlft.runs.system import Data, Stage, System
 
 STEPS = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 0.1, "disable_tqdm": True}

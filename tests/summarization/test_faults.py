@@ -10,7 +10,7 @@ from hf_rlft.summarization.controls import Controls
 from hf_rlft.summarization.faults import breaks, copies, find_open_words, padding, repeats, tokens_at_fault
 from hf_rlft.summarization.rewards import copying_blame, fault_finders, makers
 from hf_rlft.summarization.text import repeated_trigram_share
-from hf_rlft.tokens.untrained import learn_tokenizer
+from hf_rlft.tokens.text import learn_tokenizer
 
 CHAT = "Ada: I will be hiking at 5.\nBenjamin: Take water!"
 padded = partial(padding, {"will"}, CHAT)

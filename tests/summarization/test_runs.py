@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import hf_rlft
-from hf_rlft.rollouts.batches import Rows
+from hf_rlft.compat.trl import batch_of
+from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.summarization.controls import Controls, Request
 from hf_rlft.summarization.modeling.base import untrained_base
 from hf_rlft.summarization.modeling.summarizer import Settings, Summarizer
 from hf_rlft.summarization.trainer import ConstrainedTrainer
-from hf_rlft.trainers.trl_seams import rows_of
 from tests import tiny
 from tests.summarization.chats import TINY_RECIPE, splits, write_folder
 from tests.test_cli import call, read_metrics, refused
@@ -38,7 +38,7 @@ def test_the_countdown_counts_the_words_begun_and_starts_as_nothing():
     model = Summarizer(lm, tokenizer, Controls(["length"]), Settings(64, 16, countdown_scale=2.0))
     prompts = tokenizer(model.write_prompts(["Words: 9."] * 2, [Request(length=3), Request()])[0])["input_ids"]
     # "xy" is spelled in three tokens: a space and two letters.
-    rows = Rows.from_lists(prompts, model.completion_ids(["one xy two one"] * 2), "cpu")
+    rows = RolloutBatch.from_lists(prompts, model.completion_ids(["one xy two one"] * 2), "cpu")
 
     assert not model.countdown(rows).any()
     model.countdown.weight.data[5, 0] = 1
@@ -218,7 +218,7 @@ def test_each_summary_is_blamed_by_its_own_row_of_the_data(home, tmp_path, monke
 
     def noting(trainer, advantages):
         batch = trainer.rollout_batch
-        noted.append([[ids[mask.bool()].tolist() for ids, mask in zip(*rows_of(batch)[:2], strict=True)], []])
+        noted.append([[ids[mask.bool()].tolist() for ids, mask in zip(*batch_of(batch)[:2], strict=True)], []])
         blamed = with_blame(trainer, advantages)
         noted[-1][1] = trainer.text_tokenizer(noted[-1][1])["input_ids"]
         return blamed

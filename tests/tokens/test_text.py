@@ -7,11 +7,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hf_rlft.data.textfiles import looks_like_file
 from hf_rlft.errors import InputError
 from hf_rlft.tokens import text
-from hf_rlft.tokens.file_names import looks_like_file
-from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
-from hf_rlft.tokens.untrained import learn_tokenizer
+from hf_rlft.tokens.text import TextTokenizer, learn_tokenizer, load_tokenizer
 from tests import tiny
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz<>/_3[]"

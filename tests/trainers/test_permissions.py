@@ -12,7 +12,7 @@ def test_saved_weights_have_the_mode_of_any_new_file_and_a_users_keep_theirs(kin
         rows, args = Dataset.from_dict({"text": ["w1 w2"]}), WeightedSFTConfig(tmp_path, **PLAIN_SGD)
         trainer = kind(tiny.model(), args, train_dataset=rows, processing_class=tiny.tokenizer())
     else:
-        trainer = make_trainer(tmp_path, kind=kind)
+        trainer = make_trainer(tmp_path, {"kl_coef": 0.0} if kind is PPOTrainer else {}, kind)
     (tmp_path / "new").touch()
     (mine := tmp_path / "mine.safetensors").touch(0o600)
 

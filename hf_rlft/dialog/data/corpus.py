@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hf_rlft.dialog.data.rows import TEXT_COLUMNS, settings_of, targets_of
 from hf_rlft.dialog.modeling.vocabulary import Vocabulary
-from hf_rlft.runs.progress import track
+from hf_rlft.runs.processes import track
 
 
 class Corpus:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from datasets import DatasetDict
 
+from hf_rlft.data.splits import stream_to_dataset
 from hf_rlft.dialog.data.rows import COLUMNS, RegionSettings, unit_regions, with_regions
-from hf_rlft.runs.rows import stream_to_dataset
 
 DRAWN = "drawn"
 BOX_SIZE = 4

@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
+from hf_rlft.data.images import read_photo
 from hf_rlft.errors import InputError
-from hf_rlft.vision import as_maps, load_vision_model, pixel_statistics, read_photo
+from hf_rlft.models.vision import as_maps, load_vision_model, pixel_statistics
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 

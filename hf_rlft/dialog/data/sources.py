@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 from datasets import DatasetDict
 
+from hf_rlft.data.splits import SPLIT_NAMES, SPLITS, stream_to_dataset
 from hf_rlft.dialog.data.config import DEFAULT_ENCODER, DialogDataConfig
 from hf_rlft.dialog.data.encoder import IMAGE_SUFFIXES, RegionEncoder, image_id_of, read_image
 from hf_rlft.dialog.data.features import SUFFIXES, FeatureFile
 from hf_rlft.dialog.data.rows import COLUMNS, RegionSettings, unit_regions, with_regions
 from hf_rlft.dialog.data.visdial import DialogFile, read_annotations, read_any_json
 from hf_rlft.errors import InputError, listing, unusable
-from hf_rlft.runs.progress import track
-from hf_rlft.runs.rows import stream_to_dataset
-from hf_rlft.runs.system import SPLIT_NAMES, SPLITS, Data
+from hf_rlft.runs.processes import track
+from hf_rlft.runs.system import Data
 
 logger = logging.getLogger(__name__)
 

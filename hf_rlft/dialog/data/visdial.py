@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hf_rlft.data.textfiles import plain_phrase, read_text
 from hf_rlft.errors import InputError
-from hf_rlft.textfiles import plain_phrase, read_text
 
 Annotations = dict[int, dict[int, list[float]]]
 

@@ -15,8 +15,8 @@ from hf_rlft.dialog.evaluation.ranks import answer_figures, answer_rank, ndcg
 from hf_rlft.dialog.modeling.bots import DialogBots
 from hf_rlft.dialog.modeling.ranker import option_scores
 from hf_rlft.dialog.turns import ANSWERER, Dialog, Layout, pad
+from hf_rlft.runs.processes import map_batches
 from hf_rlft.runs.results import RATE, Measure
-from hf_rlft.runs.sharing import map_batches
 
 # For each dialog, by a round's number: its options' scores, a row for each image that was shown.
 Scores = list[dict[int, np.ndarray]]

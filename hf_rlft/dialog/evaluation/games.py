@@ -11,8 +11,8 @@ from hf_rlft.dialog.evaluation.ranks import percentile_ranks
 from hf_rlft.dialog.modeling.bots import DialogBots
 from hf_rlft.dialog.play import play
 from hf_rlft.dialog.turns import Dialog, first_rounds, pad
+from hf_rlft.runs.processes import map_batches
 from hf_rlft.runs.results import RATE, Measure
-from hf_rlft.runs.sharing import map_batches
 
 
 def self_play(bots: DialogBots, corpus: Corpus, batch_size: int) -> list[Dialog]:

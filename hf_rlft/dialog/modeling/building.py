@@ -18,9 +18,8 @@ from hf_rlft.dialog.modeling.sight import Sight
 from hf_rlft.dialog.modeling.vocabulary import Vocabulary, texts_of
 from hf_rlft.dialog.turns import ANSWERER, FIRST_WORD, QUESTIONER, UNKNOWN
 from hf_rlft.errors import InputError
-from hf_rlft.rewards.text_models import read_config
-from hf_rlft.runs.weights import keep_lowest_layers
-from hf_rlft.tokens.untrained import UNTRAINED, learn_tokenizer
+from hf_rlft.models.pretrained import keep_lowest_layers, read_config
+from hf_rlft.tokens.text import UNTRAINED, learn_tokenizer
 
 _UNTRAINED_HEAD_SIZE = 16
 _KEPT_KEYS = ("sight_size", "shared_lm", "feature_head", "ranking_head", "rounds", "max_turn_tokens")

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from hf_rlft.data.storage import MANIFEST, read_json, write_json
 from hf_rlft.dialog.modeling.bots import DialogBots
 from hf_rlft.dialog.modeling.vocabulary import Vocabulary
 from hf_rlft.errors import InputError
-from hf_rlft.runs.storage import MANIFEST, read_json, write_json
-from hf_rlft.runs.weights import load_model
+from hf_rlft.models.saving import load_model
 
 _VOCABULARY = "vocabulary.json"
 

@@ -9,9 +9,9 @@ import torch
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
+from hf_rlft.data.tensor_files import load_buffer, save_buffer
 from hf_rlft.dialog.data.corpus import Corpus
 from hf_rlft.dialog.turns import Dialog, first_rounds
-from hf_rlft.trainers.buffer import load_buffer, save_buffer
 
 _FILE = "games.safetensors"
 

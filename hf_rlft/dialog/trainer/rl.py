@@ -8,6 +8,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
+from hf_rlft.data.storage import read_json, write_json
 from hf_rlft.dialog import rewards
 from hf_rlft.dialog.configs import DialogRLConfig
 from hf_rlft.dialog.data.corpus import Corpus
@@ -20,9 +21,8 @@ from hf_rlft.dialog.trainer.lookahead import lookahead_rewards
 from hf_rlft.dialog.trainer.refitting import LatestGames
 from hf_rlft.dialog.trainer.supervised import DialogTrainer
 from hf_rlft.dialog.turns import ANSWERER, BOTS, PADDING, QUESTIONER, Dialog, count_rounds, first_rounds, pad
+from hf_rlft.models.pretrained import turn_off_dropout
 from hf_rlft.objectives.advantages import constrained_advantages
-from hf_rlft.runs.storage import read_json, write_json
-from hf_rlft.trainers.dropout import turn_off_dropout
 from hf_rlft.trainers.extra_state import ExtraStateTrainer
 from hf_rlft.trainers.multipliers import Multipliers
 from hf_rlft.trainers.noting import from_everyone

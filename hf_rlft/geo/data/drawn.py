@@ -4,11 +4,11 @@ import numpy as np
 from datasets import DatasetDict
 from PIL import Image, ImageDraw, ImageFilter
 
+from hf_rlft.data.splits import stream_to_dataset
 from hf_rlft.geo.data.config import GeoDataConfig
 from hf_rlft.geo.data.embedding import Embedder
 from hf_rlft.geo.data.images import Lattice
 from hf_rlft.geo.data.rows import COLUMNS, image_row
-from hf_rlft.runs.rows import stream_to_dataset
 
 DRAWN = "drawn"
 _SEEDS = {"train": range(64), "validation": range(64, 72), "test": range(72, 88)}

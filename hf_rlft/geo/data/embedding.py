@@ -9,10 +9,10 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
+from hf_rlft.data.storage import FORMAT_VERSION, check_version
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.config import EmbeddingConfig
 from hf_rlft.geo.data.encoders import GoalEncoder, PatchEncoder, four_sides
-from hf_rlft.runs.storage import FORMAT_VERSION, check_version
 
 
 class Embedder:

@@ -5,11 +5,11 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.nn import functional
 
+from hf_rlft.data.textfiles import refuse_file_name
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.config import EmbeddingConfig
-from hf_rlft.tokens.file_names import refuse_file_name
+from hf_rlft.models.vision import as_maps, load_vision_model, pixel_statistics
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
-from hf_rlft.vision import as_maps, load_vision_model, pixel_statistics
 
 _PIXELS_IN_A_BATCH = 2**20
 

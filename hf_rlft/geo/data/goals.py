@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from hf_rlft.data.tables import read_table
+from hf_rlft.data.textfiles import plain_phrase
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.layout import ImageNames
-from hf_rlft.tables import read_table
-from hf_rlft.textfiles import plain_phrase
 
 GOAL_KINDS = ("photo", "text")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")

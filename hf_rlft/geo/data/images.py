@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from hf_rlft.data.images import Raster, read_raster, stretch
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.config import EmbeddingConfig
-from hf_rlft.vision import Raster, read_raster, stretch
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".jp2")
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from hf_rlft.data.splits import SPLIT_NAMES, SPLITS
+from hf_rlft.data.tables import read_table
+from hf_rlft.data.textfiles import name_key
 from hf_rlft.errors import InputError, first_few, suggest
 from hf_rlft.geo.data.config import GeoDataConfig
 from hf_rlft.geo.data.images import SUFFIXES
-from hf_rlft.runs.system import SPLIT_NAMES, SPLITS
-from hf_rlft.tables import read_table
-from hf_rlft.textfiles import name_key
 
 # Notes, tables and georeferencing, which nobody expects to be searched.
 _COMPANIONS = ("", ".md", ".txt", ".csv", ".tsv", ".json", ".yaml", ".xml", ".tfw", ".jgw", ".pgw", ".prj", ".db")

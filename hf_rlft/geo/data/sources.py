@@ -12,6 +12,8 @@ from datasets import DatasetDict
 from PIL import Image
 from torch import Tensor
 
+from hf_rlft.data.images import read_raster
+from hf_rlft.data.splits import SPLITS, stream_to_dataset
 from hf_rlft.errors import InputError, first_few, listing, unusable
 from hf_rlft.geo.data.config import GeoDataConfig
 from hf_rlft.geo.data.embedding import Embedder
@@ -19,10 +21,8 @@ from hf_rlft.geo.data.goals import Goal, read_goals
 from hf_rlft.geo.data.images import Lattice, bands_left_out, clear_windows, read_goal_photo, read_image, to_rgb
 from hf_rlft.geo.data.layout import ImageNames, Source, assign_splits, find_images, find_table
 from hf_rlft.geo.data.rows import COLUMNS, image_row
-from hf_rlft.runs.progress import track
-from hf_rlft.runs.rows import stream_to_dataset
-from hf_rlft.runs.system import SPLITS, Data
-from hf_rlft.vision import read_raster
+from hf_rlft.runs.processes import track
+from hf_rlft.runs.system import Data
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from hf_rlft.geo.data.atlas import Atlas, Tasks
 from hf_rlft.geo.episodes import move_rewards
 from hf_rlft.geo.modeling.agent import GeoAgent
 from hf_rlft.geo.rewards import MoveReward
+from hf_rlft.runs.processes import map_batches
 from hf_rlft.runs.results import RATE, Measure
-from hf_rlft.runs.sharing import map_batches
 from hf_rlft.runs.user_scores import Scorers, score_rows
 
 

@@ -10,6 +10,7 @@ import torch
 from accelerate import PartialState
 from datasets import Dataset, DatasetDict
 
+from hf_rlft.data.storage import write_output
 from hf_rlft.geo.configs import EvaluationConfig
 from hf_rlft.geo.data.atlas import Atlas, Tasks
 from hf_rlft.geo.data.config import EmbeddingConfig
@@ -22,7 +23,6 @@ from hf_rlft.geo.evaluation.outcomes import EpisodeMeasure, Outcomes, play_agent
 from hf_rlft.geo.modeling.agent import GeoAgent
 from hf_rlft.geo.modeling.saving import load_agent
 from hf_rlft.runs.results import Results, summarize
-from hf_rlft.runs.storage import write_output
 
 logger = logging.getLogger(__name__)
 

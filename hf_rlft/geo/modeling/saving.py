@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from hf_rlft.data.storage import MANIFEST, write_json
 from hf_rlft.geo.modeling.agent import GeoAgent
-from hf_rlft.runs.storage import MANIFEST, write_json
-from hf_rlft.runs.weights import load_model
+from hf_rlft.models.saving import load_model
 
 
 def save_agent(agent: GeoAgent, folder: Path, stage: str) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_rlft.data.storage import write_text
 from hf_rlft.geo.data.atlas import Atlas
 from hf_rlft.geo.data.tasks import fixed_tasks
 from hf_rlft.geo.evaluation.outcomes import EpisodeMeasure, play_agent
 from hf_rlft.geo.modeling.agent import GeoAgent
-from hf_rlft.runs.storage import write_text
 from hf_rlft.trainers.measuring import MeasuringTrainer
 from hf_rlft.trainers.noting import NotingTrainer
 

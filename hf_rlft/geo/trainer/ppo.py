@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from hf_rlft.data.tensor_files import load_buffer, save_buffer
 from hf_rlft.geo.acting import AgentPolicy
 from hf_rlft.geo.configs import GeoPPOConfig
 from hf_rlft.geo.data.atlas import Atlas, Tasks
@@ -21,7 +22,6 @@ from hf_rlft.objectives.ppo import (
     generalized_advantages,
     whiten,
 )
-from hf_rlft.trainers.buffer import load_buffer, save_buffer
 from hf_rlft.trainers.extra_state import ExtraStateTrainer
 from hf_rlft.trainers.noting import from_everyone
 from hf_rlft.trainers.rates import OwnRatesTrainer

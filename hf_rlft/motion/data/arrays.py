@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from hf_rlft.data.textfiles import require_size
 from hf_rlft.errors import InputError
-from hf_rlft.textfiles import require_size
 
 
 def read_array(path: Path, if_missing: str = "Check the path.") -> np.ndarray:

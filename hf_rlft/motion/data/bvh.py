@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from hf_rlft.data.textfiles import iter_lines, require_size
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.capture import END_SITE, Capture
-from hf_rlft.textfiles import iter_lines, require_size
 
 MAX_BYTES = 256 * 2**20
 MAX_JOINTS = 1000

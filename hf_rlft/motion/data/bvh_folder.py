@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 from datasets import DatasetDict
 
+from hf_rlft.data.splits import SPLITS
+from hf_rlft.data.textfiles import name_key
 from hf_rlft.errors import MOST_SHOWN, InputError, listing, suggest
 from hf_rlft.motion.data.bvh import read_bvh
 from hf_rlft.motion.data.caption_table import Entry, read_entries
@@ -23,9 +25,8 @@ from hf_rlft.motion.data.mirror import mirror_joints, mirror_words
 from hf_rlft.motion.data.omissions import Omissions
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT
 from hf_rlft.motion.data.takes import to_take
-from hf_rlft.runs.progress import track
-from hf_rlft.runs.system import SPLITS, Data
-from hf_rlft.textfiles import name_key
+from hf_rlft.runs.processes import track
+from hf_rlft.runs.system import Data
 
 logger = logging.getLogger(__name__)
 

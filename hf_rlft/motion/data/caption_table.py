@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from hf_rlft.data.splits import SPLIT_NAMES
+from hf_rlft.data.tables import read_table
+from hf_rlft.data.textfiles import plain_phrase
 from hf_rlft.errors import InputError
-from hf_rlft.runs.system import SPLIT_NAMES
-from hf_rlft.tables import read_table
-from hf_rlft.textfiles import plain_phrase
 
 # The names that each column goes by, the likeliest first.
 _FILE = ["file", "filename", "file_name", "bvh", "bvh_file", "file_path", "filepath", "path", "clip", "motion", "take"]

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from datasets import Array2D, Dataset, Features, List, Value
 
+from hf_rlft.data.splits import stream_to_dataset
 from hf_rlft.motion.data.skeleton import NUM_FEATURES
-from hf_rlft.runs.rows import stream_to_dataset
 
 FRAMES_PER_CODE = 4
 

@@ -4,10 +4,10 @@ import logging
 import re
 from pathlib import Path
 
+from hf_rlft.data.textfiles import name_key
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.motion.data.capture import END_SITE, Capture
 from hf_rlft.runs.recipe import parse_yaml, read_yaml_text
-from hf_rlft.textfiles import name_key
 
 logger = logging.getLogger(__name__)
 

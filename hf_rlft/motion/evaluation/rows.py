@@ -14,6 +14,7 @@ from accelerate.utils import gather_object
 from datasets import Dataset, DatasetDict
 
 from hf_rlft.errors import InputError
+from hf_rlft.models.saving import load_model
 from hf_rlft.motion.chain import ChainOfMotion
 from hf_rlft.motion.configs import EvaluationConfig
 from hf_rlft.motion.data.clips import iter_features
@@ -28,7 +29,6 @@ from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rewards.text_models import BERTScore
 from hf_rlft.runs.results import Measure, Results, ResultsWithTables, summarize
-from hf_rlft.runs.weights import load_model
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from hf_rlft.motion.decoding import SharedDecoder
 from hf_rlft.motion.modeling.lm import MotionLM, Subject
+from hf_rlft.runs.processes import map_batches
 from hf_rlft.runs.results import Measure
-from hf_rlft.runs.sharing import map_batches
 from hf_rlft.runs.user_scores import Scorers, mean_scores, score_rows
 
 # As `MotionLM.sample`: captions or codes, a seed and a temperature.

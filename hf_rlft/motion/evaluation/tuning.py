@@ -6,7 +6,7 @@ from itertools import product
 
 from hf_rlft.motion.evaluation.judge import Judge
 from hf_rlft.motion.modeling.lm import MotionLM
-from hf_rlft.runs.progress import track
+from hf_rlft.runs.processes import track
 from hf_rlft.runs.results import Measure
 from hf_rlft.runs.user_scores import Scorers
 

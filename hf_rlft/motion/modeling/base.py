@@ -18,10 +18,9 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_rlft.errors import InputError, suggest
-from hf_rlft.runs.weights import keep_lowest_layers
-from hf_rlft.tokens.text import load_tokenizer
-from hf_rlft.tokens.untrained import UNTRAINED as UNTRAINED
-from hf_rlft.tokens.untrained import learn_tokenizer
+from hf_rlft.models.pretrained import keep_lowest_layers
+from hf_rlft.tokens.text import UNTRAINED as UNTRAINED
+from hf_rlft.tokens.text import learn_tokenizer, load_tokenizer
 
 
 def check_base(name: str, num_layers: int | None = None, key: str = "") -> tuple[Any, PreTrainedTokenizerBase]:

@@ -13,21 +13,21 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_rlft.compat.peft import mend_token_rows
+from hf_rlft.data.storage import MANIFEST, MANIFEST_VERSION, read_json, write_json
 from hf_rlft.errors import InputError
+from hf_rlft.models.adapters import ADAPTER_CONFIG, BASE, base_of
+from hf_rlft.models.saving import load_model
 from hf_rlft.motion.data.mirror import mirror_words
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.base import load_base
 from hf_rlft.motion.modeling.language import M2T, T2M, Layout
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
-from hf_rlft.rollouts.batches import Guidance, SamplingSettings
 from hf_rlft.rollouts.paths import Rollouts
-from hf_rlft.runs.adapters import ADAPTER_CONFIG, BASE, base_of
-from hf_rlft.runs.saved import find_model
-from hf_rlft.runs.storage import MANIFEST, MANIFEST_VERSION, read_json, write_json
-from hf_rlft.runs.weights import load_model
+from hf_rlft.rollouts.settings import Guidance, SamplingSettings
+from hf_rlft.runs.folder import find_model
 from hf_rlft.tokens.codebook import add_codebook_tokens
 from hf_rlft.tokens.grammar import Grammar
-from hf_rlft.tokens.rows import mend_token_rows
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 # On validation, 2 to 4 got the side right about equally often, and 2 cost the least R-precision.

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_rlft.data.storage import read_json
 from hf_rlft.errors import InputError
+from hf_rlft.models.saving import load_model
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, Skeleton, skeleton_for
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, TextMotionEncoder
 from hf_rlft.motion.modeling.published_evaluator import PublishedEvaluator, PublishedEvaluatorConfig
 from hf_rlft.motion.modeling.published_files import read_glove, read_state_dicts, read_statistics
 from hf_rlft.motion.modeling.sentence_encoder import SentenceMotionEncoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
-from hf_rlft.runs.storage import read_json
-from hf_rlft.runs.weights import load_model
 
 __all__ = ["PublishedEvaluator", "PublishedEvaluatorConfig", "import_evaluator", "import_vqvae", "load_encoder"]
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
+from hf_rlft.data.storage import write_output
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.output.bvh import to_bvh
 from hf_rlft.motion.output.gif import render_gif
-from hf_rlft.runs.storage import write_output
 
 _FORMATS = (".gif", ".npy", ".bvh")
 

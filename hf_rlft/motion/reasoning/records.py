@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hf_rlft.data.jsonrows import read_json_rows
+from hf_rlft.data.storage import check_version
+from hf_rlft.data.textfiles import plain_phrase
 from hf_rlft.errors import InputError
-from hf_rlft.jsonrows import read_json_rows
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
-from hf_rlft.runs.progress import track
-from hf_rlft.runs.storage import check_version
-from hf_rlft.textfiles import plain_phrase
+from hf_rlft.runs.processes import track
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ import numpy as np
 from datasets import Dataset
 from scipy.signal import find_peaks
 
+from hf_rlft.data.storage import FORMAT_VERSION
 from hf_rlft.errors import InputError
+from hf_rlft.models.saving import load_model
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.data.skeleton import skeleton_of
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.reasoning.records import codebook_digest
-from hf_rlft.runs.storage import FORMAT_VERSION
-from hf_rlft.runs.weights import load_model
 
 # By the number of joints: the neck, then the left and the right wrist.
 _LANDMARKS = {22: (12, 20, 21), 21: (3, 10, 7)}

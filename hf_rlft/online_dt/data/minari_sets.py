@@ -15,13 +15,13 @@ from filelock import FileLock
 from huggingface_hub import constants
 from minari.storage import get_dataset_path
 
+from hf_rlft.data.textfiles import read_text
 from hf_rlft.errors import InputError
 from hf_rlft.online_dt.data.checking import Logged
 from hf_rlft.online_dt.data.config import EpisodeDataConfig
 from hf_rlft.online_dt.data.rows import to_data
 from hf_rlft.online_dt.environments import Environment
 from hf_rlft.runs.system import Data
-from hf_rlft.textfiles import read_text
 
 logger = logging.getLogger(__name__)
 

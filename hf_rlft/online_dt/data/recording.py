@@ -13,10 +13,9 @@ from hf_rlft.online_dt.environments import Environment
 from hf_rlft.online_dt.episodes import Episode
 from hf_rlft.online_dt.modeling.saving import load_policy
 from hf_rlft.online_dt.spaces import Spaces
-from hf_rlft.runs.configs import import_function
-from hf_rlft.runs.saved import find_model
+from hf_rlft.runs.folder import find_model
 from hf_rlft.runs.system import Data
-from hf_rlft.runs.trust import require_trust
+from hf_rlft.runs.user_code import import_function, require_trust
 
 # Takes the seeds of some episodes, and returns what acts in them.
 Behaviour = Callable[[range], Act]

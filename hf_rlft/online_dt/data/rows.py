@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, DatasetDict, Features, List, Value
 
+from hf_rlft.data.splits import stream_to_dataset
 from hf_rlft.errors import InputError
 from hf_rlft.online_dt.data.checking import Checker, Logged, require_finite
 from hf_rlft.online_dt.data.config import EpisodeDataConfig
 from hf_rlft.online_dt.environments import Environment
 from hf_rlft.online_dt.episodes import Episode
 from hf_rlft.online_dt.seeds import FIRST_HELD_OUT
-from hf_rlft.runs.progress import track
-from hf_rlft.runs.rows import stream_to_dataset
+from hf_rlft.runs.processes import track
 from hf_rlft.runs.system import Data
 
 # An episode's arrays are flat, step after step: Arrow reads nested lists a row at a time, in Python.

@@ -10,8 +10,8 @@ import pyarrow as pa
 from datasets import Dataset, DatasetDict, load_from_disk
 from pyarrow import parquet
 
+from hf_rlft.data.jsonrows import read_json_rows
 from hf_rlft.errors import InputError
-from hf_rlft.jsonrows import read_json_rows
 from hf_rlft.online_dt.data.checking import Logged
 from hf_rlft.online_dt.data.config import EpisodeDataConfig
 from hf_rlft.online_dt.data.rows import to_data

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from hf_rlft.data.storage import MANIFEST, read_json, write_json
+from hf_rlft.models.saving import load_model
 from hf_rlft.online_dt.modeling.transformer import OnlineDT
-from hf_rlft.runs.storage import MANIFEST, read_json, write_json
-from hf_rlft.runs.weights import load_model
 
 # Only the next stage needs this, so the run's final model goes without.
 OPTIMIZERS = "optimizers.safetensors"

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
+from hf_rlft.data.tensor_files import load_buffer, save_buffer
 from hf_rlft.objectives.duals import Temperature
 from hf_rlft.online_dt.acting import play_shared
 from hf_rlft.online_dt.episodes import Episode, Steps
@@ -19,7 +20,6 @@ from hf_rlft.online_dt.evaluation import measure_episodes
 from hf_rlft.online_dt.modeling.transformer import OnlineDT
 from hf_rlft.online_dt.trainer.lamb import Lamb
 from hf_rlft.runs.results import Measure
-from hf_rlft.trainers.buffer import load_buffer, save_buffer
 from hf_rlft.trainers.extra_state import ExtraStateTrainer
 from hf_rlft.trainers.measuring import MeasuringTrainer
 from hf_rlft.trainers.noting import NotingTrainer

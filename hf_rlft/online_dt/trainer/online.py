@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hf_rlft.data.tensor_files import load_buffer, save_buffer
 from hf_rlft.online_dt.acting import play_shared
 from hf_rlft.online_dt.configs import OnlineConfig
 from hf_rlft.online_dt.episodes import Episode, Steps
@@ -15,7 +16,6 @@ from hf_rlft.online_dt.modeling.transformer import OnlineDT
 from hf_rlft.online_dt.replay import ReplayBuffer
 from hf_rlft.online_dt.seeds import exploration_seeds
 from hf_rlft.online_dt.trainer.offline import OfflineTrainer
-from hf_rlft.trainers.buffer import load_buffer, save_buffer
 
 _REPLAY = "replay.safetensors"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
-from hf_rlft.runs.report.curves import Curves, Series
+from hf_rlft.runs.report.signs import Curves, Series
 
 # The plot's edges inside a picture of 320 by 170.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 308, 8, 148

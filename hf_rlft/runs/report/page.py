@@ -9,13 +9,12 @@ from typing import Any
 
 import jinja2
 
+from hf_rlft.data.storage import read_json, write_text
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.recipe import differences
 from hf_rlft.runs.report.charts import Chart, make_charts
-from hf_rlft.runs.report.curves import Curves, curves_by_stage
-from hf_rlft.runs.report.signs import warning_signs
+from hf_rlft.runs.report.signs import Curves, curves_by_stage, warning_signs
 from hf_rlft.runs.results import Results, tabulate
-from hf_rlft.runs.storage import read_json, write_text
 from hf_rlft.runs.system import Samples, System
 
 

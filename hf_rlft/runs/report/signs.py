@@ -1,16 +1,34 @@
-"""Signs that an RL stage has failed, though it ran to its end."""
+"""A run's curves, and the signs in them that an RL stage has failed, though it ran to its end."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
-from hf_rlft.runs.report.curves import Curves, Series, names_under
 from hf_rlft.runs.results import Results, format_cell
 
 _COLLAPSED_SHARE = 0.1
 # A multiplier holds a cost near its limit, so on either side of it.
 _SLACK = 0.2
 _NO_SPREAD = 1e-9
+# Pairs of a step and a value.
+Series = list[tuple[float, float]]
+Curves = dict[str, Series]
+
+
+def curves_by_stage(records: list[dict[str, Any]]) -> dict[str, Curves]:
+    stages: dict[str, Curves] = defaultdict(lambda: defaultdict(list))
+    for record in records:
+        for name, value in record.items():
+            if name != "step" and isinstance(value, int | float):
+                stages[record["stage"]][name].append((record["step"], value))
+    return {stage: dict(curves) for stage, curves in stages.items()}
+
+
+def names_under(curves: Curves, group: str) -> list[str]:
+    """Return each NAME that has a curve `GROUP/NAME/mean`."""
+    found = [name for name in curves if name.startswith(f"{group}/") and name.endswith("/mean")]
+    return [name.removeprefix(f"{group}/").removesuffix("/mean") for name in found]
 
 
 def warning_signs(

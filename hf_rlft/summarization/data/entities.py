@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from hf_rlft.rewards.text_models import read_config
+from hf_rlft.models.pretrained import read_config
 from hf_rlft.summarization.text import count_mentions, sentences
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 

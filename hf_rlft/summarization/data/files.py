@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from hf_rlft.data.jsonrows import read_json_rows
+from hf_rlft.data.splits import SPLIT_NAMES
+from hf_rlft.data.tables import iter_table
 from hf_rlft.errors import InputError
-from hf_rlft.jsonrows import read_json_rows
-from hf_rlft.runs.system import SPLIT_NAMES
-from hf_rlft.tables import iter_table
 
 # Where a row came from, and the row.
 Located = tuple[str, Any]

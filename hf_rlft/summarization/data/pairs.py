@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 from datasets import DatasetDict, Features, List, Value
 
+from hf_rlft.data.splits import stream_to_dataset
+from hf_rlft.data.textfiles import composed, plain_phrase
 from hf_rlft.errors import InputError, listing, suggest, unusable
-from hf_rlft.runs.progress import track
-from hf_rlft.runs.rows import stream_to_dataset
+from hf_rlft.runs.processes import track
 from hf_rlft.runs.system import Data
 from hf_rlft.summarization.data.config import SummaryDataConfig
 from hf_rlft.summarization.data.entities import capitalized_names, opening, tagger
 from hf_rlft.summarization.data.files import Located, find_splits, read_rows, split_named, unreadable_splits
 from hf_rlft.summarization.text import count_mentions, count_words, fragment_density
-from hf_rlft.textfiles import composed, plain_phrase
 
 logger = logging.getLogger(__name__)
 

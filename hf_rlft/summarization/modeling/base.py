@@ -17,8 +17,8 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 
 from hf_rlft.errors import InputError
-from hf_rlft.rewards.text_models import read_config
-from hf_rlft.tokens.untrained import learn_tokenizer
+from hf_rlft.models.pretrained import read_config
+from hf_rlft.tokens.text import learn_tokenizer
 
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from hf_rlft.rollouts.batches import Rows
+from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.summarization.modeling.prompts import Prompts
 
 _SCALES = (0.5, 2.0, 4.0, 8.0, 16.0)
@@ -31,7 +31,7 @@ class Countdown(nn.Module):
         self._begins_word = _word_beginnings(tokenizer, size[0])
         self._requests: dict[tuple[int, ...], tuple[int, int]] = {}
 
-    def forward(self, rows: Rows) -> Tensor:
+    def forward(self, rows: RolloutBatch) -> Tensor:
         ids = rows.completion_ids
         requests = [
             self._request(row[mask.bool()])

@@ -13,19 +13,19 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
+from hf_rlft.data.storage import MANIFEST, read_json, write_json
+from hf_rlft.data.tensor_files import restore_part, save_part
 from hf_rlft.errors import InputError
+from hf_rlft.models.adapters import base_of
 from hf_rlft.rollouts import plain
-from hf_rlft.rollouts.batches import SamplingSettings
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.settings import SamplingSettings
 from hf_rlft.rollouts.support import causal_lm
-from hf_rlft.runs.adapters import base_of
-from hf_rlft.runs.storage import MANIFEST, read_json, write_json
 from hf_rlft.summarization.controls import Controls, Request
 from hf_rlft.summarization.modeling.base import load_base
 from hf_rlft.summarization.modeling.countdown import Countdown
 from hf_rlft.summarization.modeling.prompts import Prompts
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
-from hf_rlft.trainers.extra_parts import restore_part, save_part
 
 logger = logging.getLogger(__name__)
 

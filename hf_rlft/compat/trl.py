@@ -1,0 +1,423 @@
+"""Every use of TRL's private names, turned into hooks with names of our own.
+
+When TRL moves one of these, `tests/test_compat.py` fails with its name, and only this file changes.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from trl.trainer import grpo_trainer, sft_trainer
+from trl.trainer.utils import FusedCausalLMOutput, global_then_local_main_first
+
+from hf_rlft.compat.patching import patched
+from hf_rlft.data.batches import RolloutBatch, TokenScores
+from hf_rlft.data.tensor_files import load_buffer, save_buffer
+from hf_rlft.objectives.advantages import group_advantages
+
+Batch = dict[str, Any]
+# The keys of a batch of rollouts that hold a value for each completion token.
+PER_TOKEN_KEYS = ("completion_ids", "completion_mask", "old_per_token_logps", "ref_per_token_logps")
+# A hook may add keys that begin with this. Each holds a tensor with one entry for each row.
+EXTRA_PREFIX = "own_"
+
+
+def batch_of(batch: Batch) -> RolloutBatch:
+    return RolloutBatch(*(batch[key] for key in RolloutBatch._fields))
+
+
+class _NeverTooFew(int):
+    def __lt__(self, other: int) -> bool:
+        return False
+
+
+@contextmanager
+def allowing_one_generation(config: Any) -> Iterator[None]:
+    """Around a config's `__post_init__`, for a trainer whose baseline needs no group. TRL asks for 2 or more."""
+    if (count := config.num_generations) == 1:
+        config.num_generations = _NeverTooFew(1)
+    yield
+    config.num_generations = count
+
+
+def loading_encoder_decoders_whole() -> AbstractContextManager[None]:
+    """Around a trainer's `__init__`. TRL loads the class that a checkpoint names, which for BART's has no head."""
+    load = grpo_trainer.create_model_from_path
+
+    def load_whole(name: str, **kwargs: Any) -> Any:
+        options = {key: kwargs[key] for key in ("revision", "trust_remote_code") if key in kwargs}
+        if AutoConfig.from_pretrained(name, **options).is_encoder_decoder:
+            kwargs.setdefault("architecture", AutoModelForSeq2SeqLM)
+        return load(name, **kwargs)
+
+    return patched((module, "create_model_from_path", load_whole) for module in (grpo_trainer, sft_trainer))
+
+
+def is_encoder_decoder(model: Any, args: Any) -> bool:
+    """Whether a trainer's `model`, which may be a name that TRL has yet to load, is an encoder-decoder."""
+    if not isinstance(model, str):
+        return model.config.is_encoder_decoder
+    given = {"trust_remote_code": getattr(args, "trust_remote_code", False)}
+    given |= getattr(args, "model_init_kwargs", None) or {}
+    options = {key: given[key] for key in ("revision", "trust_remote_code") if key in given}
+    return AutoConfig.from_pretrained(model, **options).is_encoder_decoder
+
+
+class _UnloggedMetrics:
+    """Lets a checkpoint keep what TRL has gathered towards its next log."""
+
+    _metrics: dict[str, dict[str, list[float]]]
+    _total_train_tokens: int
+
+    @property
+    def unlogged_metrics(self) -> dict[str, Any]:
+        # JSON has no NaN.
+        values = {name: [None if math.isnan(x) else x for x in own] for name, own in self._metrics["train"].items()}
+        return {"values": values, "tokens": self._total_train_tokens}
+
+    @unlogged_metrics.setter
+    def unlogged_metrics(self, stored: dict[str, Any]) -> None:
+        for name, own in stored["values"].items():
+            self._metrics["train"][name] = [math.nan if x is None else x for x in own]
+        self._total_train_tokens = stored["tokens"]
+
+
+class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
+    """TRL's trainer, calling the hooks below. A hook that returns `None` leaves its job to TRL."""
+
+    _train_sampler: Any = None
+    _step: int
+
+    # Hooks
+
+    def tokenize_prompts(self, prompts: list[Any]) -> list[list[int]] | None:
+        """Return the tokens of the prompts of `rollout_inputs`."""
+        return None
+
+    def sample_completions(self, prompt_ids: list[list[int]]) -> list[list[int]] | None:
+        raise NotImplementedError
+
+    def sample_with_trl(self, prompt_ids: list[list[int]], sample: Callable[[], list[list[int]]]) -> list[list[int]]:
+        """Call TRL's sampler, and return its completions or a prefix of each."""
+        raise NotImplementedError
+
+    def have_ended(self, prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[bool]:
+        """Whether each completion ended by itself, and so was not truncated."""
+        raise NotImplementedError
+
+    def score_completions(self, model: nn.Module, rows: RolloutBatch) -> TokenScores | None:
+        raise NotImplementedError
+
+    def extra_scorers(self) -> dict[str, Callable[..., Any]]:
+        """Functions that TRL should call as it calls rewards, but keep out of the reward."""
+        raise NotImplementedError
+
+    def guard(self, name: str, scorer: Any) -> Any:
+        """Return what to call in place of a reward or an extra scorer."""
+        raise NotImplementedError
+
+    def on_scored(self, columns: dict[str, list[Any]], rewards: Tensor, extra_scores: Tensor) -> None:
+        """See this process's rollouts, and every process's scores, each of shape `(B, K)`."""
+        raise NotImplementedError
+
+    def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
+        """Return an advantage for each row or token, given TRL's for this process and every process's extra scores.
+
+        It may read `rollout_inputs`, `rollout_batch` and `rollout_ended`, which are this process's, and
+        `rollout_rewards`, which are every process's. Tensors that it adds to the batch reach the loss.
+        """
+        raise NotImplementedError
+
+    def on_advantages(self, extra_scores: Tensor) -> None:
+        raise NotImplementedError
+
+    def arrange_micro_batches(self, micro_batches: list[Batch]) -> list[Batch]:
+        """Rearrange a new batch of rollouts. Each micro-batch has its rows' original places under `row`."""
+        raise NotImplementedError
+
+    # What the hooks may ask
+
+    @property
+    def text_tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._tokenizer
+
+    @property
+    def has_entropy_bonus(self) -> bool:
+        return self._entropy_bonus_enabled
+
+    def record_metrics(self, **metrics: Tensor | float) -> None:
+        """Put each value in the next log of training or of evaluation, which shows their mean."""
+        for name, value in metrics.items():
+            self._current_metrics[name] += torch.as_tensor(value, dtype=torch.float64, device="cpu").flatten().tolist()
+
+    def record_count(self, name: str, count: int) -> None:
+        """Add to a sum that the next log shows."""
+        self._current_metrics[name][:] = [sum(self._current_metrics[name]) + count]
+
+    @property
+    def _current_metrics(self) -> dict[str, list[float]]:
+        return self._metrics["train" if self.model.training else "eval"]
+
+    def local_rows(self, gathered: Tensor) -> Tensor:
+        """Return this process's share of every process's rows."""
+        return gathered.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
+
+    def tokens_in_a_step(self, in_the_rollouts: Tensor) -> Tensor:
+        """Return what to divide a micro-batch's sum over tokens by, for a mean over the optimiser step's tokens."""
+        share = self.current_gradient_accumulation_steps / self.args.steps_per_generation if self.model.training else 1
+        return in_the_rollouts.clamp(min=1) * share / self.accelerator.num_processes
+
+    def rewards_of(self, completion_ids: list[list[int]]) -> Tensor:
+        """Return every process's rewards `(B, K)` for other completions of the latest rollouts' plain-text prompts."""
+        completions = self.processing_class.batch_decode(completion_ids, skip_special_tokens=True)
+        with patched([(self, "reward_funcs", list(map(self.guard, self.reward_func_names, self.reward_funcs)))]):
+            prompts = [row["prompt"] for row in self.rollout_inputs]
+            return super()._calculate_rewards(self.rollout_inputs, prompts, completions, completion_ids)
+
+    # Corrections to TRL's results
+
+    def _correct_metric(self, name: str, value: float) -> None:
+        self._current_metrics[name][-1] = value
+
+    def _exact_advantages(self) -> Tensor:
+        """TRL's hold the rounding of each group's mean, which AdamW would make a full step of."""
+        size = self.num_generations if self.model.training else self.num_generations_eval
+        normalize_first = self.multi_objective_aggregation == "normalize_then_sum"
+        advantages, std = group_advantages(
+            self.rollout_rewards, self.reward_weights, size, self.scale_rewards, normalize_first
+        )
+        self._correct_metric("frac_reward_zero_std", float((std <= 1e-8).float().mean()))
+        return self.local_rows(advantages)
+
+    def _mask_truncated(self, batch: Batch) -> None:
+        for key in batch.keys() & {"completion_mask", "tool_mask"}:
+            batch[key] = batch[key] * self.rollout_ended[:, None]
+        counted = batch["completion_mask"] * batch.get("tool_mask", 1)
+        batch["num_items_in_batch"] = self.accelerator.gather(counted.sum()).sum()
+
+    # TRL's seams
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        if (prompt_ids := self.tokenize_prompts(prompts)) is not None:
+            return prompt_ids, None, {}
+        return super()._tokenize_prompts(prompts)
+
+    def _generate_single_turn(self, prompt_ids: Any, images: Any, multimodal_fields: Any, *args: Any, **kw: Any) -> Any:
+        if images is None and (completion_ids := self.sample_completions(prompt_ids)) is not None:
+            return completion_ids, None, None
+        generate = partial(super()._generate_single_turn, prompt_ids, images, multimodal_fields, *args, **kw)
+        # Only vLLM gives log-probabilities and candidate sets, and it ends its own completions.
+        return generate() if self.use_vllm else (self.sample_with_trl(prompt_ids, lambda: generate()[0]), None, None)
+
+    def _generate(self, prompts: Any) -> Any:
+        prompt_ids, completion_ids, tool_mask, *_ = output = super()._generate(prompts)
+        # TRL tells a truncated completion by its last token alone.
+        self.rollout_ended = torch.tensor(self.have_ended(prompt_ids, completion_ids), device=self.accelerator.device)
+        counts = list(map(len, completion_ids) if tool_mask is None else map(sum, tool_mask))
+        ended = self.accelerator.gather(self.rollout_ended.long()).bool()
+        lengths = self.accelerator.gather(torch.tensor(counts, device=self.accelerator.device)).float()
+        self._correct_metric("completions/clipped_ratio", float((~ended).float().mean()))
+        terminated = lengths[ended] if ended.any() else lengths.new_zeros(1)
+        for kind in ("mean", "min", "max"):
+            self._correct_metric(f"completions/{kind}_terminated_length", float(getattr(terminated, kind)()))
+        return output
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: nn.Module,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        compute_entropy: bool = False,
+        compute_aux_loss: bool = False,
+        **extras: Any,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if not compute_aux_loss and all(value is None for value in extras.values()):
+            size, width = batch_size or len(input_ids), logits_to_keep
+            chunks = [
+                self.score_completions(
+                    model, RolloutBatch(ids[:, :-width], mask[:, :-width], ids[:, -width:], mask[:, -width:])
+                )
+                for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True)
+            ]
+            if scored := [chunk for chunk in chunks if chunk is not None]:
+                entropies = torch.cat([chunk.entropies for chunk in scored]) if compute_entropy else None
+                return torch.cat([chunk.log_probs for chunk in scored]), entropies, None
+        return super()._get_per_token_logps_and_entropies(
+            model, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, compute_aux_loss, **extras
+        )
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Tensor:
+        extra, count = self.extra_scorers(), len(self.reward_funcs)
+        names, scorers = [*self.reward_func_names, *extra], [*self.reward_funcs, *extra.values()]
+        with patched(
+            [
+                (self, "reward_funcs", list(map(self.guard, names, scorers))),
+                (self, "reward_func_names", names),
+                (self, "reward_processing_classes", self.reward_processing_classes + [None] * len(extra)),
+            ]
+        ):
+            scores = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        rewards, self._extra_scores = scores[:, :count].contiguous(), scores[:, count:].contiguous()
+        columns = {key: [row[key] for row in inputs] for key in inputs[0] if key not in ("prompt", "completion")}
+        columns.update(prompts=prompts, completions=completions, completion_ids=completion_ids_list)
+        self.on_scored(columns, rewards, self._extra_scores)
+        return rewards
+
+    def _generate_and_score_completions(self, inputs: Any) -> Batch:
+        self.rollout_inputs: list[dict[str, Any]] = inputs
+        calculate = self._calculate_rewards
+
+        def note_rewards(*args: Any, **kwargs: Any) -> Tensor:
+            # From outside, so as to see what a subclass makes of them.
+            self.rollout_rewards: Tensor = calculate(*args, **kwargs)
+            return self.rollout_rewards
+
+        with patched([(self, "_calculate_rewards", note_rewards), (self, "mask_truncated_completions", False)]):
+            batch = self.rollout_batch = super()._generate_and_score_completions(inputs)
+        if self.mask_truncated_completions:
+            self._mask_truncated(batch)
+        advantages = self.compute_advantages(self._exact_advantages(), self._extra_scores)
+        self.on_advantages(self._extra_scores)
+        # So that the table of completions shows what was trained on.
+        lengths = batch["completion_mask"].sum(dim=1).clamp(min=1)
+        of_rows = advantages if advantages.ndim == 1 else advantages.sum(dim=1) / lengths
+        logged, everyone = self._logs["advantages"], self.accelerator.gather(of_rows).tolist()
+        for back in range(1, min(len(logged), len(everyone)) + 1):
+            logged[-back] = everyone[-back]
+        return {**batch, "advantages": advantages, "row": torch.arange(len(advantages), device=advantages.device)}
+
+    def _prepare_inputs(self, generation_batch: Any) -> Batch:
+        previous = self.__dict__["_buffered_inputs"]
+        inputs = super()._prepare_inputs(generation_batch)
+        if self.__dict__["_buffered_inputs"] is previous:
+            return inputs
+        self._buffered_inputs: list[Batch] = self.arrange_micro_batches(self._buffered_inputs)
+        return self._buffered_inputs[self._step % self.args.steps_per_generation]
+
+    def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        if inputs["advantages"].ndim == 2:
+            # TRL has cut the micro-batch's own tensors to its longest completion.
+            inputs = {**inputs, "advantages": inputs["advantages"][:, : inputs["completion_mask"].size(1)]}
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        # First, so that it is there when the checkpoint is pushed.
+        checkpoint = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        if not self.args.save_only_model:
+            is_spent = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
+            save_buffer(self._buffer_path(checkpoint), [] if is_spent else self._buffered_inputs, self._step)
+        super()._save_checkpoint(model, trial)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is None or self.args.ignore_data_skip:
+            return
+        if (path := self._buffer_path(Path(checkpoint))).exists():
+            self._buffered_inputs, self._step = load_buffer(path, self.accelerator.device)
+        # TRL's sampler draws each epoch's order from one generator, which a new process starts afresh.
+        for _ in range(int(self.state.epoch or 0) if self._train_sampler is not None else 0):
+            next(iter(self._train_sampler), None)
+
+    def _get_train_sampler(self, dataset: Any = None) -> Any:
+        self._train_sampler = super()._get_train_sampler(dataset)
+        return self._train_sampler
+
+    def _buffer_path(self, checkpoint: Path) -> Path:
+        """Named for how it was batched, so that a resume with other batches finds none, and samples anew."""
+        args = self.args
+        sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps, args.steps_per_generation)
+        layout = "x".join(map(str, (args.world_size, *sizes, self.num_iterations)))
+        return checkpoint / f"rollouts-{layout}-{self.accelerator.process_index}.safetensors"
+
+
+class SFTSeams(_UnloggedMetrics, trl.SFTTrainer):
+    """TRL's trainer, with its loss and metrics taken from log-probabilities that a hook gives."""
+
+    kept_columns: Sequence[str] = ()
+
+    def score_labels(self, model: nn.Module, inputs: Batch) -> TokenScores | None:
+        """Score `labels[:, 1:]`, or all of an encoder-decoder's. Return `None` to leave that to TRL's head."""
+        raise NotImplementedError
+
+    def before_preparing(self, dataset: Any, tokenizer: PreTrainedTokenizerBase, args: Any) -> Any:
+        """Return what TRL should prepare in place of a dataset. The trainer may not have its `args` or `model` yet."""
+        raise NotImplementedError
+
+    def loss_with(self, model: nn.Module, inputs: Batch, weights: Tensor | None, **kwargs: Any) -> Any:
+        """Return TRL's loss, with its terms multiplied by weights of shape `(B, 1)`, or that of the scores."""
+        forward = partial(self._forward, model, weights)
+        return super().compute_loss(_Calling(model, forward), inputs, **kwargs)
+
+    def _forward(self, model: nn.Module, weights: Tensor | None, fused_lm_head: bool = False, **inputs: Any) -> Any:
+        if not fused_lm_head:
+            return model(**inputs)
+        if (scores := self.score_labels(model, inputs)) is None:
+            outputs = model(**inputs, fused_lm_head=True)
+        else:
+            outputs = FusedCausalLMOutput(
+                log_probs=scores.log_probs,
+                entropy=scores.entropies,
+                is_top1=scores.is_top1,
+                label_mask=inputs["labels"][:, -scores.log_probs.size(1) :] != -100,
+            )
+        if weights is not None:
+            outputs.log_probs = outputs.log_probs * weights
+        return outputs
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
+        with global_then_local_main_first():
+            dataset = self.before_preparing(dataset, self._tokenizer, args)
+        return super()._prepare_dataset(dataset, processing_class, args, *rest, **kwargs)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        self._signature_columns += [name for name in self.kept_columns if name not in self._signature_columns]
+
+
+class _Calling:
+    """A model in all but what calling it does."""
+
+    def __init__(self, model: nn.Module, forward: Callable[..., Any]) -> None:
+        self._model, self._forward = model, forward
+
+    def __call__(self, **inputs: Any) -> Any:
+        return self._forward(**inputs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+_PER_ROW_KEYS = ("prompt_ids", "prompt_mask", "advantages", "row")
+_VLLM_KEY = "sampling_per_token_logps"
+
+
+def regroup(micro_batches: list[Batch], span: int) -> list[Batch]:
+    """Sort the rows of each `span` consecutive micro-batches into their original order, where groups are whole.
+
+    The gradient is the same if those micro-batches are in one optimiser step, and the loss is a sum over rows.
+    """
+    keys = micro_batches[0].keys()
+    per_row_keys = [*_PER_ROW_KEYS, *(key for key in keys if key.startswith(EXTRA_PREFIX))]
+    if span == 1 or not keys <= {*PER_TOKEN_KEYS, *per_row_keys, _VLLM_KEY, "num_items_in_batch"}:
+        return micro_batches
+    per_token_keys = keys & {*PER_TOKEN_KEYS, _VLLM_KEY}
+    regrouped = []
+    for start in range(0, len(micro_batches), span):
+        parts = micro_batches[start : start + span]
+        width = max(part["completion_ids"].size(1) for part in parts)
+        joined = {key: torch.cat([part[key] for part in parts]) for key in per_row_keys}
+        for key in per_token_keys:
+            joined[key] = torch.cat([nn.functional.pad(part[key], (0, width - part[key].size(1))) for part in parts])
+        for rows in joined["row"].argsort().chunk(len(parts)):
+            regrouped.append({**parts[0], **{key: values[rows] for key, values in joined.items()}})
+    return regrouped

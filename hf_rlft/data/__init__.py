@@ -1,0 +1,1 @@
+"""Files as people save them, splits, padded batches, and how we write our own files."""

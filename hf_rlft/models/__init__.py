@@ -1,0 +1,1 @@
+"""Loading a pretrained model, and saving and opening a system's own."""

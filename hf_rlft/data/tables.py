@@ -5,8 +5,9 @@ import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import dropwhile, islice
 from pathlib import Path
+from statistics import mode
 
 from hf_rlft.data.textfiles import MAX_LINE_LENGTH, iter_lines, require_size
 from hf_rlft.errors import InputError
@@ -14,17 +15,13 @@ from hf_rlft.errors import InputError
 # As many as Excel has.
 MAX_COLUMNS = 16_384
 
-_SEPARATORS = "\t,;|"
-# Excel's way to name the separator.
-_DECLARATION = re.compile(rf'"?sep=([{_SEPARATORS}])"?', re.IGNORECASE)
+# Each is a separator, and whether cells may be in quotes. Many programs write TSV with no quoting.
+_DIALECTS = (("\t", True), ("\t", False), (",", True), (";", True), ("|", True))
 _ROWS_SAMPLED = 200
-_QUOTING = 'Put the whole cell in quotes, and write a quote inside it as "".'
-
-_Row = tuple[int, list[str]]
 
 
 class _BrokenQuotes(InputError):
-    """Under another separator, the same file may be sound."""
+    """Under another dialect, the same file may be sound."""
 
 
 def read_table(path: Path, columns: Collection[str] = ()) -> list[tuple[int, dict[str, str]]]:
@@ -42,19 +39,25 @@ def iter_table(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[int,
     Args:
         columns: Names that the header may hold. They tell it from a title that has as many cells.
     """
-    declared = _DECLARATION.fullmatch(next(iter_lines(path), (1, ""))[1])
-    separator = declared[1] if declared else max(_SEPARATORS, key=lambda own: _fit(_sample(path, own), columns))
-    rows = _parse(path, separator, quoted=separator != "\t" or _has_quoted_cells(path))
-    if not (sample := list(islice(rows, _ROWS_SAMPLED))):
+    # `csv.Sniffer` is misled by a title, and by cells full of prose.
+    found = [(*_find_header(path, *dialect, columns), *dialect) for dialect in _DIALECTS]
+    _, header_line, separator, quoted = max(found, key=lambda candidate: candidate[0])
+    if separator == "\t":
+        # A quote is plain text, unless all those in the file pair up.
+        quoted = False
+        with suppress(_BrokenQuotes):
+            deque(_parse(path, separator, quoted=True), maxlen=0)
+            quoted = True
+    rows = dropwhile(lambda row: row[0] < header_line, _parse(path, separator, quoted))
+    header_line, header = next(rows, (0, []))
+    if not header:
         raise InputError(f"{path}: the table is empty. Write a header, and a row below it.")
-
-    (header_line, header), *body = sample[_find_header(sample, columns) :]
     if len(header) > MAX_COLUMNS:
         raise InputError(f"{path}, line {header_line}: has over {MAX_COLUMNS:,} columns. Write one row on each line.")
     names = [_column_name(cell) or f"column_{number}" for number, cell in enumerate(header, start=1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{path}, line {header_line}: two columns are called '{repeated[0]}'. Rename one.")
-    for line, cells in chain(body, rows):
+    for line, cells in rows:
         if any(cells[len(names) :]):
             raise InputError(
                 f"{path}, line {line}: has {len(cells)} cells, but the header on line {header_line} has {len(names)}. "
@@ -65,75 +68,41 @@ def iter_table(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[int,
             yield line, dict(zip(names, cells + [""] * len(names), strict=False))
 
 
-def _parse(path: Path, separator: str, quoted: bool = True) -> Iterator[_Row]:
-    start, length = 1, 0
-
-    def lines() -> Iterator[str]:
-        nonlocal length
-        for number, line in iter_lines(path):
-            # A quote that is never closed would take in the rest of the file.
-            if (length := length + len(line) + 1) > MAX_LINE_LENGTH + 1:
-                raise _BrokenQuotes(f"{path}, line {start}: a row runs past {MAX_LINE_LENGTH:,} characters. {_QUOTING}")
-            yield "\n" if number == 1 and _DECLARATION.fullmatch(line) else f"{line}\n"
-
+def _parse(path: Path, separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yield the rows that are not blank, each with its first line."""
+    # The limit also stops a quote that is never closed from taking in the rest of the file.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
-    reader = csv.reader(
-        lines(),
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-        skipinitialspace=True,
-        strict=True,
-    )
+    lines, quoting = (f"{line}\n" for _, line in iter_lines(path)), csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader, start = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True), 1
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
                 yield start, cells
-            start, length = reader.line_num + 1, 0
-    except csv.Error:
-        raise _BrokenQuotes(f"{path}, line {start}: a cell's quotes do not pair up. {_QUOTING}") from None
+            start = reader.line_num + 1
+    except csv.Error as cause:
+        advice = 'Put the whole cell in quotes, and write a quote inside it as "".'
+        raise _BrokenQuotes(f"{path}, line {start}: a cell's quotes do not pair up ({cause}). {advice}") from None
 
 
-def _has_quoted_cells(path: Path, rows: int | None = None) -> bool:
-    """Many programs write TSV with no quoting, so a quote there is plain text unless all of them pair up."""
-    try:
-        deque(islice(_parse(path, "\t"), rows), maxlen=0)
-    except _BrokenQuotes:
-        return False
-    return True
-
-
-def _sample(path: Path, separator: str) -> list[_Row]:
-    """Return the first rows under a separator, up to one that is broken."""
-    quoted, rows = separator != "\t" or _has_quoted_cells(path, _ROWS_SAMPLED), list[_Row]()
+def _find_header(path: Path, separator: str, quoted: bool, columns: Collection[str]) -> tuple[tuple[float, ...], int]:
+    """Return how well a dialect fits the first rows, and the line of the header under that dialect."""
+    rows = list[tuple[int, list[str]]]()
     with suppress(_BrokenQuotes):
         rows.extend(islice(_parse(path, separator, quoted), _ROWS_SAMPLED))
-    return rows
-
-
-def _fit(rows: list[_Row], columns: Collection[str]) -> tuple[int, float, int]:
-    """Rank a separator by the known names in its header, then by the rows that are as wide as that header."""
+    # Excel's way to name the separator.
+    if is_declared := next(iter_lines(path), (1, ""))[1].strip('"').lower() == f"sep={separator}":
+        del rows[:1]
     if not rows:
-        return 0, 0.0, 0
-    start = _find_header(rows, columns)
-    header = rows[start][1]
-    even = sum(len(cells) == len(header) for _, cells in rows[start:]) / len(rows) if len(header) > 1 else 0.0
-    return _known(header, columns), even, len(header)
-
-
-def _find_header(rows: list[_Row], columns: Collection[str]) -> int:
-    sample = [cells for _, cells in rows]
-    known = [_known(cells, columns) for cells in sample]
-    if max(known):
-        # One known name could be a title such as "Captions".
-        return next(number for number, count in enumerate(known) if count >= min(2, max(known)))
-    filled = [sum(map(bool, cells)) for cells in sample]
-    usual = Counter(reversed(filled)).most_common(1)[0][0]
-    return next(number for number, count in enumerate(filled) if 2 * count > usual)
-
-
-def _known(cells: list[str], columns: Collection[str]) -> int:
+        return (is_declared, 0, 0, 0), 1 + is_declared
     # A document is no name, and taking it apart would be slow.
-    return sum(len(cell) < 1000 and _column_name(cell) in columns for cell in cells[:MAX_COLUMNS]) if columns else 0
+    known = [sum(len(cell) < 1000 and _column_name(cell) in columns for cell in row[:MAX_COLUMNS]) for _, row in rows]
+    filled = [sum(map(bool, cells)) for _, cells in rows]
+    # One known name could be a title such as "Captions". With none, a title is a row that is mostly empty.
+    counts, least = (known, min(2, max(known))) if any(known) else (filled, mode(reversed(filled)) // 2 + 1)
+    start = next(number for number, count in enumerate(counts) if count >= least)
+    line, header = rows[start]
+    as_wide = sum(len(cells) == len(header) > 1 for _, cells in rows[start:]) / len(rows)
+    return (is_declared, known[start], as_wide, len(header)), line
 
 
 def _column_name(cell: str) -> str:

@@ -1,74 +1,59 @@
 """Reading text files as people save them, and telling a file's name from a text."""
 
 import codecs
-import io
+import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from io import TextIOWrapper
 from pathlib import Path
 
 from hf_rlft.errors import InputError
 
 # Of a file that is held in memory whole. One that is streamed may have any size.
 MAX_FILE_BYTES = 2**30
-# In characters: of a line, and of a row that spans lines.
+# In characters: of a line, and of a table's cell that spans lines.
 MAX_LINE_LENGTH = 64_000_000
 
 _CHUNK_LENGTH = 2**18
-# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-_SAVE_AS_UTF8 = 'Save the file as UTF-8, which Excel calls "CSV UTF-8".'
+# Python's own error does not give the line. No text holds NUL, so one check finds both faults.
+codecs.register_error("hf_rlft_as_nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
-def iter_chunks(path: Path) -> Iterator[str]:
-    """Yield a file's text in pieces, with `\\n` line ends, whatever byte-order mark and line ends it was saved with."""
+def _read(path: Path, read: Callable[[TextIOWrapper, int], str], length: int) -> Iterator[tuple[int, str]]:
+    """Yield what `read` returns until the file ends, each piece with the line on which it starts."""
     line = 1
     try:
-        with path.open("rb") as file:
-            raw = file.read(_CHUNK_LENGTH)
-            encoding = next((name for name, marks in _MARKS.items() if raw.startswith(marks)), "utf-8-sig")
-            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-            while raw:
-                following = file.read(_CHUNK_LENGTH)
-                chunk, raw = decoder.decode(raw, final=not following), following
-                if "\0" in chunk:
-                    line += chunk.count("\n", 0, chunk.index("\0"))
-                    raise InputError(f"{path}, line {line}: holds NUL bytes, so is not UTF-8 text. {_SAVE_AS_UTF8}")
-                line += chunk.count("\n")
-                yield chunk
+        with path.open("rb") as raw, TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "hf_rlft_as_nul") as file:
+            while text := read(file, length):
+                if "\0" in text:
+                    line += text.count("\n", 0, text.index("\0"))
+                    advice = 'Save the file as UTF-8, which Excel calls "CSV UTF-8".'
+                    raise InputError(f"{path}, line {line}: not UTF-8 text, or holds NUL bytes. {advice}")
+                yield line, text
+                line += 1 if read is TextIOWrapper.readline else text.count("\n")
     except FileNotFoundError:
         raise InputError(f"{path}: the file is missing.") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
-    except UnicodeDecodeError as error:
-        line += len(re.findall("\r\n?|\n", error.object[: error.start].decode(error.encoding, "replace")))
-        # The bytes do not say which of the older encodings they are in.
-        raise InputError(f"{path}, line {line}: not UTF-8 text. {_SAVE_AS_UTF8}") from None
+
+
+def iter_chunks(path: Path) -> Iterator[str]:
+    """Yield a file's text in pieces, with `\\n` line ends, whatever byte-order mark and line ends it was saved with."""
+    return (text for _, text in _read(path, TextIOWrapper.read, _CHUNK_LENGTH))
 
 
 def iter_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Yield each line with its number, and without its line end."""
-    number, pieces, length = 1, [], 0
-    for chunk in iter_chunks(path):
-        first, *others = chunk.split("\n")
-        pieces.append(first)
-        if (length := length + len(first)) > MAX_LINE_LENGTH:
+    for number, line in _read(path, TextIOWrapper.readline, MAX_LINE_LENGTH + 1):
+        if len(line := line.removesuffix("\n")) > MAX_LINE_LENGTH:
             raise InputError(
                 f"{path}, line {number}: is longer than {MAX_LINE_LENGTH:,} characters. Write one row on each line."
             )
-        if others:
-            for line in ("".join(pieces), *others[:-1]):
-                # Files that were joined end to end keep their byte-order marks.
-                yield number, line.removeprefix("\ufeff")
-                number += 1
-            pieces, length = [others[-1]], len(others[-1])
-    if length:
-        yield number, "".join(pieces).removeprefix("\ufeff")
+        # Files that were joined end to end keep their byte-order marks.
+        yield number, line.removeprefix("\ufeff")
 
 
 def read_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:

@@ -11,11 +11,12 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from hf_rlft.data.receipts import is_whole
 from hf_rlft.data.storage import MANIFEST, check_version, read_json
 from hf_rlft.data.textfiles import read_text
+from hf_rlft.data.yaml_files import parse_yaml
 from hf_rlft.errors import InputError
 from hf_rlft.runs.data import HUB_ID
 from hf_rlft.runs.hub import hub_reason
 from hf_rlft.runs.metrics import MetricsFile
-from hf_rlft.runs.recipe import RECIPE_VERSION, Recipe, parse_yaml, read_recipe
+from hf_rlft.runs.recipe import RECIPE_VERSION, Recipe, read_recipe
 from hf_rlft.runs.system import System
 
 
@@ -51,6 +52,9 @@ class RunFolder:
         path = path or self.recipe
         content = parse_yaml(read_text(path), path)
         check_version(content.get("format_version") if isinstance(content, dict) else None, path, RECIPE_VERSION)
+        if isinstance(content.get("data_fingerprint"), float):
+            # PyYAML writes a digest such as `12e345` without quotes, and YAML 1.2 takes that for a number.
+            content["data_fingerprint"] = parse_yaml(read_text(path), path, as_text=True)["data_fingerprint"]
         return content
 
 

@@ -4,13 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from fnmatch import fnmatch
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from hf_rlft.data.textfiles import read_text
+from hf_rlft.data.yaml_files import parse_yaml, read_yaml_text
 from hf_rlft.errors import InputError, suggest
 
 _PACKAGED = Path(__file__).parent.parent / "recipes"
@@ -19,14 +16,6 @@ RECORDED_KEYS = ("format_version", "versions", "world_size", "data_fingerprint")
 # Version 2 adds `callbacks`. A recipe with none is still recorded as version 1.
 RECIPE_VERSION = 2
 _SECTIONS = ("prepare", "evaluation")
-
-MAX_YAML_BYTES = 256 * 2**10
-MAX_YAML_DEPTH = 50
-# In characters, with each alias written out: a few lines of aliases to aliases can stand for terabytes.
-MAX_YAML_LENGTH = 1_000_000
-_TOO_DEEP = f"values are nested more than {MAX_YAML_DEPTH} deep, or an alias is inside its own anchor"
-# A line's indentation and its key, in which text from a web page has no-break spaces.
-_LINE_START = re.compile(r"^[ \xa0-]*(?:[\w.-]+:[ \xa0]+)?", re.MULTILINE)
 
 
 @dataclass
@@ -77,88 +66,6 @@ class Recipe:
             del content["callbacks"]
         stages, evaluation = content.pop("stages"), content.pop("evaluation")
         return {**content, "stages": stages, "evaluation": evaluation}
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML keeps the last, and reads plain words as YAML 1.2 does."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else []:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        _length(node, depth=0)
-        return super().construct_document(node)
-
-    def construct_number(self, node: yaml.ScalarNode) -> Any:
-        """Under YAML 1.1, `010` is 8 and `1:30` is 90."""
-        if ":" in node.value:
-            return node.value
-        if node.tag.endswith(":float"):
-            return self.construct_yaml_float(node)
-        return int(node.value) if re.fullmatch(r"[-+]?[0-9]+", node.value) else self.construct_yaml_int(node)
-
-
-class _TextLoader(_Loader):
-    """Reads every plain word as text."""
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        return super().resolve(kind, value, (False, False))
-
-
-def _length(node: yaml.Node, depth: int) -> int:
-    """Return a node's length with its aliases written out, and stop as soon as it is past a limit."""
-    if isinstance(node, yaml.ScalarNode):
-        return 1 + len(node.value)
-    if depth >= MAX_YAML_DEPTH:
-        raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=node.start_mark)
-    length = 1
-    for child in chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value:
-        if (length := length + _length(child, depth + 1)) > MAX_YAML_LENGTH:
-            problem = f"with its aliases written out, this has over {MAX_YAML_LENGTH:,} characters"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
-    return length
-
-
-# Under YAML 1.1, `1e-4` is text, and the `no` of `eval_strategy: no` is false.
-_Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if not tag.endswith((":bool", ":timestamp"))]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-_Loader.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"^(true|false)$", re.IGNORECASE), list("tTfF"))
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
-
-
-def parse_yaml(text: str, source: object, as_text: bool = False) -> Any:
-    try:
-        return yaml.load(text, _TextLoader if as_text else _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        advice = "Indent with spaces" if "'\\t'" in str(error.problem) else "Fix the YAML there"
-        raise InputError(f"{source}{line}: {error.problem}. {advice}.") from None
-    except yaml.reader.ReaderError as error:
-        number = text.count("\n", 0, error.position) + 1
-        raise InputError(
-            f"{source}, line {number}: holds the control character {text[error.position]!r}. Delete it."
-        ) from None
-    except RecursionError:
-        raise InputError(f"{source}: {_TOO_DEEP}. Flatten it.") from None
-    except (yaml.YAMLError, AttributeError, LookupError, TypeError, ValueError) as error:
-        # PyYAML does not check that a value suits its tag, as in `!!bool maybe`.
-        raise InputError(f"{source}: holds a value that YAML cannot read ({error!s:.200}). Put it in quotes.") from None
-
-
-def read_yaml_text(path: Path) -> str:
-    return _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), read_text(path, MAX_YAML_BYTES))
 
 
 def packaged_recipes() -> dict[str, Path]:

@@ -1,8 +1,11 @@
 import pytest
+import yaml
 
+from hf_rlft.data.yaml_files import parse_yaml
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.joint_names import read_joint_map
-from hf_rlft.runs.recipe import parse_yaml, read_recipe
+from hf_rlft.runs.folder import RunFolder
+from hf_rlft.runs.recipe import read_recipe
 
 CLEAN = (
     "system: motion\nseed: 10\nstages:\n  sft:\n    max_steps: 3\n    costs:\n      Mine: 1\nprepare:\n  mirror: true\n"
@@ -59,15 +62,28 @@ def test_a_time_is_not_a_number_in_base_sixty():
         pytest.param("- " * 5000, "nested more than 50", id="very deep"),
         pytest.param("#" * 300_000, "larger than 256 KiB", id="large"),
         ("a: 1\nb: \x1b[0m", "line 2: holds the control character"),
-        ("a: !!bool maybe", "cannot read"),
-        ("a: !!timestamp x", "cannot read"),
-        ("a: !!map [1]", "line 1"),
+        ("a: &a {b: 1}\nc:\n  <<: *a\n  d: 1\n  d: 2", "line 5: 'd' is set twice"),
         ("Head: a\nHead: b", "line 2: 'Head' is set twice"),
     ],
 )
 def test_yaml_past_a_limit_or_beyond_reading_is_refused(read, reader, text, message):
     with pytest.raises(InputError, match=rf"mine\.yaml.*{message}"):
         read(text, reader)
+
+
+@pytest.mark.parametrize("text", ["a: !!bool maybe", "a: !!int x", "a: !!map [1]", "a: 1\n---\nb: 2", "a: {[[b]]: c}"])
+def test_what_a_recipe_cannot_hold_is_refused(read, text):
+    with pytest.raises(InputError, match=r"mine\.yaml"):
+        read(text)
+
+
+def test_what_a_run_records_reads_back(tmp_path):
+    names = ["0819", "2025-01-31", "no", "1:30", "010"]
+    record = {"format_version": 1, "data_fingerprint": "1234567e12345678", "names": names, "learning_rate": 1e-5}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(record))
+
+    assert RunFolder(tmp_path).recorded() == record
+    assert parse_yaml("2025-01-31", "") == "2025-01-31"
 
 
 def test_a_joints_name_is_text_whatever_it_looks_like(read):

@@ -36,6 +36,12 @@ def test_every_form_gives_the_same_rows(read, text, origins):
     assert read(text) == list(zip(origins, ROWS, strict=True))
 
 
+def test_a_list_may_hold_what_python_writes_beyond_the_standard(read):
+    rows = [{"score": float("nan"), "limit": float("-inf"), "id": 2**70}]
+
+    assert repr(read(json.dumps(rows))) == repr([(", item 1", rows[0])])
+
+
 def test_one_object_is_one_row_and_a_list_on_each_line_is_a_row(read):
     assert read(json.dumps(ROWS[0], indent=2)) == [("", ROWS[0])]
     assert read("[1]\n[2]\n") == [(", line 1", [1]), (", line 2", [2])]

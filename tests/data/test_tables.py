@@ -1,11 +1,12 @@
 import csv
 import io
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_rlft.data import tables, textfiles
+from hf_rlft.data import tables
 from hf_rlft.data.tables import iter_table, read_table
 from hf_rlft.errors import InputError
 
@@ -72,15 +73,15 @@ def test_tsv_is_unquoted_throughout_if_a_late_quote_is_text(read):
     assert (rows[0][1]["b"], rows[-1][1]["b"], len(rows)) == ('"hi"', '"hi" he waves', 302)
 
 
-def test_a_quote_left_open_is_refused_at_the_limit_of_a_row(read, monkeypatch):
+def test_a_quote_left_open_is_refused_at_the_limit_of_a_cell(read, monkeypatch, request):
     monkeypatch.setattr(tables, "MAX_LINE_LENGTH", 50)
+    request.addfinalizer(partial(csv.field_size_limit, csv.field_size_limit(50)))
 
-    with pytest.raises(InputError, match="line 32: a row runs past 50 characters"):
+    with pytest.raises(InputError, match=r"line 32: a cell's quotes .*limit \(50\)"):
         read("a,b\n" + "1,2\n" * 30 + '3,"open\n' + "5,6\n" * 30)
 
 
-def test_a_row_is_given_before_the_files_end_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(textfiles, "_CHUNK_LENGTH", 100)
+def test_a_row_is_given_before_the_files_end_is_read(tmp_path):
     (tmp_path / "table.csv").write_text("a,b\n" + "1,2\n" * 500 + "\0")
 
     rows = iter_table(tmp_path / "table.csv")

@@ -7,12 +7,12 @@ from hf_rlft.errors import InputError
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    """A file that is read five bytes at a time, which cuts characters and line ends in two."""
+    """A file that is read five characters at a time."""
     monkeypatch.setattr(textfiles, "_CHUNK_LENGTH", 5)
     return tmp_path / "mes données.txt"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_text_reads_alike_however_it_was_saved(path, encoding, end):
     text = "café 😀\n\n a long second line \nlast"

@@ -1,0 +1,67 @@
+"""The `hf-rlft` command. Data goes to stdout and progress to stderr. Heavy imports wait until they are needed."""
+
+import errno
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from hf_rlft.cli import commands
+from hf_rlft.cli.arguments import parse_args
+from hf_rlft.errors import Diverged, InputError, Stopped
+
+logger = logging.getLogger("hf_rlft")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(sys.argv[1:] if argv is None else argv)
+    _set_up_logging()
+    try:
+        # Libraries print too, and stdout is for data alone.
+        with redirect_stdout(sys.stderr):
+            if args.command is not commands.recipes:
+                _hide_loading_bars()
+            output = args.command(args)
+    except InputError as error:
+        print(f"hf-rlft: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (Exception, KeyboardInterrupt) as error:
+        if (stopped := _as_stop(error)) is None:
+            raise
+        resumes = args.command is commands.run and not isinstance(stopped, Diverged)
+        advice = " The same command goes on from the last checkpoint." if resumes else ""
+        print(f"hf-rlft: {stopped}{advice}", file=sys.stderr)
+        sys.exit(stopped.status)
+    if output is not None and commands.is_main_process():
+        print(output)
+
+
+def _as_stop(error: BaseException) -> Stopped | None:
+    if isinstance(error, Stopped):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Stopped("Stopped.", status=130)
+    # Python, safetensors and torch each have their own way to say that a write failed.
+    signs = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "file write failed", "unexpected pos")
+    if any(sign in str(error) for sign in signs):
+        return Stopped("A file could not be written, as the disk or a quota is full. Free some space.")
+    return None
+
+
+def _set_up_logging() -> None:
+    # Each can be turned back on by setting its variable.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # On import, DeepSpeed warns that it found no GPU, and sets its own logger's level.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.setLevel(logging.INFO if commands.is_main_process() else logging.ERROR)
+
+
+def _hide_loading_bars() -> None:
+    """transformers draws a bar for every model that it loads or saves, however small. Downloads keep theirs."""
+    from transformers.utils.logging import set_tqdm_hook
+
+    set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))

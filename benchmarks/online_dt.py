@@ -17,14 +17,12 @@ import numpy as np
 import torch
 from transformers import PrinterCallback, set_seed
 
-from hf_rlft.online_dt.acting import play
-from hf_rlft.online_dt.configs import OfflineConfig
-from hf_rlft.online_dt.environments import Environment
-from hf_rlft.online_dt.episodes import Episode
-from hf_rlft.online_dt.modeling.saving import load_policy
-from hf_rlft.online_dt.modeling.transformer import OnlineDT, OnlineDTConfig
-from hf_rlft.online_dt.trainer.offline import OfflineTrainer
-from hf_rlft.runs.folder import find_model
+from hf_rlft.online_dt.configs import OfflineDTConfig
+from hf_rlft.online_dt.data.dataset import EpisodeDataConfig, to_data
+from hf_rlft.online_dt.modeling import OnlineDT, OnlineDTConfig
+from hf_rlft.online_dt.rewards.environment import Environment
+from hf_rlft.online_dt.rewards.episodes import Episode
+from hf_rlft.online_dt.trainer import OfflineDTTrainer
 from hf_rlft.runs.processes import device_defaults
 
 BATCH, UPDATES, EPISODES, LENGTH = 128, 60, 10, 350
@@ -60,11 +58,14 @@ def time_loading(model: OnlineDT) -> None:
     episodes = [
         Episode(torch.randn(LENGTH, spaces.state_size).numpy(), actions, torch.rand(LENGTH).numpy()) for _ in range(425)
     ]
+    data = to_data(episodes, model.environment, "The benchmark", False, EpisodeDataConfig()).splits["train"]
     with tempfile.TemporaryDirectory() as folder:
         settings = {"save_strategy": "no", "disable_tqdm": True, **device_defaults(wants_cpu=False)}
         # A rate of 0 leaves the model as it was.
-        args = OfflineConfig(folder, max_steps=UPDATES, per_device_train_batch_size=BATCH, learning_rate=0, **settings)
-        trainer = OfflineTrainer(model, args, episodes, [])
+        args = OfflineDTConfig(
+            folder, max_steps=UPDATES, per_device_train_batch_size=BATCH, learning_rate=0, **settings
+        )
+        trainer = OfflineDTTrainer(model, args, train_dataset=data)
         trainer.remove_callback(PrinterCallback)
         update = best_time(trainer.train, repeats=2)[0] / UPDATES
     starts = trainer.steps.draw_starts(BATCH, torch.Generator())
@@ -79,10 +80,10 @@ def time_loading(model: OnlineDT) -> None:
 
 def time_evaluation(model: OnlineDT) -> None:
     seeds, target = range(EPISODES), model.config.eval_rtg
-    together, episodes = best_time(lambda: play(model, seeds, target), repeats=2)
-    in_turn, singles = best_time(lambda: [play(model, [seed], target)[0] for seed in seeds], repeats=2)
+    together, episodes = best_time(lambda: model.play(seeds, target), repeats=2)
+    in_turn, singles = best_time(lambda: [model.play([seed], target)[0] for seed in seeds], repeats=2)
     # Rounding differs with the size of a batch, and a simulation magnifies that over a whole episode.
-    np.testing.assert_allclose(*([own.rewards[:10].sum() for own in way] for way in (episodes, singles)), atol=1e-2)
+    np.testing.assert_allclose(*([one.rewards[:10].sum() for one in way] for way in (episodes, singles)), atol=1e-2)
 
     rates = [sum(map(len, way)) / seconds for way, seconds in ((episodes, together), (singles, in_turn))]
     print(f"Evaluating {EPISODES} episodes of {model.environment.id}:")
@@ -95,7 +96,7 @@ def main() -> None:
     parser.add_argument("--model", help="a run folder, a model folder or a Hub id")
     name = parser.parse_args().model
     set_seed(0)
-    model = load_policy(find_model(name).folder) if name else small_model()
+    model = OnlineDT.from_pretrained(name) if name else small_model()
     time_loading(model)
     time_evaluation(model)
     print(f"On {model.device}, with {torch.get_num_threads()} threads.")

@@ -3,10 +3,18 @@
 INPUT is the return to aim for, or `default`, to an episode as .gif or .png. It takes --sample.
 """
 
-from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-from hf_rlft.errors import InputError
+from hf_rlft.catalog import lazy_exports
 
-for _package in ("gymnasium", "h5py", "minari"):
-    if find_spec(_package) is None:
-        raise InputError(f"The Online Decision Transformer needs {_package}. Run `pip install 'hf-rlft[online-dt]'`.")
+if TYPE_CHECKING:
+    from hf_rlft.online_dt.configs import OfflineDTConfig, OfflineDTTrainingConfig, OnlineDTTrainingConfig
+    from hf_rlft.online_dt.data.sources import load_data
+    from hf_rlft.online_dt.evaluation import measure_episodes
+    from hf_rlft.online_dt.modeling import OnlineDT, OnlineDTConfig
+    from hf_rlft.online_dt.pipeline import Policy
+    from hf_rlft.online_dt.rewards.environment import Environment
+    from hf_rlft.online_dt.rewards.episodes import Episode, best_episodes
+    from hf_rlft.online_dt.trainer import OfflineDTTrainer, OnlineDTTrainer
+
+__getattr__, __dir__, __all__ = lazy_exports(__name__, __file__)

@@ -1,4 +1,4 @@
-"""The keys of an online_dt recipe, beside those of transformers."""
+"""The trainers' arguments, and the other keys of an online_dt recipe."""
 
 import math
 from dataclasses import dataclass
@@ -10,18 +10,21 @@ from hf_rlft.runs.keys import HIGHER, BestCheckpointKeys, keeping_the_best, key
 
 
 @dataclass
-class UpdateKeys(BestCheckpointKeys):
-    """What every stage shares. A batch size counts windows."""
+class OfflineDTConfig(BestCheckpointKeys, TrainingArguments):
+    """The arguments of `OfflineDTTrainer`. An example is a window: some consecutive steps of one episode."""
 
-    max_steps: int = key(5000, "Updates. Windows are drawn afresh, so there are no epochs.", least=1)
-    per_device_train_batch_size: int = key(256, "Windows in one pass.", least=1)
-    per_device_eval_batch_size: int = key(32, "Episodes played at once.", least=1)
-    learning_rate: float = key(1e-4, "Rates that suit LAMB do not suit AdamW.", least=0)
-    max_grad_norm: float = key(0.25, "0 turns clipping off.", least=0)
-    optim: str = key("adamw_torch_fused", "`lamb`, as in the paper, or one of transformers'.")
-    target_entropy: float | None = key(None, "By default, −1 for each dimension, or 0.3 log n for n choices.")
-    temperature_learning_rate: float = key(1e-4, "Of the temperature's own Adam. 0 fixes it.", least=0)
-    validation_episodes: int = key(10, "Played at each validation.", least=1)
+    max_steps: int = key(5000, "Training makes this many updates. Windows are drawn afresh, not in epochs.", least=1)
+    per_device_train_batch_size: int = key(256, "One forward pass takes this many windows.", least=1)
+    per_device_eval_batch_size: int = key(32, "A process plays this many episodes at once.", least=1)
+    learning_rate: float = key(1e-4, "This is the peak rate. Rates that suit LAMB do not suit AdamW.", least=0)
+    max_grad_norm: float = key(0.25, "The gradient is clipped to this norm, unless it is 0.", least=0)
+    optim: str = key("adamw_torch_fused", "The optimiser is `lamb`, as in the paper, or one of transformers'.")
+    target_entropy: float | None = key(
+        None, "The entropy is held above this. The default is −1 for each dimension, or 0.3 log n for n choices."
+    )
+    initial_temperature: float = key(0.1, "The temperature, which weighs the entropy in the loss, starts here.")
+    temperature_learning_rate: float = key(1e-4, "The temperature learns at this rate, and 0 fixes it.", least=0)
+    validation_episodes: int = key(10, "Each evaluation plays this many episodes.", least=1)
 
     def __post_init__(self: Any) -> None:
         strategies = (self.eval_strategy, self.save_strategy, self.logging_strategy)
@@ -29,26 +32,47 @@ class UpdateKeys(BestCheckpointKeys):
             raise ValueError("there are no epochs, as windows are drawn afresh. Use `max_steps` and `steps`.")
         if self.auto_find_batch_size:
             raise ValueError("`auto_find_batch_size` is not supported. Use `gradient_accumulation_steps`.")
-        self.remove_unused_columns = False
+        _require_positive("initial_temperature", self.initial_temperature)
+        # A batch follows from its number, so skipping to it on a resume costs nothing.
+        self.remove_unused_columns = self.ignore_data_skip = False
         # transformers refuses a name that it does not know.
         self.uses_lamb = self.optim == "lamb"
         self.optim = "adamw_torch" if self.uses_lamb else self.optim
         with keeping_the_best(self, {"return": HIGHER}):
-            super().__post_init__()  # type: ignore[misc]
+            super().__post_init__()
+
+
+OfflineDTTrainingConfig = OfflineDTConfig
 
 
 @dataclass
-class OfflineConfig(UpdateKeys, TrainingArguments):
-    hidden_size: int = key(512, "Width of the transformer.", least=1)
-    num_hidden_layers: int = key(4, "Of the transformer.", least=1)
-    num_attention_heads: int = key(4, "Of the transformer.", least=1)
-    dropout: float = key(0.1, "Of the transformer.", least=0)
-    ordering: bool = key(False, "Whether to embed each step's index in its episode.")
-    context_length: int = key(20, "Steps in a window: the paper's K.", least=1)
-    eval_context_length: int | None = key(None, "Steps that it sees when it acts. By default, up to 5.", least=1)
-    eval_rtg: float | None = key(None, "The return that it is asked for. By default, the data's best.")
-    return_scale: float | None = key(None, "A factor on returns. By default, the largest becomes 1.")
-    initial_temperature: float = key(0.1, "The weight of the entropy at the start.")
+class OnlineDTTrainingConfig(OfflineDTConfig):
+    """The arguments of `OnlineDTTrainer`. A round plays some episodes, and then makes some updates."""
+
+    replay_size: int = key(1000, "The replay buffer holds this many episodes.", least=1)
+    episodes_per_round: int = key(1, "Each round begins by playing this many episodes.", least=1)
+    updates_per_round: int = key(300, "Each round then makes this many updates.", least=1)
+    online_rtg: float | None = key(None, "Exploration aims for this return. The default is `eval_rtg` + |`eval_rtg`|.")
+
+    def __post_init__(self) -> None:
+        if self.episodes_per_round > self.replay_size:
+            raise ValueError("a round's episodes would not fit the buffer. Raise `replay_size`, or play fewer.")
+        super().__post_init__()
+
+
+@dataclass
+class ModelKeys:
+    """The settings of `OnlineDT.from_dataset`."""
+
+    hidden_size: int = key(512, "The transformer has this width.", least=1)
+    num_hidden_layers: int = key(4, "The transformer has this many layers.", least=1)
+    num_attention_heads: int = key(4, "Each layer has this many attention heads.", least=1)
+    dropout: float = key(0.1, "The transformer's dropout has this rate.", least=0)
+    ordering: bool = key(False, "If true, the model embeds each step's index in its episode.")
+    context_length: int = key(20, "A training window has this many steps: the paper's K.", least=1)
+    eval_context_length: int | None = key(None, "The model acts on this many steps. The default is up to 5.", least=1)
+    eval_rtg: float | None = key(None, "The model aims for this return. The default is the best in the data.")
+    return_scale: float | None = key(None, "Returns are multiplied by this. By default, the largest becomes 1.")
 
     def __post_init__(self) -> None:
         self.eval_context_length = self.eval_context_length or min(5, self.context_length)
@@ -58,37 +82,33 @@ class OfflineConfig(UpdateKeys, TrainingArguments):
             raise ValueError("`hidden_size` must be a multiple of `num_attention_heads`.")
         if self.dropout >= 1:
             raise ValueError(f"`dropout` must be under 1, but is {self.dropout}.")
-        for name in ("initial_temperature", "return_scale"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise ValueError(f"`{name}` must be above 0, but is {value}.")
-        super().__post_init__()
+        _require_positive("return_scale", self.return_scale)
 
 
 @dataclass
-class FurtherOfflineConfig(UpdateKeys, TrainingArguments):
-    replay_size: int | None = key(None, "Learn from this many of the best episodes. By default, from all.", least=1)
-
-
-@dataclass
-class OnlineConfig(UpdateKeys, TrainingArguments):
-    replay_size: int = key(1000, "Episodes in the buffer.", least=1)
-    episodes_per_round: int = key(1, "Played at the start of each round.", least=1)
-    updates_per_round: int = key(300, "Made after them.", least=1)
-    online_rtg: float | None = key(None, "The return that it explores at. By default, `eval_rtg` + |`eval_rtg`|.")
-
+class OfflineStageConfig(ModelKeys, OfflineDTConfig):
     def __post_init__(self) -> None:
-        if self.episodes_per_round > self.replay_size:
-            raise ValueError("a round's episodes would not fit the buffer. Raise `replay_size`, or play fewer.")
-        super().__post_init__()
+        ModelKeys.__post_init__(self)
+        OfflineDTConfig.__post_init__(self)
+
+
+@dataclass
+class FurtherOfflineStageConfig(OfflineDTConfig):
+    replay_size: int | None = key(None, "It learns from this many of the best episodes, or else from all.", least=1)
 
 
 @dataclass
 class EvaluationConfig:
-    episodes: int = key(20, "Played by each model, from the split's first seeds.", least=1)
-    eval_rtg: float | None = key(None, "The return to ask for. By default, the model's own.")
-    batch_size: int = key(32, "Episodes played at once.", least=1)
+    episodes: int = key(20, "Each model plays this many episodes, from the split's first seeds.", least=1)
+    eval_rtg: float | None = key(None, "Each model aims for this return. The default is the model's `eval_rtg`.")
+    batch_size: int = key(32, "A process plays this many episodes at once.", least=1)
 
 
 @dataclass
 class GenerateConfig:
-    sample: bool = key(False, "Whether to sample the actions, in place of taking the likeliest.")
+    sample: bool = key(False, "If true, the actions are sampled. Otherwise they are the likeliest.")
+
+
+def _require_positive(name: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise ValueError(f"`{name}` must be above 0, but is {value}.")

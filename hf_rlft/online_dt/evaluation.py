@@ -3,25 +3,38 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from accelerate import PartialState
 from datasets import DatasetDict
 
+from hf_rlft.data.storage import read_json
 from hf_rlft.errors import InputError
-from hf_rlft.online_dt.acting import play_shared
 from hf_rlft.online_dt.configs import EvaluationConfig
-from hf_rlft.online_dt.data.rows import environment_of, episodes_of, seeds_of
-from hf_rlft.online_dt.environments import Environment
-from hf_rlft.online_dt.episodes import Episode
-from hf_rlft.online_dt.modeling.saving import Curve, load_curve, load_policy
-from hf_rlft.runs.processes import track
+from hf_rlft.online_dt.modeling import OnlineDT
+from hf_rlft.online_dt.rewards.environment import Environment
+from hf_rlft.online_dt.rewards.episodes import Episode, environment_of, episodes_of, seeds_of
+from hf_rlft.runs.processes import map_batches, track
 from hf_rlft.runs.results import Measure, Results, ResultsWithTables, summarize
 
+# A point for each validation of a stage that acts, and its file in a model's folder.
+Curve = list[dict[str, float]]
+CURVE = "curve.json"
 _ANY = (-math.inf, math.inf)
 
 
+def load_curve(folder: Path) -> Curve:
+    return read_json(folder / CURVE)["points"] if (folder / CURVE).exists() else []
+
+
+def play_shared(model: OnlineDT, seeds: Sequence[int], batch_size: int, **options: Any) -> list[Episode]:
+    """As `model.play`, with the batches shared out among the processes. Each gets all the episodes."""
+    return map_batches(lambda batch, start: model.play(batch, **options), seeds, batch_size, model)
+
+
 def measure_episodes(episodes: Sequence[Episode], environment: Environment) -> dict[str, Measure]:
+    """Return the mean `return` and `length`, and `normalized_return` if there are reference scores."""
     returns = np.array([episode.total_reward for episode in episodes])
     measures = {"return": Measure.mean(returns, _ANY)}
     if environment.reference_scores:
@@ -34,20 +47,19 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
     environment, seeds = environment_of(splits[split]), seeds_of(splits[split], config.episodes, "evaluation.episodes")
     measures = {"dataset": measure_episodes(episodes_of(splits["train"]), environment)} if "train" in splits else {}
     for name, folder in track(models.items(), "Playing"):
-        model = load_policy(folder).to(PartialState().device)
+        model = OnlineDT.from_pretrained(folder).to(PartialState().device)
         if model.environment.spaces != environment.spaces:
             raise InputError(
                 f"The data is of {environment.id}, whose spaces are not those of the model's {model.environment.id}. "
                 "Name other data with `--data`."
             )
         # The data's arguments and time limit hold, so that a model can be tried on a variant of its environment.
-        model.environment = environment
-        asked = model.config.eval_rtg if config.eval_rtg is None else config.eval_rtg
-        measures[name] = measure_episodes(play_shared(model, seeds, asked, config.batch_size), environment)
+        episodes = play_shared(model, seeds, config.batch_size, target_return=config.eval_rtg, environment=environment)
+        measures[name] = measure_episodes(episodes, environment)
 
     rows = {
-        name: summarize(own, None if name in ("dataset", "offline") else measures.get("offline"))
-        for name, own in measures.items()
+        name: summarize(row, None if name in ("dataset", "offline") else measures.get("offline"))
+        for name, row in measures.items()
     }
     tables = {"Environment": _environment_table(environment)}
     if "online" in models and (curve := load_curve(models["online"])):

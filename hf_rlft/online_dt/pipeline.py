@@ -1,36 +1,58 @@
-"""Using a trained policy."""
+"""Using a trained policy, and showing an episode as a film or a plot."""
 
+import io
 import json
+import logging
 import math
+import os
 import secrets
+import subprocess
+import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 from accelerate import PartialState
+from accelerate.utils import patch_environment
 from datasets import Dataset
+from matplotlib.figure import Figure
+from PIL import Image, ImageDraw
 
 from hf_rlft.data.storage import write_output
 from hf_rlft.errors import InputError
-from hf_rlft.online_dt.acting import Actor, play
 from hf_rlft.online_dt.configs import GenerateConfig
-from hf_rlft.online_dt.data.rows import seeds_of
-from hf_rlft.online_dt.modeling.saving import load_curve, load_policy
-from hf_rlft.online_dt.pictures import film_or_plot, plot, plot_curve
+from hf_rlft.online_dt.evaluation import Curve, load_curve
+from hf_rlft.online_dt.modeling import Actor, OnlineDT
+from hf_rlft.online_dt.rewards.environment import Environment, uses_mujoco
+from hf_rlft.online_dt.rewards.episodes import Episode, seeds_of
 from hf_rlft.runs.system import Samples
 
-_PICTURES = {".gif": film_or_plot, ".png": plot}
+logger = logging.getLogger(__name__)
+
+_MOST_FRAMES = 120
+_SIDE = 320
+_MOST_LINES = 8
+# pygame needs no screen or speaker to draw into an array, and must leave stdout and the signals alone.
+_QUIET_PYGAME = {
+    "SDL_VIDEODRIVER": "dummy",
+    "SDL_AUDIODRIVER": "dummy",
+    "SDL_NO_SIGNAL_HANDLERS": "1",
+    "PYGAME_HIDE_SUPPORT_PROMPT": "1",
+}
+_GL_PROBE = "import mujoco as m; r = m.Renderer(m.MjModel.from_xml_string('<mujoco/>')); r.render(); r.close()"
 
 
 class Policy:
     """Acts in one episode at a time, and keeps its latest steps. Call `reset` whenever the environment is reset."""
 
-    def __init__(self, folder: Path) -> None:
-        self.model = load_policy(folder).to(PartialState().device)
+    def __init__(self, model: OnlineDT | str | Path) -> None:
+        if not isinstance(model, OnlineDT):
+            model = OnlineDT.from_pretrained(model).to(PartialState().device)
+        self.model = model.eval()
         self.reset()
 
-    def make_env(self, **kwargs: Any) -> gymnasium.Env:
+    def make_env(self, **kwargs: Any) -> Any:
         """Return the environment that it trained in. `kwargs` go to `gymnasium.make`."""
         return self.model.environment.make(**kwargs)
 
@@ -57,9 +79,10 @@ class Policy:
 
 
 def generate(folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
-    if output is not None and output.suffix.lower() not in _PICTURES:
+    pictures = {".gif": film_or_plot, ".png": plot}
+    if output is not None and output.suffix.lower() not in pictures:
         raise InputError(f"{output}: an episode can be written as .gif, or as a plot in .png. Use one of those.")
-    model = load_policy(folder).to(PartialState().device)
+    model = Policy(folder).model
     try:
         target = model.config.eval_rtg if text == "default" else float(text)
     except ValueError:
@@ -69,9 +92,9 @@ def generate(folder: Path, text: str, output: Path | None, seed: int | None, con
             f"'{text}' is not a return to aim for. Give a number, or `default`: {model.config.eval_rtg:g}."
         )
     seed = secrets.randbelow(2**31) if seed is None else abs(seed)
-    (episode,) = play(model, [seed], target, config.sample)
+    (episode,) = model.play([seed], target, config.sample)
     if output is not None:
-        write_output(output, _PICTURES[output.suffix.lower()](episode, model.environment))
+        write_output(output, pictures[output.suffix.lower()](episode, model.environment))
     summary = {"environment": model.environment.id, "seed": seed, "target_return": target}
     summary["return"] = episode.total_reward
     if model.environment.reference_scores:
@@ -83,10 +106,92 @@ def samples(models: dict[str, Path], split: Dataset) -> Samples:
     """Show the split's first episode before and after the online stage."""
     (seed,), films = seeds_of(split, 1, "The report"), dict[str, bytes | str]()
     for name in [name for name in ("offline", "online") if name in models]:
-        model = load_policy(models[name])
-        (episode,) = play(model, [seed], model.config.eval_rtg)
+        model = OnlineDT.from_pretrained(models[name])
+        (episode,) = model.play([seed])
         films[name] = film_or_plot(episode, model.environment)
     shown = [(f"{model.environment.id}, from seed {seed}", films)]
     if "online" in models and len(curve := load_curve(models["online"])) > 1:
         shown.append(("Return against environment steps", {"online": plot_curve(curve, model.environment)}))
     return shown
+
+
+def film_or_plot(episode: Episode, environment: Environment) -> bytes:
+    """Return a GIF: of the episode itself, or of its plot where the environment cannot draw."""
+    try:
+        frames, seconds = _replay(episode, environment)
+    except Exception as error:
+        logger.warning("%s cannot be drawn here (%s), so the episode is shown as a plot.", environment.id, error)
+        frames, seconds = [Image.open(io.BytesIO(plot(episode, environment)))], 1
+    # Browsers slow down frames that are any shorter.
+    duration = max(20, 1000 * seconds)
+    frames[0].save(file := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
+    return file.getvalue()
+
+
+def _replay(episode: Episode, environment: Environment) -> tuple[list[Image.Image], float]:
+    """Take the episode's actions again from its seed. Returns some of the frames, and the seconds between them."""
+    stride, frames, returns = math.ceil(len(episode) / _MOST_FRAMES), [], episode.rewards.cumsum()
+    with environment.make() as env:
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise RuntimeError("it has no `rgb_array` mode")
+        variables = {"MUJOCO_GL": _working_gl(os.environ.get("MUJOCO_GL"))} if uses_mujoco(env) else _QUIET_PYGAME
+        camera = _following_camera(env)
+    with patch_environment(**variables), environment.make(render_mode="rgb_array", **camera) as env:
+        env.reset(seed=episode.seed)
+        for step, action in enumerate(episode.actions):
+            env.step(environment.spaces.to_action(action.copy()))
+            if (len(episode) - 1 - step) % stride == 0:
+                frame = Image.fromarray(np.asarray(env.render()))
+                frame.thumbnail((_SIDE, _SIDE), Image.Resampling.BILINEAR)
+                caption = f"step {step + 1}, return {returns[step]:.0f}"
+                ImageDraw.Draw(frame).text((6, 4), caption, "black", stroke_width=2, stroke_fill="white")
+                frames.append(frame.quantize(128, Image.Quantize.FASTOCTREE))
+    return frames, stride / env.metadata.get("render_fps", 30)
+
+
+def _following_camera(env: Any) -> dict[str, str]:
+    """In Gymnasium 1.4 the default camera stands still, and a runner soon leaves the picture."""
+    if not hasattr(env.unwrapped, "mujoco_renderer") or {"camera_id", "camera_name"} & env.spec.kwargs.keys():
+        return {}
+    scene = env.unwrapped.model
+    return {"camera_name": "track"} if any(scene.camera(index).name == "track" for index in range(scene.ncam)) else {}
+
+
+@cache
+def _working_gl(chosen: str | None) -> str:
+    """Try MuJoCo's ways of drawing in another process, since one that fails can abort it."""
+    for backend in [chosen] if chosen else ["egl", "osmesa", "glfw"]:
+        probe, variables = [sys.executable, "-c", _GL_PROBE], os.environ | {"MUJOCO_GL": backend}
+        if not subprocess.run(probe, env=variables, capture_output=True, timeout=60).returncode:
+            return backend
+    raise RuntimeError("MuJoCo found no OpenGL that works; on Debian, install libegl1 and libgl1-mesa-dri")
+
+
+def plot(episode: Episode, environment: Environment) -> bytes:
+    """Return a PNG of the return so far, and of the first few numbers of the states and the actions."""
+    figure = Figure(figsize=(5, 4.5), layout="constrained")
+    panels = {"return": episode.rewards.cumsum()[:, None], "states": episode.states, "actions": episode.actions}
+    for axes, (name, values) in zip(figure.subplots(3, sharex=True), panels.items(), strict=True):
+        axes.plot(values[:, :_MOST_LINES], linewidth=0.8, marker="." if len(episode) < 20 else "")
+        axes.set_ylabel(name)
+    axes.set_xlabel("step")
+    ending = "terminated" if episode.terminated else "out of time"
+    figure.suptitle(f"{environment.id}: return {episode.total_reward:.1f}, {ending}", fontsize=10)
+    return _png(figure)
+
+
+def plot_curve(curve: Curve, environment: Environment) -> bytes:
+    figure = Figure(figsize=(4.5, 2.8))
+    figure.subplots_adjust(left=0.17, bottom=0.17, right=0.86, top=0.95)
+    axes: Any = figure.subplots()
+    axes.plot([point["environment_steps"] for point in curve], [point["return"] for point in curve], marker=".")
+    axes.set(xlabel=f"steps in {environment.id}", ylabel="validation return")
+    axes.locator_params(axis="x", nbins=4)
+    if environment.reference_scores:
+        axes.twinx().set(ylim=environment.normalize(np.array(axes.get_ylim())), ylabel="normalized")
+    return _png(figure)
+
+
+def _png(figure: Figure) -> bytes:
+    figure.savefig(file := io.BytesIO(), format="png")
+    return file.getvalue()

@@ -1,63 +1,73 @@
 """The method, stage by stage: learn from logged episodes, then go on learning from the policy's own."""
 
-from pathlib import Path
-from typing import Any
+from dataclasses import fields
 
-from hf_rlft.online_dt.configs import FurtherOfflineConfig, OfflineConfig, OnlineConfig
-from hf_rlft.online_dt.data.rows import environment_of, episodes_of, seeds_of
-from hf_rlft.online_dt.modeling.saving import OPTIMIZERS, load_policy, save_policy
-from hf_rlft.online_dt.modeling.transformer import OnlineDT, OnlineDTConfig
-from hf_rlft.online_dt.replay import ReplayBuffer
-from hf_rlft.online_dt.trainer.offline import OfflineTrainer
-from hf_rlft.online_dt.trainer.online import OnlineTrainer
+from hf_rlft.online_dt import (
+    OfflineDTTrainer,
+    OnlineDT,
+    OnlineDTTrainer,
+    OnlineDTTrainingConfig,
+    Policy,
+    best_episodes,
+    configs,
+    evaluation,
+    pipeline,
+)
+from hf_rlft.online_dt.data.sources import READER
+from hf_rlft.online_dt.trainer import OPTIMIZERS, check_recipe
 from hf_rlft.runs.run import Run
+from hf_rlft.runs.system import Stage, System
 
-_SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "dropout", "ordering")
 
-
-def offline(run: Run, config: OfflineConfig) -> None:
+def offline(run: Run, config: configs.OfflineStageConfig) -> None:
     """Learn which actions went with which returns."""
-    episodes = episodes_of(run.data["train"])
-    returns = [episode.total_reward for episode in episodes]
-    asked = max(returns) if config.eval_rtg is None else config.eval_rtg
-    model = OnlineDT(
-        OnlineDTConfig(
-            environment=environment_of(run.data["train"]).to_json(),
-            eval_rtg=asked,
-            return_scale=config.return_scale or 1 / (max(map(abs, [*returns, asked])) or 1),
-            **{name: getattr(config, name) for name in (*_SHAPE, "context_length", "eval_context_length")},
-        )
-    )
-    trainer = OfflineTrainer(model, config, episodes, _validation_seeds(run, config))
-    model.fit_statistics(trainer.steps.columns["states"].to(model.device))
+    settings = {key.name: getattr(config, key.name) for key in fields(configs.ModelKeys)}
+    model = OnlineDT.from_dataset(run.data["train"], **settings)
+    trainer = OfflineDTTrainer(model, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"])
     run.train(trainer)
-
-    def write(folder: Path) -> None:
-        save_policy(model, folder, run.stage)
-        trainer.hand_over(folder / OPTIMIZERS)
-
-    run.save(write)
+    run.save_model(trainer, add_files=trainer.save_optimizers)
 
 
-def further_offline(run: Run, config: FurtherOfflineConfig) -> None:
+def further_offline(run: Run, config: configs.FurtherOfflineStageConfig) -> None:
     """The control: more updates without acting. What `online` gains beyond this comes from acting."""
-    model, episodes = load_policy(run.output_of("offline")), episodes_of(run.data["train"])
-    best = ReplayBuffer(episodes, config.replay_size or len(episodes)).episodes
-    trainer = OfflineTrainer(model, config, best, _validation_seeds(run, config))
-    trainer.take_over(run.output_of("offline") / OPTIMIZERS)
+    model = OnlineDT.from_pretrained(run.output_of("offline"))
+    best = best_episodes(run.data["train"], config.replay_size)
+    trainer = OfflineDTTrainer(model, config, train_dataset=best, eval_dataset=run.data["validation"])
+    trainer.load_optimizers(run.output_of("offline"))
     run.train(trainer)
-    run.save(lambda folder: save_policy(model, folder, run.stage))
+    run.save_model(trainer)
 
 
-def online(run: Run, config: OnlineConfig) -> None:
+def online(run: Run, config: OnlineDTTrainingConfig) -> None:
     """Explore at a higher return than any seen, and learn from what really came of it."""
-    model = load_policy(run.output_of("offline"))
-    trainer = OnlineTrainer(model, config, episodes_of(run.data["train"]), _validation_seeds(run, config))
-    trainer.take_over(run.output_of("offline") / OPTIMIZERS)
+    model = OnlineDT.from_pretrained(run.output_of("offline"))
+    trainer = OnlineDTTrainer(model, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"])
+    trainer.load_optimizers(run.output_of("offline"))
     run.train(trainer)
-    run.save(lambda folder: save_policy(model, folder, run.stage, trainer.curve()))
+    run.save_model(trainer)
 
 
-def _validation_seeds(run: Run, config: Any) -> list[int]:
-    count = 0 if config.eval_strategy == "no" and not config.eval_on_start else config.validation_episodes
-    return seeds_of(run.data["validation"], count, f"{run.stage}.validation_episodes")
+SYSTEM = System(
+    **vars(READER),
+    stages={
+        "offline": Stage(configs.OfflineStageConfig, offline, makes_model=True),
+        "further_offline": Stage(configs.FurtherOfflineStageConfig, further_offline, ("offline",), makes_model=True),
+        "online": Stage(OnlineDTTrainingConfig, online, ("offline",), makes_model=True),
+    },
+    evaluation_config=configs.EvaluationConfig,
+    generate_config=configs.GenerateConfig,
+    check=check_recipe,
+    evaluate=evaluation.evaluate,
+    # Only the next stage needs that file, so the run's final model goes without.
+    finish_model=lambda copy, final_path: (copy / OPTIMIZERS).unlink(missing_ok=True),
+    load=Policy,
+    generate=pipeline.generate,
+    samples=pipeline.samples,
+    higher_is_better={"return": True},
+    usage=(
+        'from hf_rlft import load\n\npolicy = load("{model}")\nenv = policy.make_env()\n'
+        "(observation, _), reward, done = env.reset(seed=0), 0.0, False\npolicy.reset()\nwhile not done:\n"
+        "    observation, reward, terminated, truncated, _ = env.step(policy.act(observation, reward))\n"
+        "    done = terminated or truncated"
+    ),
+)

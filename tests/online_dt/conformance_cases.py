@@ -1,13 +1,13 @@
 import copy
 
-from hf_rlft.online_dt.system import SYSTEM
+from hf_rlft.online_dt.stages import SYSTEM
 from hf_rlft.runs.data import prepare
 from tests.online_dt.toys import TINY_RECIPE
 
 
 def _recipe(home):
     # One of Gymnasium's own environments, which every process knows.
-    settings = {"episodes": 6, "max_episode_steps": 5, "held_out_episodes": 4}
+    settings = {"episodes": 6, "max_episode_steps": 3, "held_out_episodes": 4}
     prepare(SYSTEM, "Pendulum-v1", home / "episodes", False, False, settings)
     return copy.deepcopy({**TINY_RECIPE, "data": str(home / "episodes")})
 

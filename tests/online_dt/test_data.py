@@ -13,9 +13,8 @@ from minari.data_collector import EpisodeBuffer
 from minari.storage import get_dataset_path
 
 from hf_rlft.errors import InputError
-from hf_rlft.online_dt.data.rows import environment_of, episodes_of
-from hf_rlft.online_dt.modeling.saving import save_policy
-from hf_rlft.online_dt.system import SYSTEM
+from hf_rlft.online_dt.rewards.episodes import environment_of, episodes_of
+from hf_rlft.online_dt.stages import SYSTEM
 from hf_rlft.runs.data import fingerprint, open_data, prepare
 from tests.online_dt import toys
 
@@ -130,7 +129,9 @@ def test_whatever_is_left_out_is_listed(tmp_path):
 
     data = read(path, skip_invalid=True, end_at_success=True, min_episode_length=2)
 
-    assert [(own.rewards.tolist(), own.terminated) for own in episodes_of(data.splits["train"])] == [([0, 1], True)]
+    assert [(episode.rewards.tolist(), episode.terminated) for episode in episodes_of(data.splits["train"])] == [
+        ([0, 1], True)
+    ]
     assert "rows 3 to 4" in data.left_out[0]
     assert [line.split()[:2] for line in data.left_out[1:]] == [["4", "steps"], ["1", "episodes"]]
 
@@ -170,7 +171,7 @@ def test_a_minari_id_that_is_not_here_is_downloaded_unless_offline(minari_set, m
 
 @pytest.fixture
 def remote(minari_set, tmp_path, monkeypatch):
-    """Stands in for the server under Minari's own `download_dataset`. Each of `mishaps` cuts one download short."""
+    """Stands in for the server under Minari's episode `download_dataset`. Each of `mishaps` cuts one download short."""
     served = minari_set("toys/matching/far-v0").rename(tmp_path / ".served")
     metadata = json.loads((served / "data/metadata.json").read_text())
 
@@ -295,13 +296,13 @@ def test_prepare_records_episodes_that_can_be_played_again(tmp_path):
     recorded, env = episodes_of(splits["train"]), gymnasium.make("Matching-v0")
     assert splits.num_rows == {"train": 20, "validation": 3, "test": 3}
     assert len({seed for split in splits.values() for seed in split["seed"]}) == 26
-    assert set(np.concatenate([own.actions for own in recorded]).ravel()) == {1, 2, 3}
+    assert set(np.concatenate([episode.actions for episode in recorded]).ravel()) == {1, 2, 3}
     env.reset(seed=recorded[-1].seed)
     assert [env.step(int(action))[1] for (action,) in recorded[-1].actions] == recorded[-1].rewards.tolist()
 
 
 def test_a_model_records_only_where_it_can_act(tmp_path):
-    save_policy(toys.model(), tmp_path, "offline")
+    toys.model().save_pretrained(tmp_path)
 
     assert rewards("Counting-v0", policy=str(tmp_path), episodes=2) == [[1, 2], [1, 2, 3]]
     with pytest.raises(InputError, match="cannot act in Dial-v0"):

@@ -12,11 +12,9 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from torch.testing import assert_close
 
 from hf_rlft.errors import InputError
-from hf_rlft.online_dt.acting import play
-from hf_rlft.online_dt.episodes import Steps
-from hf_rlft.online_dt.modeling.distributions import Categoricals, SquashedGaussian
-from hf_rlft.online_dt.modeling.saving import load_policy, save_policy
-from hf_rlft.online_dt.spaces import Spaces
+from hf_rlft.online_dt.modeling import Categoricals, OnlineDT, SquashedGaussian
+from hf_rlft.online_dt.rewards.environment import Spaces
+from hf_rlft.online_dt.trainer import Steps
 from tests.online_dt import toys
 
 # Where log σ = −5 + 3.5 (tanh x + 1) is 0.
@@ -115,8 +113,8 @@ def test_the_normalisation_is_saved_and_spares_a_number_that_never_moved(tmp_pat
     model = toys.model(ordering=True)
     model.fit_statistics(tensor([[1.0, 7], [5, 7]]))
 
-    save_policy(model, tmp_path, "offline")
-    loaded = load_policy(tmp_path)
+    model.save_pretrained(tmp_path)
+    loaded = OnlineDT.from_pretrained(tmp_path)
 
     assert loaded.state_mean.tolist() == [3, 7] and loaded.state_std.tolist() == pytest.approx([2 + 1e-6, 1])
     assert_close(loaded(**window()).logits, model(**window()).logits, atol=0, rtol=0)
@@ -128,18 +126,18 @@ def test_the_normalisation_is_saved_and_spares_a_number_that_never_moved(tmp_pat
     [({"format_version": 2}, "Upgrade"), ({"environment": "{"}, "damaged"), ({"ordering": True}, "embed_ordering")],
 )
 def test_a_model_that_is_newer_or_damaged_is_refused(tmp_path, change, message):
-    save_policy(toys.model(), tmp_path, "offline")
+    toys.model().save_pretrained(tmp_path)
     (path := tmp_path / "config.json").write_text(json.dumps(json.loads(path.read_text()) | change))
 
     with pytest.raises(InputError, match=message):
-        load_policy(tmp_path)
+        OnlineDT.from_pretrained(tmp_path)
 
 
 def test_acting_feeds_in_what_is_left_of_the_target_and_only_the_latest_steps():
     model, seen = toys.model(), []
-    model.register_forward_pre_hook(lambda module, inputs: seen.append([own.clone() for own in inputs]))
+    model.register_forward_pre_hook(lambda module, inputs: seen.append([item.clone() for item in inputs]))
 
-    (episode,) = play(model, [1], target_return=10)
+    (episode,) = model.play([1], target_return=10)
 
     assert [inputs[2].tolist() for inputs in seen] == [[[10]], [[10, 9]], [[9, 7]]]
     assert [inputs[3].tolist() for inputs in seen] == [[[0]], [[0, 1]], [[1, 2]]]
@@ -151,16 +149,16 @@ def test_acting_feeds_in_what_is_left_of_the_target_and_only_the_latest_steps():
 @pytest.mark.parametrize("sample", [False, True])
 def test_a_batch_plays_as_single_episodes_do_and_drops_those_that_end(sample):
     model, sizes = toys.model(), []
-    singles = [play(model, [seed], 10, sample)[0] for seed in (3, 0, 1, 2)]
+    singles = [model.play([seed], 10, sample)[0] for seed in (3, 0, 1, 2)]
     model.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
 
-    together = play(model, [3, 0, 1, 2], 10, sample)
+    together = model.play([3, 0, 1, 2], 10, sample)
 
     assert sizes == [4, 4, 3, 2]
-    assert [(len(own), own.terminated) for own in together] == [(4, False), (2, True), (3, True), (4, True)]
-    for own, single in zip(together, singles, strict=True):
-        assert_close(own.actions, single.actions, atol=1e-4, rtol=0)
-    assert np.allclose(singles[0].actions, play(model, [3], 10)[0].actions) != sample
+    assert [(len(item), item.terminated) for item in together] == [(4, False), (2, True), (3, True), (4, True)]
+    for item, single in zip(together, singles, strict=True):
+        assert_close(item.actions, single.actions, atol=1e-4, rtol=0)
+    assert np.allclose(singles[0].actions, model.play([3], 10)[0].actions) != sample
 
 
 @given(st.integers(0, 1000))
@@ -171,16 +169,16 @@ def test_a_state_is_what_gymnasium_flattens_an_observation_to(seed):
 
     states = Spaces.of(space, spaces.Discrete(2)).states(observations)
 
-    assert_close(states, np.float32([spaces.flatten(space, own) for own in observations]))
+    assert_close(states, np.float32([spaces.flatten(space, item) for item in observations]))
 
 
 @pytest.mark.parametrize(
     "space", [spaces.MultiDiscrete([[2, 3]]), spaces.MultiBinary(2), spaces.Box(0, 2, (2, 1), int)]
 )
 def test_any_discrete_action_is_one_that_its_space_holds(space):
-    own = Spaces.of(spaces.Discrete(2), space)
+    item = Spaces.of(spaces.Discrete(2), space)
 
-    assert own.action.discrete and space.contains(own.to_action(np.float32(own.action.high)))
+    assert item.action.discrete and space.contains(item.to_action(np.float32(item.action.high)))
 
 
 @pytest.mark.parametrize("space", [spaces.Box(-np.inf, 1, (1,)), spaces.Dict(a=spaces.Discrete(2)), spaces.Text(3)])

@@ -2,21 +2,20 @@ import io
 import json
 import subprocess
 import sys
-from importlib import reload
+from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from PIL import Image
 
-import hf_rlft.online_dt
+import hf_rlft
 from hf_rlft import load
 from hf_rlft.cli import main
 from hf_rlft.errors import InputError
-from hf_rlft.online_dt import pictures
-from hf_rlft.online_dt.acting import play
-from hf_rlft.online_dt.environments import Environment
-from hf_rlft.online_dt.modeling.saving import load_policy, save_policy
-from hf_rlft.online_dt.system import SYSTEM
+from hf_rlft.online_dt import OnlineDT, pipeline
+from hf_rlft.online_dt.rewards.environment import Environment
+from hf_rlft.online_dt.stages import SYSTEM
 from hf_rlft.runs.configs import build_configs
 from hf_rlft.runs.data import open_data
 from hf_rlft.runs.recipe import packaged_recipes, read_recipe
@@ -30,7 +29,7 @@ PAPER = [name for name in packaged_recipes() if name.startswith("online_dt/") an
 def run(tmp_path_factory):
     """All three stages, on random episodes with dict observations and discrete actions."""
     home, stages = tmp_path_factory.mktemp("matching"), toys.TINY_RECIPE["stages"]
-    learning = {"hidden_size": 16, "max_steps": 250, "logging_steps": 50, "save_steps": 250}
+    learning = {"hidden_size": 16, "max_steps": 100, "logging_steps": 50, "save_steps": 100}
     offline = (
         stages["offline"] | learning | {"per_device_train_batch_size": 64, "context_length": 1, "learning_rate": 0.02}
     )
@@ -83,7 +82,7 @@ def test_the_return_is_reported_against_environment_steps_with_the_version(run):
 
 
 def test_a_loaded_policy_keeps_its_own_context_until_it_is_reset(tmp_path):
-    save_policy(toys.model(), tmp_path, "offline")
+    toys.model().save_pretrained(tmp_path)
     policy = load(tmp_path)
     env = policy.make_env()
 
@@ -93,7 +92,7 @@ def test_a_loaded_policy_keeps_its_own_context_until_it_is_reset(tmp_path):
         while not done:
             actions.append(policy.act(observation, reward))
             observation, reward, done, _, _ = env.step(actions[-1])
-        assert np.array_equal(actions, play(policy.model, [seed], target, sample)[0].actions)
+        assert np.array_equal(actions, policy.model.play([seed], target, sample)[0].actions)
     for observation, message in [([1, 2, 3], "shape"), ([1, np.nan], "NaN")]:
         with pytest.raises(InputError, match=message):
             policy(observation)
@@ -101,11 +100,11 @@ def test_a_loaded_policy_keeps_its_own_context_until_it_is_reset(tmp_path):
 
 @pytest.mark.parametrize(("name", "output", "moves"), [("CartPole-v1", "a.gif", True), ("Counting-v0", "a.gif", False)])
 def test_generate_writes_a_film_or_else_a_plot(tmp_path, capsys, name, output, moves):
-    save_policy(model := toys.model(name), tmp_path, "offline")
+    (model := toys.model(name)).save_pretrained(tmp_path)
 
     main(["generate", str(tmp_path), "-7", "--output", str(tmp_path / output), "--seed", "1"])
 
-    printed, (episode,) = capsys.readouterr(), play(model, [1], -7)
+    printed, (episode,) = capsys.readouterr(), model.play([1], -7)
     assert json.loads(printed.out)["return"] == episode.total_reward
     with Image.open(tmp_path / output) as picture:
         assert picture.format == "GIF" and picture.n_frames == (len(episode) if moves else 1)
@@ -113,15 +112,15 @@ def test_generate_writes_a_film_or_else_a_plot(tmp_path, capsys, name, output, m
 
 
 def test_the_camera_follows_a_runner():
-    assert pictures._following_camera(toys.environment("Hopper-v5").make()) == {"camera_name": "track"}
+    assert pipeline._following_camera(toys.environment("Hopper-v5").make()) == {"camera_name": "track"}
 
 
 def test_mujoco_with_no_opengl_falls_back_to_the_plot(monkeypatch, caplog):
     model = toys.model("Hopper-v5")
     monkeypatch.setenv("MUJOCO_GL", "disable")
-    monkeypatch.setattr(pictures.logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(pipeline.logger, "handlers", [caplog.handler])
 
-    film = pictures.film_or_plot(play(model, [0], 1)[0], model.environment)
+    film = pipeline.film_or_plot(model.play([0], 1)[0], model.environment)
 
     assert Image.open(io.BytesIO(film)).n_frames == 1 and "no OpenGL" in caplog.text
     assert model.environment.normalize(1600) == pytest.approx(49.78, abs=0.005)
@@ -134,6 +133,7 @@ def test_mujoco_with_no_opengl_falls_back_to_the_plot(monkeypatch, caplog):
         ("--offline.hidden_size 9", "multiple"),
         ("--offline.initial_temperature 0", "above 0"),
         ("--offline.num_train_epochs 2", "no epochs"),
+        ("--online.initial_temperature 2", "that of `offline`"),
         ("--online.replay_size 1", "would not fit"),
         ("--online.target_entropy 1.5", "1.386"),
         ("--online.validation_episodes 21", "held_out_episodes"),
@@ -157,20 +157,22 @@ def test_a_model_refuses_what_it_cannot_do(run, capsys):
 def test_a_model_loads_without_its_environment_and_imports_no_module_for_it(tmp_path, capsys):
     model = toys.model()
     model.config.environment = model.config.environment.replace("Counting-v0", "this:Gone-v0")
-    save_policy(model, tmp_path, "offline")
+    model.save_pretrained(tmp_path)
 
     assert load(tmp_path).act([0, 1]).shape == (2,)
     assert "HF_RLFT_TRUSTED_MODULES=this" in refusal(capsys, "generate", tmp_path, "1")
     assert "this" not in sys.modules
 
 
-def test_the_final_model_goes_without_the_optimizers(tmp_path):
+def test_the_final_model_goes_without_the_optimizers(tmp_path, monkeypatch):
+    # The report's pictures are most of a tiny run's time.
+    monkeypatch.setattr(pipeline, "film_or_plot", lambda *args: "film")
     recipe = toys.write_recipe(tmp_path, "Counting-v0", offline=toys.TINY_RECIPE["stages"]["offline"])
 
     main(["run", recipe, "--output_dir", str(tmp_path / "run"), "--prepare.episodes", "4"])
 
     assert [path.name for path in tmp_path.glob("run/model/*.safetensors")] == ["model.safetensors"]
-    config = load_policy(tmp_path / "run" / "model").config
+    config = OnlineDT.from_pretrained(tmp_path / "run" / "model").config
     assert (config.eval_rtg, config.return_scale) == (10, 0.1)
 
 
@@ -204,8 +206,16 @@ def test_the_demo_needs_no_mujoco(tmp_path, monkeypatch):
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_a_missing_extra_names_its_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "minari", None)
+@pytest.mark.parametrize("name", ["load_data", "OnlineDT", "OnlineDTTrainer", "Policy", "Environment"])
+@pytest.mark.parametrize("missing", ["gymnasium", "minari"])
+def test_a_missing_extra_names_its_install_command_once_a_name_is_used(monkeypatch, name, missing):
+    monkeypatch.setitem(sys.modules, missing, None)
+    monkeypatch.setattr(hf_rlft, "online_dt", hf_rlft.online_dt)
+    before = {module for module in sys.modules if module.startswith("hf_rlft.online_dt")}
+    with patch.dict(sys.modules):
+        for module in before:
+            del sys.modules[module]
+        package = import_module("hf_rlft.online_dt")
 
-    with pytest.raises(InputError, match=r"pip install 'hf-rlft\[online-dt\]'"):
-        reload(hf_rlft.online_dt)
+        with pytest.raises(InputError, match=r"pip install 'hf-rlft\[online-dt\]'"):
+            getattr(package, name)

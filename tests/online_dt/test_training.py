@@ -6,26 +6,23 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
-from hf_rlft.online_dt.acting import play
-from hf_rlft.online_dt.configs import FurtherOfflineConfig, OfflineConfig, OnlineConfig
-from hf_rlft.online_dt.episodes import Episode, Steps
-from hf_rlft.online_dt.replay import ReplayBuffer
-from hf_rlft.online_dt.seeds import FIRST_HELD_OUT, exploration_seeds
-from hf_rlft.online_dt.trainer.lamb import Lamb
-from hf_rlft.online_dt.trainer.offline import OfflineTrainer
-from hf_rlft.online_dt.trainer.online import OnlineTrainer
+from hf_rlft.online_dt.configs import OfflineDTConfig, OnlineDTTrainingConfig
+from hf_rlft.online_dt.rewards.episodes import EXPLORATION_SEEDS, FIRST_HELD_OUT, Episode
+from hf_rlft.online_dt.trainer import Lamb, OfflineDTTrainer, OnlineDTTrainer, Steps
 from tests.online_dt import toys
 
 EPISODES = [toys.episode(5), toys.episode(1, 2, 3), toys.episode(4, 4)]
 
 
 def trainer_of(kind, folder, model=None, episodes=EPISODES, **settings):
-    trainer = OnlineTrainer if kind is OnlineConfig else OfflineTrainer
-    return trainer(model or toys.model(), toys.arguments(kind, folder, **settings), episodes, [0, 1])
+    trainer = OnlineDTTrainer if kind is OnlineDTTrainingConfig else OfflineDTTrainer
+    model = model or toys.model()
+    arguments = toys.arguments(kind, folder, validation_episodes=2, **settings)
+    return trainer(model, arguments, train_dataset=toys.split(episodes, model.environment.id))
 
 
 def returns_in(buffer):
-    return [episode.total_reward for episode in buffer.episodes]
+    return [episode.total_reward for episode in buffer]
 
 
 def test_an_episode_is_drawn_in_proportion_to_its_length():
@@ -37,48 +34,48 @@ def test_an_episode_is_drawn_in_proportion_to_its_length():
 
 @given(st.lists(st.lists(st.integers(-5, 5), min_size=1, max_size=5), min_size=1, max_size=4), st.integers(1, 4))
 def test_a_window_is_a_slice_of_one_episode(rewards, length):
-    episodes = [toys.episode(*own) for own in rewards]
-    steps, places = Steps(episodes), [(own, start) for own in episodes for start in range(len(own))]
+    episodes = [toys.episode(*item) for item in rewards]
+    steps, places = Steps(episodes), [(item, start) for item in episodes for start in range(len(item))]
 
     windows, masks = steps.windows(starts := torch.arange(len(steps)), length), steps.mask(starts, length)
 
     for row, (episode, start) in enumerate(places):
-        own, times = {name: column[row][masks[row]].tolist() for name, column in windows.items()}, range(len(episode))
-        assert own["timesteps"] == list(times[start : start + length])
-        assert own["returns_to_go"] == [episode.rewards[time:].sum() for time in own["timesteps"]]
-        assert own["states"] == episode.states[own["timesteps"]].tolist()
-        assert own["actions"] == episode.actions[own["timesteps"]].tolist()
+        item, times = {name: column[row][masks[row]].tolist() for name, column in windows.items()}, range(len(episode))
+        assert item["timesteps"] == list(times[start : start + length])
+        assert item["returns_to_go"] == [episode.rewards[time:].sum() for time in item["timesteps"]]
+        assert item["states"] == episode.states[item["timesteps"]].tolist()
+        assert item["actions"] == episode.actions[item["timesteps"]].tolist()
 
 
-def test_the_buffer_starts_with_the_best_and_evicts_the_worst_of_those_first():
+def test_the_buffer_starts_with_the_best_and_evicts_the_worst_of_those_first(tmp_path):
     logged = [toys.episode(reward) for reward in (5, 1, 9)]
-    buffer = ReplayBuffer(logged, capacity=2)
+    buffer, roomy = (trainer_of(OnlineDTTrainingConfig, tmp_path, None, logged, replay_size=n).buffer for n in (2, 10))
 
-    buffer.add([toys.episode(2)])
+    buffer.extend([toys.episode(2)])
     assert returns_in(buffer) == [9, 2]
-    buffer.add([toys.episode(reward) for reward in (3, 0, 4)])
+    buffer.extend([toys.episode(reward) for reward in (3, 0, 4)])
     assert returns_in(buffer) == [0, 4]
-    assert returns_in(ReplayBuffer(logged, capacity=10)) == [1, 5, 9]
+    assert returns_in(roomy) == [1, 5, 9]
 
 
 def test_both_terms_of_the_loss_are_means_over_real_steps_only(tmp_path):
-    trainer = trainer_of(OfflineConfig, tmp_path, per_device_train_batch_size=8)
+    trainer = trainer_of(OfflineDTConfig, tmp_path, per_device_train_batch_size=8)
     model, batch = trainer.model, trainer.draw_batch(0)
 
-    loss = trainer.compute_loss(model, {"number": 0})
+    loss = trainer.compute_loss(model, batch)
 
     terms = []
     for row, length in enumerate((batch.pop("weight") > 0).sum(dim=1).tolist()):
-        own = {name: column[row : row + 1, :length] for name, column in batch.items()}
-        noise = own.pop("noise")
-        policy = model.distribution(model(**own).logits)
-        terms += (-policy.log_prob(model.encode_actions(own["actions"])) - 0.1 * policy.entropy(noise))[0]
+        item = {name: column[row : row + 1, :length] for name, column in batch.items()}
+        noise = item.pop("noise")
+        policy = model.distribution(model(**item).logits)
+        terms += (-policy.log_prob(model.encode_actions(item["actions"])) - 0.1 * policy.entropy(noise))[0]
     assert len(terms) < 8 * 3
     assert_close(loss, torch.stack(terms).mean())
 
 
 def test_a_step_clips_the_gradient_and_then_moves_the_temperature(tmp_path):
-    trainer = trainer_of(OfflineConfig, tmp_path, optim="sgd", learning_rate=1, max_steps=1, target_entropy=1.3)
+    trainer = trainer_of(OfflineDTConfig, tmp_path, optim="sgd", learning_rate=1, max_steps=1, target_entropy=1.3)
     before = torch.nn.utils.parameters_to_vector(trainer.model.parameters())
 
     trainer.train()
@@ -91,7 +88,7 @@ def test_a_step_clips_the_gradient_and_then_moves_the_temperature(tmp_path):
 def test_accumulation_and_checkpointed_activations_give_the_update_of_one_large_batch(tmp_path):
     common = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 1e-4, "temperature_learning_rate": 0.1}
     halved = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "activation_checkpointing": True}
-    whole, parts = (trainer_of(OnlineConfig, tmp_path, **common, **own) for own in ({}, halved))
+    whole, parts = (trainer_of(OnlineDTTrainingConfig, tmp_path, **common, **item) for item in ({}, halved))
 
     whole.train(), parts.train()
 
@@ -127,12 +124,12 @@ def test_lamb_keeps_the_direction_of_adam():
 @pytest.mark.parametrize("optim", ["lamb", "adamw_torch_fused"])
 def test_a_later_stage_goes_on_with_the_moments_the_schedule_and_the_temperature(tmp_path, optim):
     common = {"optim": optim, "lr_scheduler_type": "constant_with_warmup", "warmup_steps": 10, "logging_steps": 1}
-    first = trainer_of(OfflineConfig, tmp_path, max_steps=3, initial_temperature=0.5, **common)
+    first = trainer_of(OfflineDTConfig, tmp_path, max_steps=3, initial_temperature=0.5, **common)
     first.train()
-    first.hand_over(tmp_path / "optimizers.safetensors")
-    second = trainer_of(FurtherOfflineConfig, tmp_path, first.model, max_steps=2, **common)
+    first.save_optimizers(tmp_path)
+    second = trainer_of(OfflineDTConfig, tmp_path, first.model, max_steps=2, **common)
 
-    second.take_over(tmp_path / "optimizers.safetensors")
+    second.load_optimizers(tmp_path)
     second.train()
 
     assert isinstance(second.optimizer.optimizer, Lamb) == (optim == "lamb")
@@ -144,61 +141,66 @@ def test_a_later_stage_goes_on_with_the_moments_the_schedule_and_the_temperature
 @pytest.mark.parametrize(("asked", "explored"), [(10, 20), (-200, 0)])
 def test_each_round_explores_at_a_raised_return_and_counts_its_steps(tmp_path, asked, explored):
     model, targets = toys.model(eval_rtg=asked), []
-    model.register_forward_pre_hook(lambda own, inputs: targets.extend(inputs[2][:, 0].tolist() if inputs else []))
-    trainer = trainer_of(OnlineConfig, tmp_path, model, updates_per_round=2, episodes_per_round=2, replay_size=7)
+    model.register_forward_pre_hook(lambda item, inputs: targets.extend(inputs[2][:, 0].tolist() if inputs else []))
+    trainer = trainer_of(
+        OnlineDTTrainingConfig, tmp_path, model, updates_per_round=2, episodes_per_round=2, replay_size=7
+    )
 
     trainer.train()
 
-    kept, *played = trainer.buffer.episodes
-    assert targets[:2] == [explored] * 2 and kept.total_reward == 8 and len({own.seed for own in played}) == 6
+    kept, *played = trainer.buffer
+    assert targets[:2] == [explored] * 2 and kept.total_reward == 8 and len({item.seed for item in played}) == 6
+    assert min(episode.seed for episode in played) >= min(EXPLORATION_SEEDS)
     assert trainer.environment_steps == sum(map(len, played)) == len(trainer.steps) - len(kept)
 
 
 def test_a_checkpoint_holds_the_buffer_and_the_temperature(tmp_path):
     settings = {"updates_per_round": 2, "replay_size": 3, "save_strategy": "steps", "optim": "lamb"}
-    unbroken, resumed = (trainer_of(OnlineConfig, tmp_path, **settings) for _ in range(2))
+    unbroken, resumed = (trainer_of(OnlineDTTrainingConfig, tmp_path, **settings) for _ in range(2))
     unbroken.train()
 
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
 
     assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), atol=0, rtol=0)
-    assert_close(resumed.buffer.records(), unbroken.buffer.records(), atol=0, rtol=0)
+    np.testing.assert_equal(list(map(vars, resumed.buffer)), list(map(vars, unbroken.buffer)))
     assert resumed.temperature.value == unbroken.temperature.value
     assert resumed.environment_steps == unbroken.environment_steps
 
 
 def test_exploration_never_meets_a_held_out_seed():
-    assert min(exploration_seeds(0, 0, 1000)) > max(FIRST_HELD_OUT.values()) + 10**7
+    assert min(EXPLORATION_SEEDS) > max(FIRST_HELD_OUT.values()) + 10**7
 
 
 def test_acting_carries_a_policy_beyond_every_logged_return(tmp_path):
     actions = np.linspace(2, 4, 32, dtype=np.float32)
     logged = [Episode(np.zeros((1, 1), np.float32), action[None, None], action[None]) for action in actions]
     model = toys.model("Dial-v0", hidden_size=16, context_length=1, eval_context_length=1, eval_rtg=10)
-    settings = {"per_device_train_batch_size": 32, "learning_rate": 3e-3, "logging_steps": 1000}
-    trainer_of(OfflineConfig, tmp_path, model, logged, max_steps=50, **settings).train()
-    offline = play(model, [0], 10)[0].total_reward
+    settings = {"per_device_train_batch_size": 32, "learning_rate": 6e-3, "logging_steps": 1000}
+    trainer_of(OfflineDTConfig, tmp_path, model, logged, max_steps=25, **settings).train()
+    offline = model.play([0], 10)[0].total_reward
 
-    rounds = {"replay_size": 16, "episodes_per_round": 16, "updates_per_round": 15}
-    trainer_of(OnlineConfig, tmp_path, model, logged, max_steps=150, **rounds, **settings).train()
+    rounds = {"replay_size": 16, "episodes_per_round": 16, "updates_per_round": 8}
+    trainer_of(OnlineDTTrainingConfig, tmp_path, model, logged, max_steps=80, **rounds, **settings).train()
 
-    assert 2 < offline < 5 and play(model, [0], 10)[0].total_reward > 7
+    assert 2 < offline < 5 and model.play([0], 10)[0].total_reward > 7
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["Counting-v0", "Matching-v0"])
 @pytest.mark.parametrize("bf16", [False, True])
 def test_a_gpu_acts_learns_and_resumes(tmp_path, name, bf16):
-    logged = play(toys.model(name), range(4), 10, sample=True)
+    logged = toys.model(name).play(range(4), 10, sample=True)
     settings = {"updates_per_round": 2, "save_strategy": "steps", "eval_strategy": "steps", "eval_steps": 3}
     settings |= {"optim": "lamb", "on_cpu": False, "bf16": bf16, "load_best_model_at_end": False}
-    first, resumed = (trainer_of(OnlineConfig, tmp_path, toys.model(name), logged, **settings) for _ in range(2))
-    on_gpu = play(first.model, range(4), 10, sample=True)
+    first, resumed = (
+        trainer_of(OnlineDTTrainingConfig, tmp_path, toys.model(name), logged, **settings) for _ in range(2)
+    )
+    on_gpu = first.model.play(range(4), 10, sample=True)
 
     first.train()
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
 
     assert first.model.device.type == "cuda" and first.environment_steps > 0
-    assert_close([own.actions for own in on_gpu], [own.actions for own in logged], atol=1e-2, rtol=0)
+    assert_close([item.actions for item in on_gpu], [item.actions for item in logged], atol=1e-2, rtol=0)
     assert not torch.equal(first.model.heads[0].weight.cpu(), toys.model(name).heads[0].weight)
     assert_close(resumed.model.state_dict(), first.model.state_dict(), atol=1e-3, rtol=0)

@@ -10,9 +10,10 @@ import torch
 import yaml
 from gymnasium import spaces
 
-from hf_rlft.online_dt.environments import Environment
-from hf_rlft.online_dt.episodes import Episode
-from hf_rlft.online_dt.modeling.transformer import OnlineDT, OnlineDTConfig
+from hf_rlft.online_dt.data.dataset import EpisodeDataConfig, to_data
+from hf_rlft.online_dt.modeling import OnlineDT, OnlineDTConfig
+from hf_rlft.online_dt.rewards.environment import Environment
+from hf_rlft.online_dt.rewards.episodes import Episode
 from hf_rlft.runs.processes import device_defaults
 
 SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "dropout": 0, "context_length": 3}
@@ -94,6 +95,10 @@ def episode(*rewards):
     generator = np.random.default_rng(len(rewards))
     states, actions = generator.random((2, len(rewards), 2), np.float32)
     return Episode(states, actions, np.float32(rewards))
+
+
+def split(episodes, name="Counting-v0"):
+    return to_data(episodes, environment(name), name, False, EpisodeDataConfig(held_out_episodes=1)).splits["train"]
 
 
 def model(name="Counting-v0", **settings):

@@ -1,1 +1,0 @@
-"""The model, its action distributions and its folder."""

@@ -1,0 +1,394 @@
+"""Maximum likelihood on windows of episodes, with the entropy held above a target: first offline, then online."""
+
+import logging
+import math
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset, DatasetDict
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import DataLoader
+from transformers import default_data_collator
+
+from hf_rlft.data.storage import write_json
+from hf_rlft.data.tensor_files import load_buffer, save_buffer
+from hf_rlft.errors import InputError
+from hf_rlft.objectives.duals import Temperature
+from hf_rlft.online_dt.configs import OfflineDTConfig, OnlineDTTrainingConfig
+from hf_rlft.online_dt.evaluation import CURVE, Curve, measure_episodes, play_shared
+from hf_rlft.online_dt.modeling import OnlineDT
+from hf_rlft.online_dt.rewards.environment import Environment, EnvSource
+from hf_rlft.online_dt.rewards.episodes import (
+    ARRAYS,
+    EXPLORATION_SEEDS,
+    FIRST_HELD_OUT,
+    Episode,
+    environment_of,
+    episodes_of,
+    seeds_of,
+)
+from hf_rlft.runs.results import Measure
+from hf_rlft.runs.user_code import asked_for
+from hf_rlft.trainers.base import BaseTrainer
+
+logger = logging.getLogger(__name__)
+
+OPTIMIZERS = "optimizers.safetensors"
+_TEMPERATURE = "temperature.safetensors"
+_REPLAY = "replay.safetensors"
+_CPU = torch.device("cpu")
+
+
+class Steps:
+    """The steps of many episodes in flat tensors, so that a whole batch is one indexing of each."""
+
+    def __init__(self, episodes: Sequence[Episode]) -> None:
+        self.columns = {
+            name: torch.from_numpy(np.concatenate([getattr(episode, name) for episode in episodes]))
+            for name in ("states", "actions", "returns_to_go")
+        }
+        lengths = torch.tensor([len(episode) for episode in episodes])
+        self._ends = lengths.cumsum(dim=0).repeat_interleave(lengths)
+        self.columns["timesteps"] = torch.arange(len(self)) - self._ends + lengths.repeat_interleave(lengths)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def draw_starts(self, count: int, generator: torch.Generator) -> Tensor:
+        """A uniform step is an episode in proportion to its length, and then a uniform start in it."""
+        return torch.randint(len(self), (count,), generator=generator)
+
+    def mask(self, starts: Tensor, length: int) -> Tensor:
+        """Shape `(B, length)`: true up to the end of the episode that each window starts in."""
+        return starts[:, None] + torch.arange(length) < self._ends[starts, None]
+
+    def windows(self, starts: Tensor, length: int) -> dict[str, Tensor]:
+        """Padding repeats the last step. It is on the right, where causal attention cannot see it."""
+        rows = torch.minimum(starts[:, None] + torch.arange(length), self._ends[starts, None] - 1)
+        return {
+            name: column.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+            for name, column in self.columns.items()
+        }
+
+
+class OfflineDTTrainer(BaseTrainer):
+    """Learns from logged episodes which actions go with which return. An evaluation plays new episodes.
+
+    An update's windows and noise follow from the seed and its number, however many passes and processes share it.
+
+    Args:
+        data_collator: Takes a list of windows. Without one, a whole batch is cut at once, which is quicker.
+        eval_dataset: The reset seeds of an evaluation. By default, the first of the validation range.
+        env: The environment to play in, as an object, a factory or an id. By default, that of the data.
+        kwargs: `Trainer`'s, such as `callbacks`.
+    """
+
+    config_class = OfflineDTConfig
+    validates_loss = False
+
+    def __init__(
+        self,
+        model: OnlineDT,
+        args: OfflineDTConfig | None = None,
+        data_collator: Any = None,
+        train_dataset: Dataset | None = None,
+        eval_dataset: Any = None,
+        *,
+        env: EnvSource | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(args := args or self.config_class("tmp_trainer"), self.config_class):
+            raise InputError(f"`args` must be an {self.config_class.__name__}, but is a {type(args).__name__}.")
+        self.environment = _choose_environment(model, train_dataset, env)
+        _check_entropy(args, self.environment, "args")
+        if eval_dataset is None:
+            first = FIRST_HELD_OUT["validation"]
+            eval_dataset = Dataset.from_dict({"seed": list(range(first, first + args.validation_episodes))})
+        self._optimizer_name = "lamb" if args.uses_lamb else args.optim.value
+        if optimizers[0] is not None or kwargs.get("optimizer_cls_and_kwargs"):
+            self._optimizer_name = None
+        elif args.uses_lamb:
+            adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+            kwargs["optimizer_cls_and_kwargs"] = Lamb, adam
+        super().__init__(model, args, data_collator, train_dataset, eval_dataset, optimizers=optimizers, **kwargs)
+        if train_dataset is not None:
+            self.use_episodes(episodes_of(train_dataset))
+        target = model.default_target_entropy if args.target_entropy is None else args.target_entropy
+        self.temperature = Temperature(args.initial_temperature, target, args.temperature_learning_rate)
+        self._evaluated_split = eval_dataset
+        # The mean negative log-likelihood and entropy of each pass of the update that is under way.
+        self._terms: list[Tensor] = []
+        self._earlier_updates = 0
+        self._earlier_moments: list[dict[str, Tensor]] = []
+
+    def use_episodes(self, episodes: Sequence[Episode]) -> None:
+        """Cut the windows from these episodes from now on."""
+        self.steps = Steps(episodes)
+
+    def get_train_dataloader(self) -> DataLoader:
+        """It has no workers: a loader that read ahead would miss the episodes that a round adds."""
+        if self.train_dataset is None:
+            raise InputError('Training needs a `train_dataset`, such as `load_data(...)["train"]`.')
+        passes: Any = range(self.args.max_steps * self.args.gradient_accumulation_steps)
+        return DataLoader(passes, collate_fn=lambda numbers: self.draw_batch(numbers[0]))
+
+    def draw_batch(self, number: int) -> dict[str, Tensor]:
+        """Return this process's windows for a pass, with `noise`, and a `weight` for each step that is 0 on padding."""
+        args, length = self.args, self.model.config.context_length
+        update, place = divmod(number, args.gradient_accumulation_steps)
+        shares, share = args.gradient_accumulation_steps * args.world_size, place * args.world_size + args.process_index
+        # Mixed by `hash`, since torch keeps only the low 32 bits of a seed.
+        generator = torch.Generator().manual_seed(hash((args.seed, update)))
+        starts = self.steps.draw_starts(shares * args.train_batch_size, generator)
+        noise = torch.randn(len(starts), length, self.model.action.size, generator=generator)
+        mask = self.steps.mask(starts, length)
+        # One divisor for the whole update, so that a step weighs the same in any pass on any process.
+        batch = {"noise": noise.chunk(shares)[share], "weight": mask.chunk(shares)[share] * (shares / mask.sum())}
+        batch |= self.steps.windows(starts.chunk(shares)[share], length)
+        if self.data_collator is default_data_collator:
+            return batch
+        return self.data_collator([{name: batch[name][row] for name in batch} for row in range(args.train_batch_size)])
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        outputs = model(**{name: inputs[name] for name in ("states", "actions", "returns_to_go", "timesteps")})
+        policy = self.model.distribution(outputs.logits)
+        nll = -(policy.log_prob(self.model.encode_actions(inputs["actions"])) * inputs["weight"]).sum()
+        entropy = (policy.entropy(inputs["noise"]) * inputs["weight"]).sum()
+        self._latest_terms = torch.stack([nll, entropy]).detach()
+        loss = nll - self.temperature.value * entropy
+        return (loss, outputs) if return_outputs else loss
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """After the last pass of an update, the temperature moves too."""
+        loss = super().training_step(model, inputs, *args, **kwargs)
+        self._terms.append(self._latest_terms)
+        if len(self._terms) == self.args.gradient_accumulation_steps:
+            nll, entropy = self.accelerator.reduce(torch.stack(self._terms).mean(dim=0), "mean").tolist()
+            self._terms = []
+            self.temperature.update(entropy)
+            self.record_metrics(nll=nll, entropy=entropy, temperature=self.temperature.value)
+        return loss
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        """A held-out split has seeds and no steps, so `measure` does the work."""
+        split = self.eval_dataset if eval_dataset is None else eval_dataset
+        self._evaluated_split = self.eval_dataset[split] if isinstance(split, str) else split
+        return DataLoader([0] * self.args.validation_episodes, self.args.eval_batch_size)  # type: ignore[arg-type]
+
+    def measure(self) -> dict[str, Measure]:
+        seeds = seeds_of(self._evaluated_split, self.args.validation_episodes, "validation_episodes")
+        episodes = play_shared(self.model, seeds, self.args.eval_batch_size, environment=self.environment)
+        return measure_episodes(episodes, self.environment)
+
+    def save_extra_state(self, checkpoint: Path) -> None:
+        if self.args.should_save:
+            save_buffer(checkpoint / _TEMPERATURE, [self.temperature.state_dict()], self.state.global_step)
+
+    def load_extra_state(self, checkpoint: Path) -> None:
+        (state,), _ = load_buffer(checkpoint / _TEMPERATURE, _CPU)
+        self.temperature.load_state_dict(state)
+
+    def save_optimizers(self, folder: str | Path) -> None:
+        """Save the temperature, the optimiser's moments and the number of updates, for a later trainer."""
+        if self.args.should_save:
+            moments = self.optimizer.state_dict()["state"] if self.optimizer and self._optimizer_name else {}
+            records: list[dict[str, Any]] = [self.temperature.state_dict(), {"optim": self._optimizer_name}]
+            records += [moments[index] for index in sorted(moments)]
+            save_buffer(Path(folder) / OPTIMIZERS, records, self._earlier_updates + self.state.global_step)
+
+    def load_optimizers(self, folder: str | Path) -> None:
+        """Call before `train`, to go on from `save_optimizers`. What was given as `optimizers` is left as it is."""
+        if not (path := Path(folder) / OPTIMIZERS).exists():
+            raise InputError(f"{path}: the file is missing. Write it with the earlier trainer's `save_optimizers`.")
+        (temperature, earlier, *moments), self._earlier_updates = load_buffer(path, _CPU)
+        self.temperature.load_state_dict(temperature)
+        if earlier["optim"] == self._optimizer_name:
+            self._earlier_moments = moments
+        else:
+            name = earlier["optim"] or "a custom one"
+            logger.warning("The optimiser starts afresh, since the earlier stage used another: %s.", name)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if self._earlier_moments:
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": dict(enumerate(self._earlier_moments))})
+            self._earlier_moments = []
+        return optimizer
+
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        is_new = self.lr_scheduler is None
+        scheduler = super().create_scheduler(self._earlier_updates + num_training_steps, *args, **kwargs)
+        if is_new and self._earlier_updates and isinstance(scheduler, LambdaLR):
+            scheduler.last_epoch = self._earlier_updates - 1
+            # torch warns of a schedule that moves before its optimiser has.
+            with warnings.catch_warnings(action="ignore"):
+                scheduler.step()
+        return scheduler
+
+
+class OnlineDTTrainer(OfflineDTTrainer):
+    """Each round plays `episodes_per_round` episodes with sampled actions, then makes `updates_per_round` updates.
+
+    Attributes:
+        buffer: Whole episodes, first in, first out. It starts with the best logged ones, in order of rising return.
+    """
+
+    config_class = OnlineDTTrainingConfig
+    environment_steps = 0
+
+    def use_episodes(self, episodes: Sequence[Episode]) -> None:
+        self.buffer = deque(sorted(episodes, key=lambda episode: episode.total_reward), self.args.replay_size)
+        self.steps = Steps(self.buffer)
+
+    def explore(self, round_number: int) -> None:
+        """Play a round's episodes, and add them to the buffer."""
+        args, asked = self.args, self.model.config.eval_rtg
+        target = asked + abs(asked) if args.online_rtg is None else args.online_rtg
+        generator = np.random.default_rng([args.seed, round_number])
+        seeds = generator.integers(*EXPLORATION_SEEDS, size=args.episodes_per_round).tolist()
+        episodes = play_shared(
+            self.model, seeds, args.eval_batch_size, target_return=target, sample=True, environment=self.environment
+        )
+        self.environment_steps += sum(map(len, episodes))
+        self.buffer.extend(episodes)
+        self.steps = Steps(self.buffer)
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        # Not in `get_batch_samples`: on a resume, that runs before the global random state is restored.
+        round_number, place = divmod(self.state.global_step, self.args.updates_per_round)
+        if place == 0:
+            if not self._terms:
+                self.explore(round_number)
+            # The loader drew this update's batches before the round's episodes were played.
+            inputs = self.draw_batch(self.state.global_step * self.args.gradient_accumulation_steps + len(self._terms))
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        logs["environment_steps"] = self.environment_steps
+        if "loss" in logs:
+            latest = list(self.buffer)[-self.args.episodes_per_round :]
+            logs["reward"] = fmean(episode.total_reward for episode in latest)
+            logs["truncated_ratio"] = fmean(not episode.terminated for episode in latest)
+            returns = [float(episode.total_reward) for episode in self.buffer]
+            logs["buffer_return"], logs["reward_std"] = fmean(returns), pstdev(returns)
+        super().log(logs, *args, **kwargs)
+
+    def curve(self) -> Curve:
+        """Return the mean return of each validation, and whether its weights were the ones kept."""
+        kept = self.args.load_best_model_at_end and self.state.best_global_step
+        return [
+            {
+                "environment_steps": line["environment_steps"],
+                "updates": line["step"],
+                "return": line["eval_return"],
+                "kept": line["step"] == (kept or self.state.global_step),
+            }
+            # An evaluation after training may be of the kept weights, or on another split.
+            for line in takewhile(lambda line: "train_runtime" not in line, self.state.log_history)
+            if "eval_return" in line
+        ]
+
+    def save_final_model(self, folder: Path) -> None:
+        super().save_final_model(folder)
+        if self.args.should_save and (curve := self.curve()):
+            write_json(folder / CURVE, {"points": curve})
+
+    def save_extra_state(self, checkpoint: Path) -> None:
+        super().save_extra_state(checkpoint)
+        if self.args.should_save:
+            records = [
+                vars(kept) | {name: torch.tensor(getattr(kept, name)) for name in ARRAYS} for kept in self.buffer
+            ]
+            save_buffer(checkpoint / _REPLAY, records, self.environment_steps)
+
+    def load_extra_state(self, checkpoint: Path) -> None:
+        super().load_extra_state(checkpoint)
+        records, self.environment_steps = load_buffer(checkpoint / _REPLAY, _CPU)
+        self.buffer.clear()
+        self.buffer.extend(Episode(**record | {name: record[name].numpy() for name in ARRAYS}) for record in records)
+        self.steps = Steps(self.buffer)
+
+
+class Lamb(torch.optim.Optimizer):
+    """Adam's update plus weight decay, rescaled for each tensor by ‖w‖ / ‖update‖ (You et al., arXiv 1904.00962).
+
+    It is the paper's optimiser, which neither torch nor transformers has.
+    """
+
+    def __init__(
+        self, params: Any, lr: float, betas: Any = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0.0
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+
+    def step(self, closure: Callable[[], float] | None = None) -> Any:
+        loss = None if closure is None else closure()
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is not None:
+                    self._update(weight, group)
+        return loss
+
+    @torch.no_grad()
+    def _update(self, weight: torch.Tensor, group: dict[str, Any]) -> None:
+        state, (first, second) = self.state[weight], group["betas"]
+        if not state:
+            state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+        step = state["step"].add_(1).item()
+        mean = state["exp_avg"].lerp_(weight.grad, 1 - first) / (1 - first**step)
+        square = state["exp_avg_sq"].lerp_(weight.grad**2, 1 - second) / (1 - second**step)  # type: ignore[operator]
+        update = mean / (square.sqrt() + group["eps"]) + group["weight_decay"] * weight
+        size, length = weight.norm(), update.norm()
+        # A tensor that starts at zero, such as a bias, could otherwise never move.
+        weight.sub_(update * torch.where((size > 0) & (length > 0), size / length, 1.0), alpha=group["lr"])
+
+
+def check_recipe(splits: DatasetDict, configs: dict[str, Any]) -> None:
+    """Refuse, before any training, a recipe that could not work on its data."""
+    environment = environment_of(splits["train"])
+    environment.make().close()
+    episodes_of(splits["train"])
+    for name, config in configs.items():
+        if name == "evaluation":
+            for split in {"validation", "test"} & splits.keys():
+                seeds_of(splits[split], config.episodes, "evaluation.episodes")
+            continue
+        _check_entropy(config, environment, name)
+        if name != "offline" and config.initial_temperature != OfflineDTConfig.initial_temperature:
+            raise InputError(f"{name}.initial_temperature: the stage goes on with that of `offline`. Set it there.")
+        if config.eval_strategy != "no" or config.eval_on_start:
+            seeds_of(splits["validation"], config.validation_episodes, f"{name}.validation_episodes")
+    if len({configs[name].max_steps for name in ("further_offline", "online") if name in configs}) > 1:
+        logger.warning("`further_offline` and `online` differ in `max_steps`, so the first is no fair control.")
+
+
+def _check_entropy(args: OfflineDTConfig, environment: Environment, section: str) -> None:
+    action = environment.spaces.action
+    # That of a uniform policy. Short of its target for ever, the temperature would grow without end.
+    most = sum(map(math.log, action.choices or [2] * action.size))
+    if args.target_entropy is not None and args.target_entropy >= most:
+        raise InputError(f"{section}.target_entropy: no policy in {environment.id} can pass {most:.3f}. Lower it.")
+
+
+def _choose_environment(model: OnlineDT, dataset: Dataset | None, env: EnvSource | None) -> Environment:
+    chosen = logged = model.environment if dataset is None else environment_of(dataset)
+    if env is not None and env not in (logged.source, logged.id):
+        with asked_for(env):
+            chosen = Environment.describe(env, None, None, logged.reference_scores, logged.max_episode_steps)
+    for environment in (logged, chosen):
+        if environment.spaces != model.environment.spaces:
+            raise InputError(
+                f"The spaces of {environment.id} are not those of the model's {model.environment.id}. "
+                "Use a model, data and an `env` that have the same observations and actions."
+            )
+    return chosen

@@ -1,1 +1,0 @@
-"""Training on logged episodes, and on the policy's own."""

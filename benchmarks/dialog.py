@@ -15,12 +15,10 @@ import torch
 from accelerate import PartialState
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_rlft.dialog.data.drawn import THINGS, draw_scene
-from hf_rlft.dialog.modeling.bots import DialogBots, DialogBotsConfig
-from hf_rlft.dialog.modeling.saving import load_bots
-from hf_rlft.dialog.play import play
-from hf_rlft.dialog.turns import FIRST_WORD, Dialog, join_turns
-from hf_rlft.runs.folder import find_model
+from hf_rlft.dialog import DialogBots, DialogBotsConfig
+from hf_rlft.dialog.data.dataset import THINGS, draw_scene
+from hf_rlft.dialog.data.tokens import FIRST_WORD, Dialog, join_turns
+from hf_rlft.dialog.modeling.play import play
 
 ROUNDS = 10
 
@@ -44,7 +42,7 @@ def random_bots() -> DialogBots:
 def main() -> None:
     args, generator = parse_args(), np.random.default_rng(0)
     torch.manual_seed(0)
-    bots = (load_bots(find_model(args.model).folder) if args.model else random_bots()).to(PartialState().device)
+    bots = (DialogBots.from_pretrained(args.model) if args.model else random_bots()).to(PartialState().device)
     texts, scenes = zip(
         *(draw_scene(generator, bots.config.regions["categories"]) for _ in range(args.games)), strict=True
     )
@@ -66,7 +64,7 @@ def main() -> None:
     print(f"{args.games} games of {tokens:.0f} tokens on {bots.device}, {torch.get_num_threads()} threads\n")
     print("| history | games a second | speed-up | in CPU time | same games |\n|---|---|---|---|---|")
     for name, (wall, cpu, games) in runs.items():
-        same = sum(own == slow for own, slow in zip(games, slow_games, strict=True))
+        same = sum(game == slow for game, slow in zip(games, slow_games, strict=True))
         print(f"| {name} | {len(games) / wall:.1f} | {slow_wall / wall:.1f}× | {slow_cpu / cpu:.1f}× | {same} |")
         # Rounding can tip a rare near-tie the other way.
         if same < 0.9 * len(games):

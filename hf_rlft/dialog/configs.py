@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import TrainingArguments
 
+from hf_rlft.dialog.data.tokens import BOTS
 from hf_rlft.dialog.rewards import COSTS
-from hf_rlft.dialog.turns import BOTS
 from hf_rlft.errors import suggest
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.runs.configs import build_config
@@ -20,11 +20,11 @@ from hf_rlft.tokens.text import UNTRAINED
 class BotKeys:
     """How one bot learns: the keys under a stage's `questioner` and `answerer`."""
 
-    learning_rate: float = key(0.0, "By default, the stage's. 0 freezes the bot.", least=0)
-    freeze_lm: bool = key(False, "Whether its own LM stays as it is, while its other parts learn.")
-    learning_rate_decay: float = key(1.0, "A factor for each step, on top of `lr_scheduler_type`.", least=0)
-    min_learning_rate: float = key(0.0, "Where that decay stops.", least=0)
-    max_grad_norm: float = key(0.0, "Of this bot's gradient alone. 0 is off.", least=0)
+    learning_rate: float = key(0.0, "The bot learns at this rate, by default the stage's. 0 freezes the bot.", least=0)
+    freeze_lm: bool = key(False, "If true, the bot's LM stays as it is while its other parts learn.")
+    learning_rate_decay: float = key(1.0, "Each step multiplies the bot's scheduled rate by this.", least=0)
+    min_learning_rate: float = key(0.0, "`learning_rate_decay` stops at this rate.", least=0)
+    max_grad_norm: float = key(0.0, "This bot's gradient is clipped to this norm. 0 is off.", least=0)
 
     def __post_init__(self) -> None:
         if self.learning_rate_decay > 1:
@@ -33,27 +33,27 @@ class BotKeys:
 
 @dataclass
 class PlayerKeys(BotKeys):
-    policy_weight: float = key(1.0, "Of its policy loss, beside the supervised terms. 0 is no RL for it.", least=0)
-    diversity_coef: float = key(0.1, "Of the reward for moving the answerer's attention.", least=0)
-    informativity_coef: float = key(0.01, "Of the reward for a region that was not yet attended.", least=0)
+    policy_weight: float = key(1.0, "This scales the bot's policy loss. 0 leaves only its supervised losses.", least=0)
+    diversity_coef: float = key(0.1, "This scales the reward for moving the answerer's attention.", least=0)
+    informativity_coef: float = key(0.01, "This scales the reward for attending to a new region.", least=0)
 
 
 @dataclass
 class GameKeys(BestCheckpointKeys):
     """What both stages share. A batch size counts dialogs."""
 
-    questioner: dict[str, Any] = key({}, "The keys of `BotKeys`, and in `rl` those of `PlayerKeys`.")
-    answerer: dict[str, Any] = key({}, "Likewise.")
-    counting_rounds: int = key(0, "Added to each training dialog: how many of a category its regions have.", least=0)
-    question_weight: float = key(1.0, "Of the questioner's cross-entropy.", least=0)
-    feature_weight: float = key(1.22, "Of the squared distance of each guess.", least=0)
-    feature_dropout: float = key(0.0, "Before a `state` head, in its loss and never in a reward.", least=0)
-    freeze_feature_head: bool = key(False, "Whether the feature head stays as it is.")
-    cosine_penalty: float = key(0.0, "Of the cosine between the questioner's consecutive states.", least=0)
-    huber_penalty: float = key(0.0, "Of minus the Huber distance between them.", least=0)
-    validation_examples: int = key(500, "The most that a validation plays.", least=1)
-    max_grad_norm: float = key(0.0, "Of both bots' gradients together. 0 is off.", least=0)
-    per_device_eval_batch_size: int = key(64, "Dialogs at once.", least=1)
+    questioner: dict[str, Any] = key({}, "These keys, such as `learning_rate`, apply to the questioner alone.")
+    answerer: dict[str, Any] = key({}, "These keys, such as `learning_rate`, apply to the answerer alone.")
+    counting_rounds: int = key(0, "Each training dialog gains this many rounds that count objects.", least=0)
+    question_weight: float = key(1.0, "This scales the questioner's cross-entropy on human questions.", least=0)
+    feature_weight: float = key(1.22, "This scales the loss on each guess's squared distance from the image.", least=0)
+    feature_dropout: float = key(0.0, "A `state` head trains with this dropout, which no reward sees.", least=0)
+    freeze_feature_head: bool = key(False, "If true, the head that guesses the image's features is not trained.")
+    cosine_penalty: float = key(0.0, "This scales a loss on the cosine of consecutive questioner states.", least=0)
+    huber_penalty: float = key(0.0, "This scales a bonus for the Huber distance of consecutive states.", least=0)
+    validation_examples: int = key(500, "A validation plays at most this many games.", least=1)
+    max_grad_norm: float = key(0.0, "Both bots' gradients together are clipped to this norm. 0 is off.", least=0)
+    per_device_eval_batch_size: int = key(64, "A validation handles this many dialogs at once.", least=1)
 
     bot_keys = BotKeys
 
@@ -79,20 +79,20 @@ class GameKeys(BestCheckpointKeys):
 
 @dataclass
 class DialogSFTConfig(GameKeys, TrainingArguments):
-    model_name_or_path: str = key(
-        UNTRAINED, "A causal LM on the Hub or in a folder, or `untrained` for a tiny new one."
-    )
-    num_hidden_layers: int | None = key(None, "Keep only its lowest layers. An untrained one has 2.", least=1)
-    hidden_size: int = key(64, "Of an untrained LM.", least=16)
-    shared_lm: bool = key(False, "Whether one LM learns both roles at `learning_rate`, and `rl` then copies it.")
-    min_token_count: int = key(1, "Tokens that training uses less are one unknown token. 0 keeps all.", least=0)
-    sight_size: int = key(128, "Width of the answerer's attention over regions.", least=1)
-    feature_head: str = key("state", "What the questioner guesses from.", choices=["state", "words"])
-    ranking_head: bool = key(False, "Whether the answerer also learns to rank options by a dot product.")
-    caption_ridge: float = key(3.0, "For `words`: the penalty on the weights of a caption's.", least=1e-3)
-    dialog_ridge: float = key(30.0, "Likewise, of the questions' and answers'.", least=1e-3)
-    rounds: int = key(10, "Of a game.", least=1)
-    max_turn_tokens: int = key(20, "The most that a bot says in one turn.", least=1)
+    """The settings of `DialogSFTTrainer`. The fields below shape new bots, in `DialogBots.from_dataset`."""
+
+    model_name_or_path: str = key(UNTRAINED, "The bots start from this causal LM. `untrained` is a tiny new one.")
+    num_hidden_layers: int | None = key(None, "The LM keeps this many lowest layers. An untrained LM has 2.", least=1)
+    hidden_size: int = key(64, "An untrained LM has this width.", least=16)
+    shared_lm: bool = key(False, "If true, one LM learns both roles at `learning_rate`, and `rl` then copies it.")
+    min_token_count: int = key(1, "Tokens that occur less often become one unknown token. 0 keeps all.", least=0)
+    sight_size: int = key(128, "The answerer's attention over regions has this width.", least=1)
+    feature_head: str = key("state", "The questioner guesses the image from this.", choices=["state", "words"])
+    ranking_head: bool = key(False, "If true, the answerer also learns to rank options by a dot product.")
+    caption_ridge: float = key(3.0, "A `words` head has this ridge penalty on the caption's words.", least=1e-3)
+    dialog_ridge: float = key(30.0, "A `words` head has this ridge penalty on the rounds' words.", least=1e-3)
+    rounds: int = key(10, "A game has this many rounds of a question and an answer.", least=1)
+    max_turn_tokens: int = key(20, "A bot says at most this many tokens in one turn.", least=1)
 
     validation_metrics = {"loss": LOWER, "percentile_rank": HIGHER, "repeated_questions": LOWER}  # noqa: RUF012
 
@@ -108,14 +108,14 @@ class DialogSFTConfig(GameKeys, TrainingArguments):
 
 @dataclass
 class DialogRLConfig(GameKeys, TrainingArguments):
-    task_weight: float = key(4.88, "Of the drop in squared distance, in both bots' rewards.", least=0)
-    most_human_rounds: int = key(9, "Where the curriculum starts. 0 is self-play from the caption on.", least=0)
-    fewest_human_rounds: int = key(4, "It falls by one at a time to here, then starts again.", least=0)
-    curriculum_steps: int | None = key(None, "Steps at each place. By default, an epoch.", least=1)
-    temperature: float = key(1.0, "Of self-play in training.", least=1e-3)
-    lookahead: int = key(0, "Completions that are sampled to reward each token of an answer. 0 is off.", least=0)
-    refit_steps: int = key(50, "Steps between solving for a `words` head again, with the latest games.", least=1)
-    costs: dict[str, float | dict[str, Any]] = key({}, "On questions, by name: its limit, or keys of `Cost`.")
+    task_weight: float = key(4.88, "This scales both bots' reward for bringing the guess nearer the image.", least=0)
+    most_human_rounds: int = key(9, "At first, the bots take over after this many human rounds.", least=0)
+    fewest_human_rounds: int = key(4, "The human rounds fall to this number, and then start again.", least=0)
+    curriculum_steps: int | None = key(None, "One human round goes after this many steps, or each epoch.", least=1)
+    temperature: float = key(1.0, "The bots sample their training games at this temperature.", least=1e-3)
+    lookahead: int = key(0, "Each word of an answer is rewarded by this many sampled endings. 0 is off.", least=0)
+    refit_steps: int = key(50, "A `words` head is refitted on the latest games after this many steps.", least=1)
+    costs: dict[str, float | dict[str, Any]] = key({}, "Each named cost of a question has a limit, or keys of `Cost`.")
 
     bot_keys = PlayerKeys
     validation_metrics = {"percentile_rank": HIGHER, "repeated_questions": LOWER}  # noqa: RUF012
@@ -127,25 +127,26 @@ class DialogRLConfig(GameKeys, TrainingArguments):
 
     def question_costs(self) -> list[Cost]:
         costs = []
-        for name, own in self.costs.items():
+        for name, given in self.costs.items():
             if ":" not in name and name not in COSTS:
                 raise ValueError(f"`costs` has no cost '{name}'. {suggest(name, COSTS)}")
             named = {"fn": COSTS.get(name) or import_function(name), "name": name.rpartition(":")[2]}
-            costs.append(build_config(Cost, own if isinstance(own, dict) else {"limit": own}, f"costs.{name}", named))
+            keys = given if isinstance(given, dict) else {"limit": given}
+            costs.append(build_config(Cost, keys, f"costs.{name}", named))
         return costs
 
 
 @dataclass
 class EvaluationConfig(UserScoreKeys):
-    likelihood_dialogs: int | None = key(None, "Rank options by likelihood, which is slow, in only so many.", least=0)
-    batch_size: int = key(64, "Games played at once.", least=1)
+    likelihood_dialogs: int | None = key(None, "Only this many dialogs get the slow ranking by likelihood.", least=0)
+    batch_size: int = key(64, "The evaluation plays this many games at once.", least=1)
 
 
 @dataclass
 class GenerateConfig:
-    data: str | None = key(None, "Where an image id is looked up. By default, in the run's data.")
-    caption: str | None = key(None, "What both bots are told. By default, the data's.")
-    seat: str | None = key(None, "The one that you take, typing at the terminal.", choices=list(BOTS))
-    rounds: int | None = key(None, "By default, as in training.", least=1)
-    temperature: float = key(0.0, "0 is greedy.", least=0)
-    encoder: str | None = key(None, "Where the model's vision encoder is, if it has moved.")
+    data: str | None = key(None, "An image id is looked up in this data, by default the run's.")
+    caption: str | None = key(None, "Both bots are told this caption, by default the data's.")
+    seat: str | None = key(None, "You play this role, typing at the terminal.", choices=list(BOTS))
+    rounds: int | None = key(None, "The game has this many rounds, by default as in training.", least=1)
+    temperature: float = key(0.0, "The bots sample at this temperature. 0 is greedy.", least=0)
+    encoder: str | None = key(None, "The model's vision encoder is loaded from here, if it has moved.")

@@ -1,45 +1,176 @@
-"""Playing one game with trained bots, with or without a person."""
+"""Playing one game with trained bots, with or without a person: finding its image, playing, and the transcript."""
 
+import json
+import logging
 import sys
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate import PartialState
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 from PIL import Image
 
+from hf_rlft.data.images import read_photo
+from hf_rlft.data.storage import FORMAT_VERSION, write_output
 from hf_rlft.data.textfiles import refuse_file_name
 from hf_rlft.dialog.configs import GenerateConfig
-from hf_rlft.dialog.data.rows import RegionSettings, regions_of, targets_of
-from hf_rlft.dialog.evaluation.ranks import image_ranks
-from hf_rlft.dialog.finding import Secret, SecretFinder
+from hf_rlft.dialog.data.dataset import (
+    BOX_SIZE,
+    DRAWN,
+    RegionSettings,
+    draw_scene,
+    regions_of,
+    settings_of,
+    targets_of,
+    unit_regions,
+)
+from hf_rlft.dialog.data.english import as_lines
+from hf_rlft.dialog.data.sources import READER, RegionEncoder, image_id_of
+from hf_rlft.dialog.data.tokens import BOTS, join_turns, pad, speaker_of, split_turns
+from hf_rlft.dialog.evaluation.games import image_ranks
 from hf_rlft.dialog.modeling.bots import DialogBots
-from hf_rlft.dialog.modeling.saving import load_bots
-from hf_rlft.dialog.play import play
-from hf_rlft.dialog.transcripts import Transcript, as_lines, check_output
-from hf_rlft.dialog.turns import BOTS, join_turns, pad, speaker_of, split_turns
+from hf_rlft.dialog.modeling.play import play
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
+from hf_rlft.runs.data import open_data
+from hf_rlft.runs.folder import RunFolder
+from hf_rlft.runs.recipe import Recipe, read_recipe
 from hf_rlft.runs.system import Samples
 
-_SAMPLES = 6
+logger = logging.getLogger(__name__)
 
+_SAMPLES = 6
 # Takes the turns so far, from the caption on, and returns the next. No text ends the game.
 Person = Callable[[list[str]], str | None]
 
 
-class DialogGame:
-    """Plays a game about an image."""
+def check_output(path: Path) -> None:
+    if path.suffix.lower() not in (".txt", ".json"):
+        raise InputError(f"{path}: a transcript is saved as .txt or .json. Change the extension.")
 
-    def __init__(self, folder: Path) -> None:
-        self.bots = load_bots(folder).to(PartialState().device)
+
+@dataclass
+class Transcript:
+    """A game as people read it.
+
+    Attributes:
+        ranks: The image's, from 1, among `pool_size` images: after the caption, and after each round.
+    """
+
+    caption: str
+    questions: list[str]
+    answers: list[str]
+    ranks: list[int]
+    pool_size: int
+
+    def __str__(self) -> str:
+        lines = [f"Caption: {self.caption}  [rank {self.ranks[0]} of {self.pool_size}]"]
+        for number, (question, answer) in enumerate(zip(self.questions, self.answers, strict=True), start=1):
+            lines.append(f"{number:>2}. Q: {question}?  A: {answer}  [rank {self.ranks[number]}]")
+        return "\n".join(lines)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **vars(self)}
+
+    def save(self, path: str | Path) -> None:
+        check_output(path := Path(path).expanduser())
+        as_json = path.suffix.lower() == ".json"
+        write_output(path, f"{json.dumps(self.as_dict(), ensure_ascii=False) if as_json else self}\n".encode())
+
+
+@dataclass
+class GameImage:
+    """An image with its caption, and the pool of mean regions in which it is at `place`."""
+
+    caption: str
+    regions: np.ndarray
+    pool: np.ndarray
+    place: int
+
+
+class _ImageFinder:
+    """An image of the data is ranked within its split, and any other among the model's `gallery`."""
+
+    def __init__(self, folder: Path, settings: RegionSettings, gallery: np.ndarray) -> None:
+        self.folder, self.settings, self.gallery = folder, settings, gallery
+        self._encoder, self._splits = cache(RegionEncoder), cache(self._open)
+
+    def find(self, image: Any, config: GenerateConfig, generator: np.random.Generator) -> GameImage:
+        found = self._find(image, config, generator)
+        if config.caption is None and not found.caption:
+            logger.warning("The bots learned with captions, but this image has none. Add `--caption TEXT`.")
+        return found if config.caption is None else replace(found, caption=config.caption)
+
+    def _find(self, image: Any, config: GenerateConfig, generator: np.random.Generator) -> GameImage:
+        if isinstance(image, np.ndarray):
+            return self._new(unit_regions(image, "The array"), "The array")
+        if isinstance(image, Image.Image):
+            if image.mode.startswith(("I", "F")):
+                raise InputError(f"The image has deep pixels (mode {image.mode}). Give its path, or an 8-bit image.")
+            return self._pictured(image, "The picture", config)
+        if (path := Path(str(image)).expanduser()).is_file():
+            if path.suffix.lower() == ".npy":
+                return self._new(unit_regions(_read_array(path), path), path)
+            is_of_data = path.name.lower().startswith(("coco_", "visualdialog_"))
+            if is_of_data and not self.settings.encoder and (image_id := image_id_of(path)) is not None:
+                logger.info("This model reads no pixels, so it takes the data's features for image %d.", image_id)
+                return self._in_data(image_id, config.data)
+            return self._pictured(read_photo(path), path, config)
+        if str(image).strip().isdecimal():
+            return self._in_data(int(image), config.data)
+        if str(image).lower() != DRAWN:
+            raise InputError(f"'{image}' is no file. Name a picture, a .npy file of regions, an image id or `drawn`.")
+        if self.settings.size != len(self.settings.categories) + BOX_SIZE:
+            raise InputError("`drawn` needs a model whose regions are a category and a box. Name a picture or an id.")
+        caption, regions = draw_scene(generator, self.settings.categories)
+        return replace(self._new(regions, DRAWN), caption=caption)
+
+    def _pictured(self, picture: Image.Image, name: object, config: GenerateConfig) -> GameImage:
+        if not (made := self.settings).encoder:
+            raise InputError(f"{name}: this model learned on a file's features, so reads no pixels. Name an image id.")
+        encoder = self._encoder(config.encoder or made.encoder, made.grid_size, made.image_size)
+        return self._new(unit_regions(encoder(picture), name), name)
+
+    def _new(self, regions: np.ndarray, name: object) -> GameImage:
+        if (size := regions.shape[1]) != self.settings.size:
+            raise InputError(f"{name}: has {size} features a region, but the model has {self.settings.size}.")
+        return GameImage("", regions, np.vstack([regions.astype(np.float32).mean(axis=0), self.gallery]), 0)
+
+    def _in_data(self, image_id: int, source: str | None) -> GameImage:
+        for dialogs in reversed(self._splits(source).values()):
+            if image_id in (ids := dialogs["image_id"][:]):
+                settings_of(dialogs).require_same(self.settings, "The data", "the model")
+                row = dialogs[place := ids.index(image_id)]
+                return GameImage(row["caption"], regions_of(row, self.settings), targets_of(dialogs), place)
+        some = [first for dialogs in self._splits(source).values() for first in dialogs["image_id"][:1]]
+        raise InputError(f"The data has no image {image_id}. Name one of its ids, such as {some[-1]}.")
+
+    def _open(self, source: str | None) -> DatasetDict:
+        paths = [path for path in (RunFolder(self.folder.parent).recipe, self.folder / "recipe.json") if path.exists()]
+        recipe = read_recipe(str(paths[0])) if paths else Recipe(READER.name, stages={})
+        return open_data(READER, source or recipe.data, recipe.skip_invalid, recipe.prepare).splits
+
+
+def _read_array(path: Path) -> np.ndarray:
+    try:
+        return np.asarray(np.load(path, allow_pickle=False))
+    except (EOFError, OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read ({error}). Save a plain array; pickles are not loaded.") from None
+
+
+class DialogGame:
+    """Plays a game about an image. This is what `hf_rlft.load` returns."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self.bots = DialogBots.from_pretrained(folder).to(PartialState().device)
         self.settings = RegionSettings(**self.bots.config.regions)
-        self._finder = SecretFinder(folder, self.settings, self.bots.gallery.cpu().numpy())
+        self._finder = _ImageFinder(Path(folder), self.settings, self.bots.gallery.cpu().numpy())
 
     def __call__(
         self,
@@ -48,7 +179,8 @@ class DialogGame:
         person: Person | None = None,
         **settings: Any,
     ) -> Transcript:
-        """
+        """Play one game.
+
         Args:
             image: An id in the data, a picture, an array of regions, the path of either, or `drawn` for a made-up one.
             seed: For that made-up one, and for sampling.
@@ -60,18 +192,18 @@ class DialogGame:
             raise InputError("A `person` needs a `seat`: questioner or answerer.")
         refuse_file_name(config.caption or "", "caption")
         generator = np.random.default_rng(None if seed is None else abs(seed))
-        secret = self._finder.find(image, config, generator)
+        found = self._finder.find(image, config, generator)
         if config.seat and person is None:
-            person = _Terminal(_describe(secret.regions, self.settings) if config.seat == "answerer" else "")
-        return _play_one(self.bots, secret, config, int(generator.integers(2**31)), person)
+            person = _Terminal(_describe(found.regions, self.settings) if config.seat == "answerer" else "")
+        return _play_one(self.bots, found, config, int(generator.integers(2**31)), person)
 
 
 @torch.no_grad()
 def _play_one(
-    bots: DialogBots, secret: Secret, config: GenerateConfig, seed: int = 0, person: Person | None = None
+    bots: DialogBots, found: GameImage, config: GenerateConfig, seed: int = 0, person: Person | None = None
 ) -> Transcript:
-    vocabulary, regions = bots.vocabulary, torch.tensor(secret.regions).float()[None]
-    texts, turns = [secret.caption], vocabulary.encode([secret.caption])
+    vocabulary, regions = bots.vocabulary, torch.tensor(found.regions).float()[None]
+    texts, turns = [found.caption], vocabulary.encode([found.caption])
     last = 2 * (config.rounds or bots.config.rounds)
     while len(turns) <= last:
         if person is not None and BOTS[speaker_of(len(turns))] == config.seat:
@@ -85,8 +217,8 @@ def _play_one(
             texts, turns = texts + vocabulary.decode_turns(game)[len(turns) :], split_turns(game)
     rounds = (len(turns) - 1) // 2
     guesses = bots.guess(pad([join_turns(turns[: 2 * rounds + 1])], bots.device))[0].cpu().numpy()
-    ranks = image_ranks(guesses, secret.pool, np.full(len(guesses), secret.place)).tolist()
-    return Transcript(secret.caption, texts[1::2][:rounds], texts[2::2], ranks, len(secret.pool))
+    ranks = image_ranks(guesses, found.pool, np.full(len(guesses), found.place)).tolist()
+    return Transcript(found.caption, texts[1::2][:rounds], texts[2::2], ranks, len(found.pool))
 
 
 class _Terminal:
@@ -116,13 +248,13 @@ def generate(folder: Path, image: str, output: Path | None, seed: int | None, co
     return str(transcript)
 
 
-def samples(models: dict[str, Path], dialogs: Dataset) -> Samples:
+def report_samples(models: dict[str, Path], dialogs: Dataset) -> Samples:
     """Show each stage's game about a few images."""
-    all_bots, pool, shown = {name: load_bots(folder) for name, folder in models.items()}, targets_of(dialogs), Samples()
-    settings = RegionSettings(**next(iter(all_bots.values())).config.regions)
+    all_bots = {name: DialogBots.from_pretrained(folder) for name, folder in models.items()}
+    settings, pool, shown = settings_of(dialogs), targets_of(dialogs), Samples()
     for place in np.unique(np.linspace(0, len(dialogs) - 1, _SAMPLES).astype(int)).tolist():
         row = dialogs[place]
-        secret = Secret(row["caption"], regions_of(row, settings), pool, place)
-        label = f"Image {row['image_id']}: {_describe(secret.regions, settings)}".rstrip(": ")
-        shown.append((label, {name: str(_play_one(bots, secret, GenerateConfig())) for name, bots in all_bots.items()}))
+        found = GameImage(row["caption"], regions_of(row, settings), pool, place)
+        label = f"Image {row['image_id']}: {_describe(found.regions, settings)}".rstrip(": ")
+        shown.append((label, {name: str(_play_one(bots, found, GenerateConfig())) for name, bots in all_bots.items()}))
     return shown

@@ -4,14 +4,18 @@
 """
 
 import re
-import unicodedata
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_rlft.dialog.english import FILLERS
+from hf_rlft.dialog.data.english import FILLERS, as_lines, plain
+from hf_rlft.dialog.data.tokens import UNKNOWN, Dialog, Vocabulary, split_turns
+from hf_rlft.errors import InputError
+from hf_rlft.objectives.centering import exact_mean, population_std
+from hf_rlft.rewards.cost import Cost
 
 MARKED_FROM = 0.7
 
@@ -52,13 +56,6 @@ def updated_baseline(baseline: float, mean_reward: float, dialogs: int) -> float
     return (dialogs * baseline + mean_reward) / (dialogs + 1)
 
 
-def plain(text: str) -> str:
-    """Return a text as it is compared with others: in lower case, and with no punctuation."""
-    # To `re`, a vowel sign or an accent that stands by itself is no part of a word.
-    kept = re.sub(r"[^\w\s]", lambda sign: sign[0] * unicodedata.category(sign[0]).startswith("M"), text.lower())
-    return " ".join(kept.split())
-
-
 def repeated_questions(completions: list[str], earlier_questions: list[list[str]], **columns: Any) -> list[float]:
     """Return 1 for a question that its dialog has asked before, else 0."""
     pairs = zip(completions, earlier_questions, strict=True)
@@ -91,3 +88,43 @@ def novel_questions(times_asked: list[int], **columns: Any) -> list[float]:
 COSTS: dict[str, Callable[..., Any]] = {
     cost.__name__: cost for cost in (repeated_questions, repeated_topics, question_words, novel_questions)
 }
+
+
+def count_questions(vocabulary: Vocabulary, dialogs: Sequence[Dialog]) -> Counter[str]:
+    """Count the questions that a bot can say, as it would spell them, made `plain`."""
+    counts = Counter[str]()
+    for words, times in Counter(tuple(words) for dialog in dialogs for words in split_turns(dialog)[1::2]).items():
+        if UNKNOWN not in words:
+            counts[plain(vocabulary.decode(words))] += times
+    return counts
+
+
+def question_columns(so_far: Sequence[list[str]], asked: Counter[str]) -> dict[str, list[Any]]:
+    """Return what a cost is called with.
+
+    Args:
+        so_far: Each row's turns, which end with the question to charge.
+        asked: `count_questions` of the human dialogs.
+    """
+    return {
+        "prompts": ["\n".join(as_lines(turns[:-1])) for turns in so_far],
+        "completions": [turns[-1] for turns in so_far],
+        "earlier_questions": [turns[1:-1:2] for turns in so_far],
+        "times_asked": [asked[plain(turns[-1])] for turns in so_far],
+    }
+
+
+def question_costs(costs: Sequence[Cost], so_far: Sequence[list[str]], asked: Counter[str]) -> Tensor:
+    """Return shape `(N, K)`, NaN where a cost does not apply."""
+    columns, scores = question_columns(so_far, asked), []
+    for cost in costs:
+        scores.append(torch.tensor([torch.nan if score is None else float(score) for score in cost(**columns)]))
+        if len(scores[-1]) != len(so_far) or scores[-1].isinf().any():
+            raise InputError(f"The cost '{cost.name}' must give a finite number, or None, for each question.")
+    return torch.stack(scores, dim=1)
+
+
+def standardize(costs: Tensor, all_costs: Tensor) -> Tensor:
+    """Return z-scores among all processes' costs. One that does not apply, or does not vary, is 0."""
+    mean, deviation = exact_mean(all_costs.to(costs)), population_std(all_costs.to(costs))
+    return torch.where(deviation > 0, (costs - mean) / deviation, 0).nan_to_num(0)

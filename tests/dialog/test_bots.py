@@ -8,13 +8,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hf_rlft.dialog.evaluation.answers import score_by_likelihood
-from hf_rlft.dialog.evaluation.options import OptionScorer
-from hf_rlft.dialog.evaluation.ranks import answer_rank
-from hf_rlft.dialog.modeling.building import lm_config
-from hf_rlft.dialog.modeling.saving import load_bots, save_bots
-from hf_rlft.dialog.play import play
-from hf_rlft.dialog.turns import ANSWERER, QUESTIONER, UNKNOWN, first_rounds, join_turns, pad, split_turns
+from hf_rlft.dialog import DialogBots
+from hf_rlft.dialog.data.tokens import ANSWERER, QUESTIONER, UNKNOWN, first_rounds, join_turns, pad, split_turns
+from hf_rlft.dialog.evaluation.answers import OptionScorer, answer_rank, score_by_likelihood
+from hf_rlft.dialog.modeling.language_model import pretrained_lm_config
+from hf_rlft.dialog.modeling.play import play
 from hf_rlft.errors import InputError
 from hf_rlft.tokens.text import learn_tokenizer
 from tests import tiny
@@ -132,11 +130,11 @@ def test_a_pretrained_lm_starts_both_bots_and_its_tree_of_options_scores_as_plai
     (tokenizer := learn_tokenizer(texts, lowercase=True)).save_pretrained(tmp_path / "lm")
     tiny.model(kind, vocab_size=len(tokenizer)).save_pretrained(tmp_path / "lm")
     bots, corpus = bots_and_corpus(model_name_or_path=str(tmp_path / "lm"))
-    save_bots(bots, tmp_path / "bots", "sft")
+    bots.save_pretrained(tmp_path / "bots")
     options = bots.vocabulary.encode(["yes", "yes it is", "yes it", "no", "yes", "yes zebra"])
     rounds, regions = [1, 1, 1, 1, 2, 0], corpus.regions([0, 1])
 
-    scorer = OptionScorer(load_bots(tmp_path / "bots"), corpus.dialogs[0], regions)
+    scorer = OptionScorer(DialogBots.from_pretrained(tmp_path / "bots"), corpus.dialogs[0], regions)
     scorer(options[:2], [3, 3])
 
     plain = [
@@ -174,4 +172,4 @@ def test_an_lm_that_cannot_work_is_refused(kind, layers, message, tmp_path):
     tiny.model(kind).config.save_pretrained(tmp_path)
 
     with pytest.raises(InputError, match=message):
-        lm_config(str(tmp_path), layers)
+        pretrained_lm_config(str(tmp_path), layers)

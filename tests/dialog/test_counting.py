@@ -3,13 +3,10 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from hf_rlft.dialog.data.counting import with_counting_rounds
-from hf_rlft.dialog.data.drawn import THINGS
-from hf_rlft.dialog.data.rows import regions_of, settings_of
-from hf_rlft.dialog.english import plural
+from hf_rlft.dialog.data.dataset import THINGS, regions_of, settings_of
+from hf_rlft.dialog.data.english import plural
+from hf_rlft.dialog.extensions.counting import with_counting_rounds
 from tests.dialog import worlds
 
 
@@ -19,8 +16,7 @@ def test_plurals():
     assert ", ".join(map(plural, names)) == "cats, people, buses, wine glasses, benches, skis, strawberries, toys"
 
 
-@settings(max_examples=10)
-@given(rounds=st.integers(1, len(THINGS) + 2), seed=st.integers(0, 99))
+@pytest.mark.parametrize(("rounds", "seed"), [(1, 0), (4, 1), (len(THINGS) + 2, 2)])
 def test_the_added_rounds_are_true_and_distinct_and_the_human_ones_stay_in_order(rounds, seed):
     dialogs = worlds.splits()["train"].select([5, 3, *range(8, 24)])
     human = dialogs.map(lambda row: {"questions": [f"human: {text}" for text in row["questions"]]}, keep_in_memory=True)

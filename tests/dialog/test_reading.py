@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hf_rlft.dialog.data.config import DialogDataConfig
-from hf_rlft.dialog.data.rows import regions_of, settings_of, targets_of
-from hf_rlft.dialog.data.sources import read_raw
+from hf_rlft.dialog.data.dataset import regions_of, settings_of, targets_of
+from hf_rlft.dialog.data.sources import DialogDataConfig, read_raw
 from hf_rlft.dialog.data.visdial import DialogFile
 from hf_rlft.errors import InputError
+from hf_rlft.runs.configs import build_config
 from tests.dialog import worlds
 
 FEATURES = np.float32([[[3, 4], [0, 0], [0, 2]], [[0, 0], [5, 0], [0, 0]]])
@@ -157,9 +157,9 @@ def test_a_bad_round_is_named(folder, change, message):
         read(folder)
 
 
-_VALUES = st.recursive(
-    st.none() | st.integers(-1, 2) | st.floats() | st.text(max_size=2), lambda own: st.lists(own, max_size=2)
-)
+# A few letters, since listing all of Unicode takes Hypothesis over a second.
+_TEXTS = st.sampled_from(["", " ", "1", "-1", "a", "é", "²", "\0", "\ud83d"])
+_VALUES = st.recursive(st.none() | st.integers(-1, 2) | st.floats() | _TEXTS, lambda items: st.lists(items, max_size=2))
 
 
 @given(st.sampled_from(["image_id", "caption", "dialog", "question", "answer", "answer_options", "gt_index"]), _VALUES)
@@ -198,7 +198,7 @@ def test_pictures_become_a_grid_of_regions(folder, kind):
     (folder / "images").mkdir()
     for name, mode in {"COCO_train2014_007.png": "P", "VisualDialog_val2018_007.JPG": "L", "3.png": "RGBA"}.items():
         Image.effect_noise((40, 30), 60).convert(mode).save(folder / "images" / name)
-    settings = {"encoder": encoder, "grid_size": 2, "image_size": 16}
+    settings = {"encoder": encoder, "regions_per_side": 2, "image_size": 16}
 
     rows = read(folder, **settings).splits["validation"]
 
@@ -212,6 +212,10 @@ def test_pictures_become_a_grid_of_regions(folder, kind):
     (folder / "images" / "3.png").write_text("not a picture")
     with pytest.raises(InputError, match=r"3\.png: cannot be read"):
         read(folder, **settings)
+
+
+def test_the_former_name_of_regions_per_side_still_works():
+    assert build_config(DialogDataConfig, {"grid_size": 2}, "prepare", {}).regions_per_side == 2
 
 
 def test_dialogs_with_neither_features_nor_pictures(folder):

@@ -13,18 +13,21 @@ from torch.testing import assert_close
 
 from hf_rlft import Cost
 from hf_rlft.dialog import rewards
+from hf_rlft.dialog.data.tokens import FIRST_WORD, Layout, join_turns, pad, split_turns
 from hf_rlft.dialog.data.visdial import DialogFile, read_annotations
-from hf_rlft.dialog.evaluation.answers import measure_answers
+from hf_rlft.dialog.evaluation.answers import answer_rank, measure_answers, ndcg
+from hf_rlft.dialog.evaluation.games import (
+    measure_novelty,
+    measure_overlap,
+    measure_repeats,
+    measure_truth,
+    percentile_ranks,
+)
 from hf_rlft.dialog.evaluation.metric import AnswerMetrics
-from hf_rlft.dialog.evaluation.prior import score_by_frequency
-from hf_rlft.dialog.evaluation.questions import measure_novelty, measure_overlap, measure_repeats
-from hf_rlft.dialog.evaluation.ranks import answer_rank, ndcg, percentile_ranks
-from hf_rlft.dialog.evaluation.truth import measure_truth
-from hf_rlft.dialog.losses import cosine_penalty, huber_penalty
-from hf_rlft.dialog.ridge import fit_ridge, indicators
-from hf_rlft.dialog.trainer.costs import question_costs, standardize
-from hf_rlft.dialog.trainer.curriculum import human_rounds
-from hf_rlft.dialog.turns import FIRST_WORD, Layout, join_turns, pad, split_turns
+from hf_rlft.dialog.evaluation.results import score_by_frequency
+from hf_rlft.dialog.extensions.word_head import fit_ridge, indicators
+from hf_rlft.dialog.rewards import question_costs, standardize
+from hf_rlft.dialog.trainer import cosine_penalty, huber_penalty
 from hf_rlft.errors import InputError
 
 
@@ -81,11 +84,6 @@ def test_the_baseline_moves_by_one_part_in_the_batch_and_one():
 def test_the_penalties_fall_as_states_part():
     assert huber_penalty(torch.tensor([[[0, 0], [0.05, 0.3]]])).item() == approx(-0.02625)
     assert cosine_penalty(torch.tensor([[[1.0, 0], [2, 0], [0, 1]]])).tolist() == [[1, 0]]
-
-
-def test_the_curriculum_counts_down_and_cycles():
-    assert [human_rounds(epoch, 9, 4) for epoch in range(8)] == [9, 8, 7, 6, 5, 4, 9, 8]
-    assert human_rounds(5, 0, 0) == 0
 
 
 def test_answer_metrics():

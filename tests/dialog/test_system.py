@@ -11,12 +11,10 @@ from PIL import Image
 
 from hf_rlft import load
 from hf_rlft.cli import main
-from hf_rlft.dialog.system import SYSTEM
-from hf_rlft.dialog.turns import count_rounds
+from hf_rlft.dialog.stages import SYSTEM
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_configs
 from hf_rlft.runs.recipe import packaged_recipes, read_recipe
-from hf_rlft.runs.run import Run
 from tests.conformance.runs import results
 from tests.dialog import worlds
 
@@ -163,27 +161,3 @@ def test_overlapping_splits_and_a_cut_emoji_are_refused(fault, tmp_path, capsys)
         main(["run", "dialog/demo", "--data", str(data), "--output_dir", str(tmp_path / "run")])
 
     assert fault in capsys.readouterr().err
-
-
-def test_counting_rounds_reach_both_stages_and_not_the_evaluation(run, tmp_path, monkeypatch):
-    rounds, train = [], Run.train
-
-    def noting(self, trainer):
-        rounds.append([set(map(count_rounds, own.dialogs)) for own in (trainer.corpus, trainer.validation)])
-        return train(self, trainer)
-
-    monkeypatch.setattr(Run, "train", noting)
-
-    counted = run_tiny(tmp_path, "--sft.counting_rounds", "2", "--rl.counting_rounds", "1")
-
-    assert rounds == [[{7}, {5}], [{6}, {5}]]
-    assert results(counted)["results"]["prior"] == results(run)["results"]["prior"]
-
-
-def test_a_recipe_with_counting_rounds_runs_on_regions_with_no_categories(tmp_path, caplog):
-    data = worlds.write_folder(tmp_path / "plain")
-    (data / "categories.json").unlink()
-
-    run = run_tiny(tmp_path, f"--data={data}", "--rl.counting_rounds=1")
-
-    assert "`counting_rounds` adds nothing" in caplog.text and "rl" in results(run)["results"]

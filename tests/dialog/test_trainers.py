@@ -7,20 +7,24 @@ import torch
 from pytest import approx
 from torch.testing import assert_close
 
-from hf_rlft.dialog import rewards
-from hf_rlft.dialog.configs import DialogRLConfig, DialogSFTConfig
+from hf_rlft.dialog import (
+    DialogRLConfig,
+    DialogRLTrainer,
+    DialogSFTConfig,
+    DialogSFTTrainer,
+    Vocabulary,
+    collate_dialogs,
+    rewards,
+)
+from hf_rlft.dialog.data.dataset import mean_region, real_regions
+from hf_rlft.dialog.data.tokens import ANSWERER, BOTS, QUESTIONER, first_rounds, join_turns, pad
 from hf_rlft.dialog.evaluation.answers import measure_answers, score_by_head
-from hf_rlft.dialog.modeling.sight import mean_region, real_regions
-from hf_rlft.dialog.modeling.vocabulary import Vocabulary
-from hf_rlft.dialog.play import play
-from hf_rlft.dialog.trainer.costs import count_questions
-from hf_rlft.dialog.trainer.distractors import Distractors
-from hf_rlft.dialog.trainer.lookahead import lookahead_rewards
-from hf_rlft.dialog.trainer.rl import SelfPlayTrainer
-from hf_rlft.dialog.trainer.supervised import DialogTrainer
-from hf_rlft.dialog.turns import ANSWERER, BOTS, QUESTIONER, first_rounds, join_turns, pad
+from hf_rlft.dialog.extensions.lookahead import lookahead_rewards
+from hf_rlft.dialog.extensions.ranking_head import Distractors
+from hf_rlft.dialog.modeling.play import play
+from hf_rlft.dialog.rewards import count_questions
 from hf_rlft.tokens.text import learn_tokenizer
-from tests.dialog.worlds import ROUNDS, bots_and_corpus
+from tests.dialog.worlds import ROUNDS, bots_and_corpus, splits
 
 PLACES = list(range(8))
 NO_CONCERNS = {"diversity_coef": 0, "informativity_coef": 0}
@@ -28,12 +32,12 @@ NO_CONCERNS = {"diversity_coef": 0, "informativity_coef": 0}
 
 @pytest.fixture
 def make(tmp_path):
-    def trainer(kind=SelfPlayTrainer, shape=None, **settings):
-        config = DialogRLConfig if kind is SelfPlayTrainer else DialogSFTConfig
+    def trainer(kind=DialogRLTrainer, shape=None, **settings):
+        config = DialogRLConfig if kind is DialogRLTrainer else DialogSFTConfig
         defaults = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
-        defaults |= {"most_human_rounds": 0, "feature_weight": 0} if kind is SelfPlayTrainer else {}
-        bots, corpus = bots_and_corpus(**shape or {})
-        return kind(bots, config(output_dir=str(tmp_path), **defaults | settings), corpus, corpus)
+        defaults |= {"most_human_rounds": 0, "feature_weight": 0} if kind is DialogRLTrainer else {}
+        bots, _ = bots_and_corpus(**shape or {})
+        return kind(bots, config(output_dir=str(tmp_path), **defaults | settings), train_dataset=splits()["train"])
 
     return trainer
 
@@ -47,7 +51,8 @@ class Step:
             output.log_probs.retain_grad()
 
         trainer.model.train().register_forward_hook(keep)
-        self.loss = trainer.compute_loss(trainer.model, {"places": torch.tensor(PLACES)})
+        self.batch = trainer.prepare_batch(collate_dialogs([trainer.train_dataset[place] for place in PLACES]), 0)
+        self.loss = trainer.compute_loss(trainer.model, self.batch)
         self.loss.backward()
         self.weights = -self.output.log_probs.grad * len(PLACES)
         at_ends = self.weights.gather(1, self.output.layout.ends)
@@ -88,13 +93,31 @@ def test_fault_4_the_last_round_earns_a_reward_and_the_human_ones_are_imitated(m
     # Regions that the human rounds marked are not new.
     assert_close(step.by_bot[QUESTIONER][:, -1], step.task[:, -1] + step.informativity[:, -1])
     assert_close(torch.stack(step.by_bot)[..., :-1], torch.full((2, 8, ROUNDS - 1), 1 / ROUNDS))
-    human = first_rounds(trainer.corpus.dialogs[0], ROUNDS - 1)
+    human = first_rounds(trainer.train_dataset.dialogs[0], ROUNDS - 1)
     assert step.tokens[0, : len(human)].tolist() == human
+
+
+def test_the_curriculum_counts_down_and_cycles(make):
+    trainer, seen = make(shape={"rounds": 10}, most_human_rounds=9), []
+
+    for trainer.state.epoch in range(8):
+        seen.append(trainer.human_rounds)
+
+    assert seen == [9, 8, 7, 6, 5, 4, 9, 8]
+
+
+def test_the_loss_of_a_batch_is_the_same_again_and_moves_no_state(make):
+    trainer = make(shape={"ranking_head": True}, most_human_rounds=1, costs={"question_words": 0})
+    step = Step(trainer)
+    before = [*trainer.baselines, *trainer.multipliers.values.tolist()]
+
+    assert trainer.compute_loss(trainer.model, step.batch) == step.loss
+    assert [*trainer.baselines, *trainer.multipliers.values.tolist()] == before
 
 
 def test_a_short_dialog_is_played_on_from_where_it_ends(make):
     trainer = make(most_human_rounds=2, answerer=NO_CONCERNS)
-    trainer.corpus.dialogs = [first_rounds(dialog, 1) for dialog in trainer.corpus.dialogs]
+    trainer.train_dataset.dialogs = [first_rounds(dialog, 1) for dialog in trainer.train_dataset.dialogs]
 
     step = Step(trainer)
 
@@ -120,7 +143,10 @@ def test_fault_8_lookahead_scores_its_completions():
     def mean_drop(games):
         return rewards.task_rewards(rewards.feature_errors(bots.guess(pad(games, "cpu")), mean_region(regions)))[:, 1]
 
-    first, last = lookahead_rewards(bots, [game], regions, [(0, len(game) - 3), (0, len(game) - 2)], 400, [(9,)], 1.0)
+    def play_on(*arguments):
+        return bots.guess(pad(play(bots, *arguments), "cpu"))
+
+    first, last = lookahead_rewards(play_on, [game], regions, [(0, len(game) - 3), (0, len(game) - 2)], 400, [(9,)])
 
     drops = mean_drop(play(bots, [game[:-2]] * 400, regions.expand(400, -1, -1), 4, seeds))
     assert last.item() == approx(mean_drop([game]).item(), abs=1e-4)
@@ -137,7 +163,7 @@ def test_lookahead_changes_only_the_words_of_played_answers(make):
     assert changed[open_words].float().mean() > 0.5 and not changed[~open_words].any()
 
 
-@pytest.mark.parametrize("kind", [DialogTrainer, SelfPlayTrainer])
+@pytest.mark.parametrize("kind", [DialogSFTTrainer, DialogRLTrainer])
 @pytest.mark.parametrize("name", ["cosine_penalty", "huber_penalty"])
 def test_fault_9_the_penalties_are_in_the_loss(make, kind, name):
     trainer = make(kind, **{name: 2.0})
@@ -186,7 +212,12 @@ def test_each_bot_has_its_own_rate_decay_and_clipping(make):
     questioner = {"learning_rate": 0.4, "learning_rate_decay": 0.5, "min_learning_rate": 0.15, "max_grad_norm": 0.1}
     answerer = {"learning_rate": 0.2, "max_grad_norm": 0.01}
     trainer = make(
-        DialogTrainer, questioner=questioner, answerer=answerer, max_steps=3, optim="sgd", lr_scheduler_type="constant"
+        DialogSFTTrainer,
+        questioner=questioner,
+        answerer=answerer,
+        max_steps=3,
+        optim="sgd",
+        lr_scheduler_type="constant",
     )
     bots, moves = [getattr(trainer.model, name) for name in BOTS], []
 
@@ -225,9 +256,10 @@ def test_a_cost_weighs_on_repeated_questions_alone_and_its_multiplier_rises(make
 
     asked = charged.tokens.gather(1, charged.output.layout.ends[:, 1::2] - 1).tolist()
     repeats = torch.tensor([[word in own[:place] for place, word in enumerate(own)] for own in asked])
-    multiplier = trainer.multipliers.values.item()
-    charge = free.by_bot[QUESTIONER] - (1 + multiplier) * charged.by_bot[QUESTIONER]
-    assert multiplier > 1 and repeats.any() and torch.equal(charge > 0, repeats)
+    # The batch is charged with the multiplier from before it, which is 1.
+    charge = free.by_bot[QUESTIONER] - 2 * charged.by_bot[QUESTIONER]
+    assert charge.mean().item() == approx(0, abs=1e-3)
+    assert trainer.multipliers.values.item() > 1 and repeats.any() and torch.equal(charge > 0, repeats)
     assert_close(charged.by_bot[ANSWERER], free.by_bot[ANSWERER])
 
 
@@ -238,8 +270,8 @@ def test_the_questions_of_the_training_split_are_not_novel_and_an_untrained_bots
 
     untrained = mean_cost(make(costs={"novel_questions": 0}))
     trainer = make(costs={"novel_questions": 0})
-    games = [first_rounds(trainer.corpus.dialogs[place], ROUNDS) for place in PLACES]
-    monkeypatch.setattr("hf_rlft.dialog.trainer.rl.play", lambda *args: games)
+    games = [first_rounds(trainer.train_dataset.dialogs[place], ROUNDS) for place in PLACES]
+    monkeypatch.setattr("hf_rlft.dialog.trainer.play", lambda *args: games)
 
     assert mean_cost(trainer) == [0] and untrained[0] > 0.9
 
@@ -272,10 +304,12 @@ def test_distractors_never_repeat_the_answer_and_skip_a_missing_one():
 
 
 def test_the_ranking_head_learns_and_is_shown_the_image(make):
-    trainer = make(DialogTrainer, shape={"ranking_head": True}, max_steps=25, learning_rate=0.02)
+    trainer = make(DialogSFTTrainer, shape={"ranking_head": True}, max_steps=25, learning_rate=0.02)
 
     def measured():
-        return measure_answers(trainer.corpus.rows, score_by_head(trainer.model.eval(), trainer.corpus, 10, 0), [])
+        return measure_answers(
+            trainer.train_dataset.rows, score_by_head(trainer.model.eval(), trainer.train_dataset, 10, 0), []
+        )
 
     before = measured()
     trainer.train()

@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from transformers import AutoModel, ResNetConfig, ViTConfig
 
-from hf_rlft.dialog.configs import DialogSFTConfig
-from hf_rlft.dialog.data.corpus import Corpus
-from hf_rlft.dialog.data.drawn import THINGS, drawn_dialogs
-from hf_rlft.dialog.data.rows import regions_of, settings_of
-from hf_rlft.dialog.modeling.building import new_bots
+from hf_rlft.dialog import DialogBots, DialogSFTConfig
+from hf_rlft.dialog.data.dataset import THINGS, drawn_dialogs, regions_of, settings_of
+from hf_rlft.dialog.data.tokens import Corpus
 
 ROUNDS = 3
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "sight_size": 8, "rounds": ROUNDS, "max_turn_tokens": 3}
@@ -80,15 +78,15 @@ def conformance_recipe(home):
 def _bots(settings):
     torch.manual_seed(0)
     config = DialogSFTConfig(output_dir="unused", use_cpu=True, **{**SHAPE, **dict(settings)})
-    made = new_bots(config, splits()["train"], torch.zeros(0, len(THINGS) + 4))
+    made = DialogBots.from_dataset(splits()["train"], config)
     with torch.no_grad():
         # As training would, so that the image, the history and the guesses all matter.
         for weight in made.parameters():
             weight.add_(0.3 * torch.randn_like(weight))
-    own = Corpus(splits()["train"], made.vocabulary)
+    corpus = Corpus(splits()["train"], made.vocabulary)
     if made.reads_words:
-        made.questioner.head.fit(own.dialogs, own.targets, [1, 1])
-    return made.eval(), own
+        made.questioner.head.fit(corpus.dialogs, corpus.targets, [1, 1])
+    return made.eval(), corpus
 
 
 def bots_and_corpus(**settings):

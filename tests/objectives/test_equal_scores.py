@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nan
 
-from hf_rlft.dialog.trainer.costs import standardize
+from hf_rlft.dialog.rewards import standardize
 from hf_rlft.objectives.advantages import component_advantages, group_z_scores, sample_weights
 from hf_rlft.objectives.ppo import explained_variance, whiten
 

@@ -1,1 +1,1 @@
-"""From VisDial files and image features to prepared data."""
+"""From VisDial files and image features to prepared data, and from that to batches of tokens."""

@@ -1,34 +1,77 @@
-"""Reading a folder of VisDial files, with features or images, into prepared data."""
+"""From a folder of VisDial files, with features or pictures, to prepared data."""
 
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import DatasetDict
+from PIL import Image
+from torch.nn import functional
 
+from hf_rlft.data.images import read_photo
 from hf_rlft.data.splits import SPLIT_NAMES, SPLITS, stream_to_dataset
-from hf_rlft.dialog.data.config import DEFAULT_ENCODER, DialogDataConfig
-from hf_rlft.dialog.data.encoder import IMAGE_SUFFIXES, RegionEncoder, image_id_of, read_image
-from hf_rlft.dialog.data.features import SUFFIXES, FeatureFile
-from hf_rlft.dialog.data.rows import COLUMNS, RegionSettings, unit_regions, with_regions
-from hf_rlft.dialog.data.visdial import DialogFile, read_annotations, read_any_json
+from hf_rlft.dialog.data.dataset import COLUMNS, DRAWN, RegionSettings, drawn_dialogs, unit_regions, with_regions
+from hf_rlft.dialog.data.visdial import FEATURE_SUFFIXES, DialogFile, FeatureFile, read_annotations, read_any_json
 from hf_rlft.errors import InputError, listing, unusable
+from hf_rlft.models.vision import as_maps, load_vision_model, pixel_statistics
+from hf_rlft.runs.data import DataReader
+from hf_rlft.runs.keys import key
 from hf_rlft.runs.processes import track
 from hf_rlft.runs.system import Data
 
 logger = logging.getLogger(__name__)
 
-_OWN_IMAGES = "visualdialog_"
+DEFAULT_ENCODER = "microsoft/resnet-18"
 
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+
+_VISDIAL_IMAGES = "visualdialog_"
 # Takes an image's id and its dialog's place in the file, and returns what reads its regions.
 Finder = Callable[[int, int], Callable[[], np.ndarray]]
+
+
+@dataclass
+class DialogDataConfig:
+    """The keys of a recipe's `prepare`, which are also the options of `load_data`."""
+
+    encoder: str | None = key(None, "This vision model reads the pictures. Unset, feature files or a ResNet-18 serve.")
+    regions_per_side: int = key(3, "Each picture becomes a grid with this many columns.", least=1, formerly="grid_size")
+    image_size: int = key(224, "Pictures are resized to a square with this side.", least=8)
+
+
+def image_id_of(path: Path) -> int | None:
+    """Return the number that ends a name like `COCO_val2014_000000000042.jpg`."""
+    return int(found[0]) if (found := re.search(r"\d+$", path.stem)) else None
+
+
+class RegionEncoder:
+    """Makes regions from a picture: the cells of a frozen vision model's last map."""
+
+    def __init__(self, name: str, regions_per_side: int, image_size: int) -> None:
+        self.name, self.regions_per_side, self.image_size = name, regions_per_side, image_size
+        model, _ = load_vision_model(name, "encoder")
+        self._tower, self._device = getattr(model, "vision_model", model), model.device
+        self._mean, self._std = (np.array(values, np.float32) for values in pixel_statistics(name, "encoder"))
+
+    @torch.no_grad()
+    def __call__(self, image: Image.Image) -> np.ndarray:
+        """Return a row for each region. The image is squeezed, since a crop could cut off what is asked about."""
+        square = image.convert("RGB").resize((self.image_size,) * 2, Image.Resampling.BICUBIC)
+        pixels = torch.from_numpy((np.asarray(square, np.float32) / 255 - self._mean) / self._std).permute(2, 0, 1)
+        try:
+            states = self._tower(pixel_values=pixels[None].to(self._device)).last_hidden_state
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"encoder: '{self.name}' refuses the image ({error}) Check `image_size`.") from None
+        return functional.adaptive_avg_pool2d(as_maps(states)[0], self.regions_per_side).flatten(1).T.cpu().numpy()
 
 
 def read_raw(source: Path, skip_invalid: bool, config: DialogDataConfig) -> Data:
@@ -53,8 +96,9 @@ def _split_of(name: str) -> str | None:
 class _Folder:
     def __init__(self, path: Path, config: DialogDataConfig, skip_invalid: bool) -> None:
         self.path, self.config, self.skip_invalid = path, config, skip_invalid
-        self.files = sorted(own for own in path.iterdir() if own.is_file() and not own.name.startswith("."))
-        self.reads_images = bool(config.encoder) or not any(own.suffix.lower() in SUFFIXES for own in self.files)
+        self.files = sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
+        has_features = any(file.suffix.lower() in FEATURE_SUFFIXES for file in self.files)
+        self.reads_images = bool(config.encoder) or not has_features
         self.settings: RegionSettings | None = None
         self.left_out: list[str] = []
 
@@ -99,7 +143,7 @@ class _Folder:
 
     def _in_file(self, split: str, dialogs: DialogFile, held: ExitStack) -> Finder:
         def holds_features(name: str) -> bool:
-            return name.endswith(SUFFIXES)
+            return name.endswith(FEATURE_SUFFIXES)
 
         if not (path := self.one(split, holds_features) or self.one(None, holds_features)):
             raise InputError(f"{dialogs.path} has no features. Add a file named like features_{split}.h5.")
@@ -124,17 +168,19 @@ class _Folder:
             return _split_of(str(path.relative_to(self.path))) == split
 
         # VisDial's own images reuse COCO's ids, so neither kind may stand in for a missing one of the other.
-        has_own = any(own.name.lower().startswith(_OWN_IMAGES) and is_of_split(own) for own in chain(*images.values()))
-        foreign = (_OWN_IMAGES, "coco_") if has_own else _OWN_IMAGES
+        of_split = filter(is_of_split, chain(*images.values()))
+        has_visdial = any(file.name.lower().startswith(_VISDIAL_IMAGES) for file in of_split)
+        foreign = (_VISDIAL_IMAGES, "coco_") if has_visdial else _VISDIAL_IMAGES
 
         def find(image_id: int, place: int) -> Callable[[], np.ndarray]:
             paths = images.get(image_id, [])
-            paths = [*filter(is_of_split, paths)] or [own for own in paths if not own.name.lower().startswith(foreign)]
+            elsewhere = [file for file in paths if not file.name.lower().startswith(foreign)]
+            paths = [*filter(is_of_split, paths)] or elsewhere
             if not paths:
                 raise InputError(f"{self.path} has no features, and no picture, for image {image_id}. Add one.")
             if len(paths) > 1:
                 raise InputError(f"{paths[0]} and {paths[1]} are both image {image_id}. Keep one.")
-            return lambda: unit_regions(encoder(read_image(paths[0])), paths[0])
+            return lambda: unit_regions(encoder(read_photo(paths[0])), paths[0])
 
         return find
 
@@ -155,11 +201,12 @@ class _Folder:
     def _encoder(self) -> RegionEncoder:
         name = self.config.encoder or DEFAULT_ENCODER
         logger.info("Computing features from the pictures with %s.", name)
-        return RegionEncoder(name, self.config.grid_size, self.config.image_size)
+        return RegionEncoder(name, self.config.regions_per_side, self.config.image_size)
 
     def _settings(self, size: int, split: str) -> RegionSettings:
         if self.settings is None and self.reads_images:
-            self.settings = RegionSettings(size, [], self._encoder.name, self.config.grid_size, self.config.image_size)
+            encoder = self._encoder
+            self.settings = RegionSettings(size, [], encoder.name, encoder.regions_per_side, encoder.image_size)
         self.settings = self.settings or RegionSettings(size, self._categories(size))
         if size != self.settings.size:
             raise InputError(
@@ -175,3 +222,14 @@ class _Folder:
         if not isinstance(names, list) or len(names) > size or not all(isinstance(n, str) and n.strip() for n in names):
             raise InputError(f"{path}: must be a list of names for a region's first features, of which it has {size}.")
         return [name.strip() for name in names]
+
+
+READER = DataReader("dialog", DialogDataConfig, {DRAWN: drawn_dialogs}, read_raw, tuple(COLUMNS))
+
+
+def load_data(source: str | Path, **options: Any) -> DatasetDict:
+    """Return the splits of a folder of VisDial files, of prepared data, of a Hub dataset, or of `drawn`.
+
+    The options are `skip_invalid`, and for pictures `encoder`, `regions_per_side` and `image_size`.
+    """
+    return READER.load(source, **options)

@@ -1,10 +1,10 @@
-"""The answer-ranking metrics as an `evaluate` module, which needs no network."""
+"""The answer-ranking metrics as an `evaluate` module. It stands apart because `evaluate` is slow to import."""
 
 import datasets
 import evaluate
 import numpy as np
 
-from hf_rlft.dialog.evaluation.ranks import answer_figures, answer_rank, ndcg
+from hf_rlft.dialog.evaluation.answers import answer_figures, answer_rank, ndcg
 
 
 class AnswerMetrics(evaluate.Metric):
@@ -23,10 +23,10 @@ class AnswerMetrics(evaluate.Metric):
     def _compute(
         self, predictions: list[list[float]], references: list[int], relevance: list[list[float] | None] | None = None
     ) -> dict[str, float]:
-        scores = [np.array(own) for own in predictions]
-        ranks = np.array([answer_rank(own, true) for own, true in zip(scores, references, strict=True)])
+        scores = [np.array(row) for row in predictions]
+        ranks = np.array([answer_rank(row, true) for row, true in zip(scores, references, strict=True)])
         metrics = {name: float(values.mean()) for name, values in answer_figures(ranks).items()}
         pairs = zip(scores, relevance or [None] * len(scores), strict=True)
-        if gains := [ndcg(own, np.array(relevant)) for own, relevant in pairs if relevant and any(relevant)]:
+        if gains := [ndcg(row, np.array(relevant)) for row, relevant in pairs if relevant and any(relevant)]:
             metrics["ndcg"] = float(np.mean(gains))
         return metrics

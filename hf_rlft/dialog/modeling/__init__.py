@@ -1,1 +1,1 @@
-"""The two bots and their parts."""
+"""The two bots, and how they play."""

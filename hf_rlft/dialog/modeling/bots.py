@@ -1,27 +1,44 @@
 """The questioner and the answerer, as one model."""
 
 import copy
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from datasets import Dataset
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.utils import ModelOutput
 
-from hf_rlft.dialog.modeling.ranker import Ranker
-from hf_rlft.dialog.modeling.sight import Sight
-from hf_rlft.dialog.modeling.speaker import Speaker
-from hf_rlft.dialog.modeling.vocabulary import Vocabulary
-from hf_rlft.dialog.modeling.words import WordHead
-from hf_rlft.dialog.turns import ANSWERER, BOTS, PADDING, QUESTIONER, Layout
+from hf_rlft.data.storage import read_json, write_json
+from hf_rlft.dialog.configs import DialogSFTConfig
+from hf_rlft.dialog.data.dataset import TEXT_COLUMNS, drawn_settings, settings_of, targets_of, texts_of
+from hf_rlft.dialog.data.tokens import ANSWERER, BOTS, PADDING, QUESTIONER, Layout, Vocabulary, unpad
+from hf_rlft.dialog.extensions.counting import with_counting_rounds
+from hf_rlft.dialog.extensions.ranking_head import Ranker
+from hf_rlft.dialog.extensions.word_head import WordHead
+from hf_rlft.dialog.modeling.language_model import Speaker, pretrained_lm_config, untrained_lm_config
+from hf_rlft.dialog.modeling.region_attention import RegionAttention
+from hf_rlft.errors import InputError
+from hf_rlft.models.pretrained import load_lm
+from hf_rlft.models.saving import SystemModel
+from hf_rlft.tokens.text import UNTRAINED, learn_tokenizer, load_tokenizer
+
+_VOCABULARY = "vocabulary.json"
+_GALLERY_SIZE = 999
+_KEPT_KEYS = ("sight_size", "shared_lm", "feature_head", "ranking_head", "rounds", "max_turn_tokens")
 
 
 class DialogBotsConfig(PreTrainedConfig):
-    """`lm` is the config of each bot's LM, and `regions` says how the data's features were made.
+    """The shape of the bots. `DialogSFTConfig` explains the keys that are not listed here.
 
-    The other keys are explained in `dialog.configs`.
+    Attributes:
+        lm: The config of each bot's LM, as a dict. By default it is a tiny GPT-NeoX that is `state_size` wide.
+        regions: The fields of the data's `RegionSettings`. By default they are those of `drawn`.
+        word_penalties: `caption_ridge` and `dialog_ridge`.
     """
 
     model_type = "hf_rlft_dialog_bots"
@@ -34,7 +51,7 @@ class DialogBotsConfig(PreTrainedConfig):
     shared_lm: bool = False
     feature_head: str = "state"
     ranking_head: bool = False
-    word_penalties: list | None = None
+    word_penalties: list | tuple = (3.0, 30.0)
     rounds: int = 10
     max_turn_tokens: int = 20
     gallery_size: int = 0
@@ -62,7 +79,7 @@ class DialogBotsOutput(ModelOutput):
     option_vectors: Any = None
 
 
-class DialogBots(PreTrainedModel):
+class DialogBots(SystemModel):
     """Both LMs read the same text. Only the answerer's `sight` is shown the image, after its LM.
 
     Attributes:
@@ -73,27 +90,98 @@ class DialogBots(PreTrainedModel):
 
     config_class = DialogBotsConfig
     main_input_name = "tokens"
-    vocabulary: Vocabulary
+    system = "dialog"
     gallery: Tensor
 
-    def __init__(self, config: DialogBotsConfig) -> None:
+    def __init__(self, config: DialogBotsConfig, vocabulary: Vocabulary | None = None) -> None:
+        """Draw random weights. Bots with no `vocabulary` read and say token ids only."""
         super().__init__(config)
-        lm: Any = config.lm
-        regions: Any = config.regions
-        width, size = config.state_size, regions["size"]
+        self.vocabulary: Any = vocabulary
+        lm = config.lm = config.lm or untrained_lm_config(len(vocabulary or range(256)), config.state_size).to_dict()
+        config.regions = config.regions or asdict(drawn_settings())
+        width, size = config.state_size, config.regions["size"]
         head = WordHead(lm["vocab_size"], size, config.rounds) if self.reads_words else nn.Linear(width, size)
         self.questioner: Any = nn.ModuleDict({"head": head})
-        self.answerer: Any = nn.ModuleDict({"sight": Sight(lm["vocab_size"], size, width, config.sight_size)})
+        self.answerer: Any = nn.ModuleDict({"sight": RegionAttention(lm["vocab_size"], size, width, config.sight_size)})
         if config.ranking_head:
             self.answerer["ranker"] = Ranker(lm["vocab_size"], width, config.sight_size)
         self.lm: Speaker | None = Speaker(lm, width)
         if not config.shared_lm:
             self.part_lms()
         self.register_buffer("gallery", torch.zeros(config.gallery_size, size))
+        if self.reads_words and vocabulary is not None:
+            self.questioner.head.learn_kinds([vocabulary.decode([token]) for token in range(len(vocabulary))])
         self.post_init()
 
-    def _init_weights(self, module: nn.Module) -> None:
-        """Keep what the constructors drew."""
+    @classmethod
+    @torch.no_grad()
+    def from_dataset(
+        cls, dataset: Dataset, args: DialogSFTConfig | None = None, gallery: Dataset | None = None
+    ) -> "DialogBots":
+        """Make new bots for the words and the regions of a training split.
+
+        Args:
+            args: Names the LM that they start from, and sets their shape.
+            gallery: The split among whose images a game on a new image is ranked. By default it is `dataset`.
+        """
+        keys: Any = args or DialogSFTConfig
+        dataset = with_counting_rounds(dataset, keys.counting_rounds, keys.seed)
+
+        def texts() -> Iterator[str]:
+            return (text for row in dataset.select_columns(TEXT_COLUMNS) for text in texts_of(row))
+
+        if (name := keys.model_name_or_path) == UNTRAINED:
+            tokenizer = learn_tokenizer(texts(), lowercase=True)
+            shape = untrained_lm_config(len(tokenizer), keys.hidden_size, keys.num_hidden_layers)
+            lm = AutoModelForCausalLM.from_config(shape)
+        else:
+            lm = load_lm(name, config=pretrained_lm_config(name, keys.num_hidden_layers))
+            tokenizer = load_tokenizer(name, "sft.model_name_or_path")
+        vocabulary = Vocabulary.of_texts(tokenizer, texts(), keys.min_token_count)
+        if not vocabulary.token_ids:
+            raise InputError(f"sft.min_token_count: no token is used {keys.min_token_count} times. Lower it.")
+
+        words, outputs = lm.get_input_embeddings().weight, lm.get_output_embeddings().weight
+        body, regions, images = lm.base_model, settings_of(dataset), targets_of(gallery or dataset)[:_GALLERY_SIZE]
+        body.set_input_embeddings(nn.Embedding.from_pretrained(vocabulary.rows_of(words)))
+        body_config = {name: value for name, value in body.config.to_dict().items() if not name.startswith("_")}
+        body_config |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+        config = DialogBotsConfig(
+            lm=body_config | {"vocab_size": len(vocabulary)},
+            regions=asdict(regions),
+            state_size=outputs.size(1),
+            word_penalties=[keys.caption_ridge, keys.dialog_ridge],
+            gallery_size=len(images),
+            **{name: getattr(keys, name) for name in _KEPT_KEYS},
+        )
+        bots = cls(config, vocabulary)
+        bots.gallery.copy_(torch.tensor(images))
+        for bot in (QUESTIONER, ANSWERER):
+            bots.lm_of(bot).body.load_state_dict(body.state_dict())
+            bots.lm_of(bot).head.weight.copy_(vocabulary.rows_of(outputs))
+        bots.answerer.sight.name_regions(words, outputs, vocabulary, regions.categories)
+        if config.ranking_head:
+            bots.answerer.ranker.words.weight.copy_(bots.answerer.sight.words.weight)
+        for weight in bots.questioner.head.parameters():
+            weight.zero_()
+        return bots
+
+    def save_extra_files(self, folder: Path) -> None:
+        write_json(folder / _VOCABULARY, {"token_ids": self.vocabulary and self.vocabulary.token_ids})
+        if self.vocabulary is not None:
+            # The bots have no use for one, and it would be a file of its own kind.
+            self.vocabulary.tokenizer.chat_template = None
+            self.vocabulary.tokenizer.save_pretrained(folder / "tokenizer")
+
+    def load_extra_files(self, folder: Path) -> None:
+        if (token_ids := read_json(folder / _VOCABULARY)["token_ids"]) is None:
+            return
+        try:
+            loaded = AutoTokenizer.from_pretrained(folder / "tokenizer", local_files_only=True, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            reason = str(error).splitlines()[0]
+            raise InputError(f"{folder}: cannot be loaded ({reason}). Copy the folder whole.") from None
+        self.vocabulary = Vocabulary(loaded, token_ids)
 
     @property
     def reads_words(self) -> bool:
@@ -169,7 +257,7 @@ class DialogBots(PreTrainedModel):
     def guess(self, tokens: Tensor, states: Tensor | None = None) -> Tensor:
         """Return the questioner's guesses `(B, T + 1, D)`. `states` saves reading the tokens again."""
         if self.reads_words:
-            return self.questioner.head([[token for token in row if token != PADDING] for row in tokens.tolist()])
+            return self.questioner.head(unpad(tokens))
         if states is None:
             states = _round_states(self.lm_of(QUESTIONER).read(tokens), Layout(tokens))
         return self.questioner.head(states).float()

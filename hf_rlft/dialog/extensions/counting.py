@@ -2,6 +2,8 @@
 
 People seldom ask how many chairs there are. So the answerer cannot count, the head does not know what a count is worth,
 and self-play never tries it. The bots then settle on a code instead, in which idle questions get false answers.
+
+The trainers call `with_counting_rounds` on their training split.
 """
 
 import logging
@@ -10,8 +12,8 @@ from collections import Counter
 import numpy as np
 from datasets import Dataset, concatenate_datasets
 
-from hf_rlft.dialog.data.rows import regions_of, settings_of
-from hf_rlft.dialog.english import plural
+from hf_rlft.dialog.data.dataset import objects_of
+from hf_rlft.dialog.data.english import plural
 
 logger = logging.getLogger(__name__)
 
@@ -24,19 +26,16 @@ def with_counting_rounds(dialogs: Dataset, rounds: int, seed: int) -> Dataset:
     """Add so many rounds to each dialog, at random places and about distinct categories. The options are left out."""
     if not rounds:
         return dialogs
-    settings = settings_of(dialogs)
-    if not settings.categories:
+    if not (objects := [Counter(names) for names in objects_of(dialogs)]):
         logger.warning("The regions have no categories (`categories.json`), so `counting_rounds` adds nothing.")
         return dialogs
-    images = dialogs.select_columns("regions").with_format("numpy")
-    objects = [Counter(settings.objects_in(regions_of(row, settings))) for row in images]
-    images_with = Counter(name for own in objects for name in own)
+    images_with = Counter(name for counts in objects for name in counts)
     names, overall = list(images_with), np.array(list(images_with.values())) / images_with.total()
 
     generator, talks = np.random.default_rng(seed), dialogs.select_columns(["questions", "answers"]).to_dict()
     for counts, questions, answers in zip(objects, talks["questions"], talks["answers"], strict=True):
-        own = np.array([name in counts for name in names]) / len(counts)
-        chances = _SHARE_ABOUT_OWN_IMAGE * own + (1 - _SHARE_ABOUT_OWN_IMAGE) * overall
+        present = np.array([name in counts for name in names]) / len(counts)
+        chances = _SHARE_ABOUT_OWN_IMAGE * present + (1 - _SHARE_ABOUT_OWN_IMAGE) * overall
         for name in generator.choice(names, min(rounds, len(names)), replace=False, p=chances).tolist():
             place = generator.integers(len(questions) + 1)
             questions.insert(place, f"how many {plural(name)} are there")

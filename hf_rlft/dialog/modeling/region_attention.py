@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hf_rlft.dialog.turns import PADDING
+from hf_rlft.dialog.data.dataset import real_regions
+from hf_rlft.dialog.data.tokens import PADDING, Vocabulary
 
 _MOST_COUNTED = 8
 # How far the logit of a present object's name can rise, at the start.
@@ -27,16 +28,7 @@ class Scene(NamedTuple):
         return Scene(*(part[rows] for part in self))
 
 
-def real_regions(regions: Tensor) -> Tensor:
-    return (regions != 0).any(dim=-1)
-
-
-def mean_region(regions: Tensor) -> Tensor:
-    """Return what the questioner must guess, `(B, D)`, from unit regions `(B, K, D)`."""
-    return regions.sum(dim=-2) / real_regions(regions).sum(dim=-1, keepdim=True)
-
-
-class Sight(nn.Module):
+class RegionAttention(nn.Module):
     """The paper's additive attention, plus how well each region matches a word of the question.
 
     Attention sums to 1, so cannot say "none" or "three". The same scores therefore also gate a sum and a count.
@@ -60,6 +52,21 @@ class Sight(nn.Module):
         for weight in (*self.fusion[-1].parameters(), self.mentioning.weight):
             nn.init.zeros_(weight)
 
+    @torch.no_grad()
+    def name_regions(self, table: Tensor, outputs: Tensor, vocabulary: Vocabulary, categories: list[str]) -> None:
+        """Start each category's feature as its name, so that a question finds its regions and an answer can name them.
+
+        `table` and `outputs` are the input and output embeddings of the LM that the bots start from.
+        """
+        # Without their common part, which would make all words alike.
+        table = functional.normalize(table - table[vocabulary.token_ids].mean(dim=0), dim=-1)
+        outputs = outputs - outputs[vocabulary.token_ids].mean(dim=0)
+        self.words.weight.copy_(functional.normalize(vocabulary.rows_of(table), dim=-1))
+        for feature, name in enumerate(categories):
+            [tokens] = vocabulary.text_tokenizer.ids([f" {name.lower()}"], add_special_tokens=False)
+            self.naming.weight[:, feature] = functional.normalize(table[tokens].mean(dim=0), dim=0)
+            self.mentioning.weight[:, feature] = outputs[tokens[0]] / outputs[tokens[0]].square().sum()
+
     def see(self, regions: Tensor) -> Scene:
         names = functional.normalize(self.naming(regions), dim=-1)
         mentions = self.mentioning(regions.amax(dim=1).clamp(min=0))
@@ -82,7 +89,7 @@ class Sight(nn.Module):
         scores = (scores + _MATCH_SHARPNESS * (matches - _MATCH_THRESHOLD)).float().masked_fill(~scene.real, -torch.inf)
         attention, gates, everything = scores.softmax(dim=-1), scores.sigmoid(), scene.real.float()
         # The root keeps the sum of a crowd in range.
-        summed = [own / own.sum(dim=-1, keepdim=True).clamp(min=1).sqrt() for own in (gates, everything)]
+        summed = [weights / weights.sum(dim=-1, keepdim=True).clamp(min=1).sqrt() for weights in (gates, everything)]
         pooled = torch.stack([attention, *summed], dim=1) @ scene.regions
         parts = [states, pooled.flatten(1), _thermometer(gates), _thermometer(everything)]
         return attention, torch.cat([self.context(torch.cat(parts, dim=-1)), scene.mentions], dim=-1)
@@ -91,9 +98,8 @@ class Sight(nn.Module):
         """Return the LM's states within an answer, moved by what was seen."""
         width = states.size(-1)
         seen, mentions = contexts.split([contexts.size(-1) - width, width], dim=-1)
-        move, gate = self.fusion(torch.cat([functional.layer_norm(states, (width,)), seen], dim=-1)).split(
-            width, dim=-1
-        )
+        inputs = torch.cat([functional.layer_norm(states, (width,)), seen], dim=-1)
+        move, gate = self.fusion(inputs).split(width, dim=-1)
         # In the states' own unit, which differs tenfold between LMs.
         unit = states.detach().square().mean(dim=-1, keepdim=True).sqrt()
         return states + unit * move + _MOST_MENTION * gate.sigmoid() * mentions

@@ -1,6 +1,8 @@
-"""The few English words that the costs, the `words` head, the counting rounds and the check of answers know."""
+"""Dialogs as text, and the few English words that the costs, the extensions and the check of answers know."""
 
 import re
+import unicodedata
+from collections.abc import Sequence
 
 _FILLERS = (
     "a an the this that these those it its they them there is are be 's do does can could would you i see seen have "
@@ -9,7 +11,6 @@ _FILLERS = (
 )
 # They name no topic of a question.
 FILLERS = frozenset(_FILLERS.split())
-
 # After `NO`, each kind counts one more. The last is any greater number too.
 ANSWER_KINDS = (
     "",
@@ -24,7 +25,6 @@ OTHER, YES, NO = range(3)
 KIND_OF_WORD = {word: kind for kind, words in enumerate(ANSWER_KINDS) for word in words.split()}
 # So that "i see 2" is of the kind of "2".
 WORDS_THAT_DECIDE = 3
-
 _IRREGULAR_PLURALS = {"person": "people", "knife": "knives", "mouse": "mice", "sheep": "sheep", "broccoli": "broccoli"}
 
 
@@ -36,3 +36,15 @@ def plural(name: str) -> str:
     if name.endswith(("us", "ss", "ch", "sh", "x")):
         return f"{name}es"
     return name if name.endswith("s") else re.sub(r"(?<=[^aeiou])y$", "ie", name) + "s"
+
+
+def plain(text: str) -> str:
+    """Return a text as it is compared with others: in lower case, and with no punctuation."""
+    # To `re`, a vowel sign or an accent that stands by itself is no part of a word.
+    kept = re.sub(r"[^\w\s]", lambda sign: sign[0] * unicodedata.category(sign[0]).startswith("M"), text.lower())
+    return " ".join(kept.split())
+
+
+def as_lines(turns: Sequence[str]) -> list[str]:
+    said = [f"A: {text}" if number % 2 else f"Q: {text}?" for number, text in enumerate(turns[1:])]
+    return [f"Caption: {turns[0]}", *said]

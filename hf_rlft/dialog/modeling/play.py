@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_rlft.dialog.data.tokens import ANSWERER, PADDING, QUESTIONER, Dialog, join_turns, pad, speaker_of, split_turns
 from hf_rlft.dialog.modeling.bots import DialogBots
-from hf_rlft.dialog.modeling.cache import new_cache
-from hf_rlft.dialog.turns import ANSWERER, PADDING, QUESTIONER, Dialog, join_turns, pad, speaker_of, split_turns
+from hf_rlft.dialog.modeling.language_model import new_cache
 
 # Dropping finished rows copies the caches, so it waits until they are this share of the batch.
 _DROPPED_AT = 0.25
@@ -70,8 +70,8 @@ def play(
         if asked := [row for row in answering if live[row].spoken < unread.size(1)]:
             at_question = states[bots.lm_of(ANSWERER)][asked, [-1 - live[row].spoken for row in asked]]
             questions = pad([live[row].question() for row in asked], device)
-            own_scene = scene.select(torch.tensor(asked, device=device))
-            contexts[asked] = sight.attend(own_scene, at_question, questions)[1].float()
+            images = scene.select(torch.tensor(asked, device=device))
+            contexts[asked] = sight.attend(images, at_question, questions)[1].float()
 
         asking = [row for row, game in enumerate(live) if game.speaker == QUESTIONER]
         for bot, rows in ((QUESTIONER, asking), (ANSWERER, answering)):

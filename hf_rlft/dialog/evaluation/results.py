@@ -1,6 +1,8 @@
-"""The rows of the results: the prior, and each stage's bots."""
+"""The rows of the results: each stage's bots, and `prior`, the baseline that sees no image and has no dialog."""
 
 import logging
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -8,20 +10,24 @@ from accelerate import PartialState
 from datasets import Dataset, DatasetDict
 
 from hf_rlft.dialog.configs import EvaluationConfig
-from hf_rlft.dialog.data.corpus import Corpus
-from hf_rlft.dialog.data.rows import TEXT_COLUMNS, RegionSettings, regions_of, settings_of, targets_of
-from hf_rlft.dialog.evaluation.answers import Scores, measure_answers, score_by_head, score_by_likelihood
-from hf_rlft.dialog.evaluation.games import questions_of, ranks_by_round, self_play
-from hf_rlft.dialog.evaluation.prior import guess_from_captions, score_by_frequency
-from hf_rlft.dialog.evaluation.questions import Questions, measure_novelty, measure_overlap, measure_repeats
-from hf_rlft.dialog.evaluation.ranks import percentile_ranks
-from hf_rlft.dialog.evaluation.truth import measure_truth
+from hf_rlft.dialog.data.dataset import TEXT_COLUMNS, RegionSettings, objects_of, settings_of, targets_of, texts_of
+from hf_rlft.dialog.data.english import plain
+from hf_rlft.dialog.data.tokens import Corpus, Dialog
+from hf_rlft.dialog.evaluation.answers import Scores, measure_answers, ranked_rounds, score_by_head, score_by_likelihood
+from hf_rlft.dialog.evaluation.games import (
+    Questions,
+    measure_novelty,
+    measure_overlap,
+    measure_repeats,
+    measure_truth,
+    percentile_ranks,
+    questions_of,
+    ranks_by_round,
+    self_play,
+)
+from hf_rlft.dialog.extensions.word_head import fit_ridge, indicators
 from hf_rlft.dialog.modeling.bots import DialogBots
-from hf_rlft.dialog.modeling.saving import load_bots
-from hf_rlft.dialog.modeling.vocabulary import texts_of
-from hf_rlft.dialog.rewards import plain
-from hf_rlft.dialog.trainer.costs import count_questions, question_columns
-from hf_rlft.dialog.turns import Dialog
+from hf_rlft.dialog.rewards import count_questions, question_columns
 from hf_rlft.runs.results import RATE, Measure, Results, ResultsWithTables, summarize
 from hf_rlft.runs.user_scores import Scorers, mean_scores, score_rows
 
@@ -29,15 +35,19 @@ logger = logging.getLogger(__name__)
 
 _BESIDE_THE_HEAD = ("mrr", "object_mrr_over_shuffled")
 
+_PENALTIES = (0.3, 1.0, 3.0, 10.0)
+_MOST_HELD_OUT = 2000
 
-def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
+
+def evaluate_models(
+    models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int
+) -> Results:
+    """Measure the baseline, and each of the saved `models` by its row's name, on one split."""
     dialogs, train = splits[split], splits.get("train")
     settings, targets = settings_of(dialogs), targets_of(dialogs)
     ranked = len(dialogs) if config.likelihood_dialogs is None else min(config.likelihood_dialogs, len(dialogs))
-    categories = settings.categories
-    named = dialogs.select_columns("regions").with_format("numpy") if categories else []
-    objects = [settings.objects_in(regions_of(row, settings)) for row in named]
-    all_bots = {name: load_bots(folder).to(PartialState().device) for name, folder in models.items()}
+    categories, objects = settings.categories, objects_of(dialogs)
+    all_bots = {name: DialogBots.from_pretrained(folder).to(PartialState().device) for name, folder in models.items()}
     for bots in all_bots.values():
         settings.require_same(RegionSettings(**bots.config.regions), "The data", "the model")
 
@@ -72,7 +82,7 @@ def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: E
     for name, bots in all_bots.items():
         corpus = Corpus(dialogs, bots.vocabulary)
         games = self_play(bots, corpus, config.batch_size)
-        played, human = (ranks_by_round(bots, own, targets, config.batch_size) for own in (games, corpus.dialogs))
+        played, human = (ranks_by_round(bots, talks, targets, config.batch_size) for talks in (games, corpus.dialogs))
         by_round |= {f"{name}, self-play": played, f"{name}, human dialogs": human}
         by_head = score_by_head(bots, corpus, config.batch_size, seed) if has_head else None
         rows[name] = {
@@ -111,5 +121,35 @@ def _measure_user_scores(
 
 def _table(by_round: dict[str, np.ndarray]) -> list[list[str]]:
     means = np.stack([ranks.mean(axis=0) for ranks in by_round.values()], axis=1)
-    lines = [[str(number or "caption"), *(f"{mean:.3f}" for mean in own)] for number, own in enumerate(means)]
+    lines = [[str(number or "caption"), *(f"{mean:.3f}" for mean in row)] for number, row in enumerate(means)]
     return [["round", *by_round], *lines]
+
+
+def score_by_frequency(train: Dataset, dialogs: Dataset, seed: int) -> Scores:
+    """Ties are broken at random. Counted against the true answer, they would weaken the baseline."""
+    counts = Counter(answer.lower() for answers in train["answers"] for answer in answers)
+    generator = np.random.default_rng(seed)
+
+    def scores(options: list[str]) -> np.ndarray:
+        return np.array([[counts[option.lower()] for option in options]]) + generator.random(len(options))
+
+    rows = dialogs.select_columns(["options", "gt_index", "relevance"])
+    return [{number: scores(row["options"][number]) for number in ranked_rounds(row)} for row in rows]
+
+
+def guess_from_captions(train: Dataset, captions: Iterable[str]) -> np.ndarray:
+    """Ridge regression from a caption's words, with the penalty that ranks a held-out part of `train` best."""
+    known = sorted({word for caption in train["caption"] for word in plain(caption).split()})
+    words = {word: number for number, word in enumerate(known)}
+    inputs, asked = (
+        indicators([sorted({words[w] for w in plain(text).split() if w in words}) for text in texts], len(words))
+        for texts in (train["caption"], captions)
+    )
+    targets, held_out = targets_of(train), min(_MOST_HELD_OUT, len(train) // 5)
+
+    def merit(penalty: float) -> float:
+        weight, bias = fit_ridge(inputs[held_out:], targets[held_out:], np.full(len(words), penalty))
+        return percentile_ranks(inputs[:held_out] @ weight + bias, targets[:held_out]).mean()
+
+    weight, bias = fit_ridge(inputs, targets, np.full(len(words), max(_PENALTIES, key=merit) if held_out else 1.0))
+    return asked @ weight + bias

@@ -1,1 +1,0 @@
-"""Learning from human dialogs, and then from self-play."""

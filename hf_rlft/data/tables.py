@@ -72,8 +72,8 @@ def _parse(path: Path, separator: str, quoted: bool) -> Iterator[tuple[int, list
     """Yield the rows that are not blank, each with its first line."""
     # The limit also stops a quote that is never closed from taking in the rest of the file.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
-    lines, quoting = (f"{line}\n" for _, line in iter_lines(path)), csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader, start = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True), 1
+    lines, quote = (f"{line}\n" for _, line in iter_lines(path)), '"' if quoted else None
+    reader, start = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True), 1
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):

@@ -19,7 +19,7 @@ MAX_LINE_LENGTH = 64_000_000
 
 _CHUNK_LENGTH = 2**18
 # Python's own error does not give the line. No text holds NUL, so one check finds both faults.
-codecs.register_error("hf_rlft_as_nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("hf_rlft_as_nul", lambda error: ("\0", error.end))
 
 
 def _read(path: Path, read: Callable[[TextIOWrapper, int], str], length: int) -> Iterator[tuple[int, str]]:

@@ -52,7 +52,8 @@ def _check(node: Node, depth: int) -> int:
     """Refuse repeated keys and what is past a limit, and return a node's length with its aliases written out."""
     if isinstance(node, ScalarNode):
         # Names such as `2025-01-31` and `0819` are text. PyYAML writes the second into recipe.yaml without quotes.
-        if node.tag.endswith(":timestamp") or (node.tag.endswith(":int") and re.match(r"0(o|\d*[89])", node.value)):
+        kind = str(node.tag).removeprefix("tag:yaml.org,2002:")
+        if kind == "timestamp" or (kind == "int" and re.match(r"0(o|\d*[89])", node.value)):
             node.tag = "tag:yaml.org,2002:str"
         return 1 + len(node.value)
     if depth >= MAX_YAML_DEPTH:

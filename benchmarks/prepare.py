@@ -26,8 +26,8 @@ from PIL import Image
 from hf_rlft.api import get_system
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
+from hf_rlft.motion.data.output import to_bvh
 from hf_rlft.motion.data.procedural import procedural_clips
-from hf_rlft.motion.output.bvh import to_bvh
 from hf_rlft.runs.data import prepare
 
 

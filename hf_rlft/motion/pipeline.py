@@ -1,4 +1,4 @@
-"""Using a trained motion model."""
+"""Using a trained motion model: what `hf_rlft.load` returns, the `generate` command, and Chain-of-Motion."""
 
 import logging
 import os
@@ -16,38 +16,39 @@ from datasets import Dataset
 
 from hf_rlft.data.storage import write_output
 from hf_rlft.data.textfiles import is_file, looks_like_file, read_lines, refuse_file_name
-from hf_rlft.errors import InputError
-from hf_rlft.motion.chain import ChainOfMotion
-from hf_rlft.motion.configs import GenerateConfig
+from hf_rlft.errors import InputError, suggest
+from hf_rlft.models.saving import model_folder
+from hf_rlft.motion import rewards
+from hf_rlft.motion.configs import ChainConfig, GenerateConfig
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
 from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
+from hf_rlft.motion.data.output import Motion, motion_format, render_gif
 from hf_rlft.motion.data.sources import read_clip
-from hf_rlft.motion.evaluation.rows import models_for
-from hf_rlft.motion.evaluation.sampling import Sampler
-from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, read_codes, split_reasoning
-from hf_rlft.motion.modeling.lm import MotionLM, Subject, task_of
-from hf_rlft.motion.output.gif import render_gif
-from hf_rlft.motion.output.motion import Motion, motion_format
+from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, Layout, read_codes, split_reasoning
+from hf_rlft.motion.modeling.lm import MotionLM, Sampler, Subject, models_for, task_of
+from hf_rlft.motion.rewards import SharedDecoder
 from hf_rlft.runs.configs import build_config
+from hf_rlft.runs.scorers import Options, build_scorer
 from hf_rlft.runs.system import Samples
+from hf_rlft.runs.user_code import import_function
 
 logger = logging.getLogger(__name__)
 
 _BATCH_SIZE = 256
 _REPORT_SAMPLES = 6
-
-
 Clip = Path | np.ndarray | Motion
+_DEFAULT_WEIGHTS = {T2M: {"consistency": 1.0, "foot": 0.1}, M2T: {"consistency": 1.0}}
+_NEED_THE_ANSWER = ("semantic", "cider")
 
 
 class TextToMotion:
     """What `hf_rlft.load` returns for a motion model. If the model has learned to, it also captions."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = model_folder(folder)
         self.device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         self._models: dict[str, MotionLM] = {}
-        self._model_for(task_of(folder))
+        self._vqvae = self._model_for(task_of(self.folder)).vqvae
 
     @cached_property
     def model(self) -> MotionLM:
@@ -100,9 +101,25 @@ class TextToMotion:
         config: GenerateConfig | None = None,
     ) -> list[str]:
         model, config = self._model_for(M2T), config or GenerateConfig()
-        codes = model.vqvae.encode([_features(clip, model.vqvae.config.num_features, config) for clip in clips])
+        codes = model.vqvae.encode([_to_caption(clip, model.vqvae.config.num_features, config) for clip in clips])
         temperature = float(config.chain_of_motion) if temperature is None else temperature
         return [split_reasoning(text)[1] for text in _sample(model, codes, seed, temperature, config)]
+
+    def encode(self, clip: Clip | str, **settings: Any) -> list[int]:
+        """Return a code for every four frames of a `Motion`, an array of joints or features, or a .bvh or .npy file.
+
+        Args:
+            settings: How to read a file, such as `up_axis="z"`.
+        """
+        config = build_config(GenerateConfig, settings, "encode", {})
+        return self._vqvae.encode([_features(clip, self._vqvae.config.num_features, config, FRAMES_PER_CODE)])[0]
+
+    def decode(self, codes: Sequence[int] | np.ndarray) -> Motion:
+        """Return the motion for some codes. It has no caption."""
+        array, size = np.asarray(codes), self._vqvae.config.codebook_size
+        if array.ndim != 1 or array.dtype.kind not in "iu" or not array.size or array.min() < 0 or array.max() >= size:
+            raise InputError(f"Codes must be a list of whole numbers from 0 to {size - 1}, but are {codes!r:.80}.")
+        return Motion("", array.tolist(), self._vqvae.decode([array.tolist()])[0])
 
     def _model_for(self, task: str) -> MotionLM:
         if task not in self._models:
@@ -110,7 +127,7 @@ class TextToMotion:
         return self._models[task]
 
 
-def generate(
+def generate_files(
     folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig | None = None
 ) -> str:
     """Return a clip's caption. Or write each sentence's motion, by default to a GIF here, and return the paths."""
@@ -164,10 +181,10 @@ def _output_paths(output: Path | None, number: int) -> list[Path]:
     return paths
 
 
-def samples(models: dict[str, Path], clips: Dataset) -> Samples:
+def report_samples(models: dict[str, Path], clips: Dataset) -> Samples:
     """Animate a few clips, picked at random, beside each model's motion for their captions or caption for them."""
     clips, task = clips.shuffle(0).take(min(_REPORT_SAMPLES, len(clips))), task_of([*models.values()][-1])
-    captions, features = [own[0] for own in clips["captions"]], list(iter_features(clips))
+    captions, features = [texts[0] for texts in clips["captions"]], list(iter_features(clips))
     columns: dict[str, list[Any]] = {"real": [render_gif(features_to_joints(clip), size=240) for clip in features]}
     for name, folder in models_for(task, models).items():
         if task == M2T:
@@ -200,20 +217,89 @@ def _is_clip(given: object) -> bool:
     return isinstance(given, Path | np.ndarray | Motion) or str(given).lower().endswith((".bvh", ".npy"))
 
 
-def _features(clip: Clip | str, num_features: int, config: GenerateConfig) -> np.ndarray:
-    """Return a clip's features, cut with a notice to what a model reads."""
-    name = str(clip) if isinstance(clip, str | Path) else "The clip"
+def _features(clip: Clip | str, num_features: int, config: GenerateConfig, least_frames: int) -> np.ndarray:
     if isinstance(clip, str | Path):
         features = read_clip(Path(clip), num_features, config)
     else:
-        features = clip.features if isinstance(clip, Motion) else clip
+        features = np.asarray(clip.features if isinstance(clip, Motion) else clip)
         features = features_of_every_frame(features) if features.ndim == 3 else features
-    least, most = MIN_CODES * FRAMES_PER_CODE, MAX_CODES * FRAMES_PER_CODE
-    if features.shape[1:] != (num_features,) or len(features) < least or not np.isfinite(features).all():
+    if features.shape[1:] != (num_features,) or len(features) < least_frames or not np.isfinite(features).all():
         raise InputError(
-            f"{name} gives features of shape {features.shape}, but this model needs {least} frames or more of "
-            f"{num_features}, with no NaN."
+            f"{_name(clip)} gives features of shape {features.shape}, but this model needs {least_frames} frames or "
+            f"more of {num_features}, with no NaN."
         )
+    return features.astype(np.float32)
+
+
+def _to_caption(clip: Clip | str, num_features: int, config: GenerateConfig) -> np.ndarray:
+    """Return a clip's features, cut with a notice to what a model reads."""
+    features, most = _features(clip, num_features, config, MIN_CODES * FRAMES_PER_CODE), MAX_CODES * FRAMES_PER_CODE
     if len(features) >= most + FRAMES_PER_CODE:
-        logger.warning("%s has %d frames. The caption is of its first %d.", name, len(features), most)
-    return features[:most].astype(np.float32)
+        logger.warning("%s has %d frames. The caption is of its first %d.", _name(clip), len(features), most)
+    return features[:most]
+
+
+def _name(clip: Clip | str) -> str:
+    return str(clip) if isinstance(clip, str | Path) else "The clip"
+
+
+class ChainOfMotion:
+    """Samples candidates, keeps the one with the highest weighted sum of rewards, and refines its reasoning.
+
+    The rewards see only the input.
+    """
+
+    def __init__(self, model: MotionLM, config: ChainConfig, guidance_scale: float | None = None) -> None:
+        self.guidance_scale = guidance_scale
+        self.model, self.config, task = model, config, model.layout.task
+        self.weights = config.chain_rewards or _DEFAULT_WEIGHTS[task]
+        check_chain_rewards(self.weights, model.layout)
+        self.decoder = SharedDecoder(model.vqvae)
+        makers = rewards.makers(task, self.decoder, model.require_reward_encoder)
+        scorers = (build_scorer(name, Options(), makers, model.vqvae.device) for name in self.weights)
+        self.rewards = list(map(self.decoder.serving, scorers))
+
+    def sample(self, subjects: Sequence[Subject], seed: int, temperature: float = 1.0) -> list[str]:
+        """Return the best completion for each caption or, under `m2t`, each motion's codes."""
+        if not temperature > 0:
+            raise InputError("At a temperature of 0 all candidates are the same. Raise it.")
+        size, generator = max(1, _BATCH_SIZE // self.config.candidates), np.random.default_rng(seed)
+        batches = (subjects[start : start + size] for start in range(0, len(subjects), size))
+        return [best for batch in batches for best in self._search(batch, generator, temperature)]
+
+    def _search(self, subjects: Sequence[Subject], generator: np.random.Generator, temperature: float) -> list[str]:
+        count = self.config.candidates
+        best, best_scores = [""] * len(subjects), np.full(len(subjects), -np.inf)
+        repeated = [subject for subject in subjects for _ in range(count)]
+        for _ in range(self.config.rounds):
+            drafts = [split_reasoning(completion)[0] for completion in best for _ in range(count)]
+            completions = self.model.sample(
+                repeated, int(generator.integers(2**31)), temperature, drafts, self.guidance_scale
+            )
+            for row, scores in enumerate(self._score(repeated, completions).reshape(-1, count)):
+                if scores.max() > best_scores[row]:
+                    best[row], best_scores[row] = completions[row * count + scores.argmax()], scores.max()
+        return best
+
+    def _score(self, subjects: list[Subject], completions: list[str]) -> np.ndarray:
+        columns = {"prompts": list(map(self.model.prompt, subjects)), "completions": completions}
+        columns["caption" if self.model.layout.task == T2M else "codes"] = subjects  # type: ignore[assignment]
+        scores = np.array([reward(**columns) for reward in self.rewards], dtype=float)
+        self.decoder.forget()
+        return np.array(list(self.weights.values())) @ np.nan_to_num(scores)
+
+
+def check_chain_rewards(weights: dict[str, float], layout: Layout) -> None:
+    task = layout.task
+    known = [name for name in rewards.REWARDS[task] if name not in _NEED_THE_ANSWER]
+    for name in weights:
+        if name in _NEED_THE_ANSWER:
+            raise InputError(
+                f"chain_rewards: '{name}' compares with the right answer. Use `consistency` or `coherence`."
+            )
+        if name == "coherence" and not layout.max_reasoning_length:
+            raise InputError("chain_rewards: 'coherence' judges reasoning, and this model writes none. Remove it.")
+        if ":" in name:
+            import_function(name)
+        elif name not in known:
+            raise InputError(f"chain_rewards: there is no reward '{name}' for {task}. {suggest(name, known)}")

@@ -1,6 +1,9 @@
-"""Rewards and costs for both tasks. Each is a TRL reward function of the completion's text."""
+"""Rewards and costs for both tasks. Each is a TRL reward function, and a batch is decoded once for all of them."""
 
 import copy
+import inspect
+import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -8,20 +11,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_rlft.motion.data.features import features_to_joints
-from hf_rlft.motion.data.mirror import mirror_words
-from hf_rlft.motion.decoding import SharedDecoder
-from hf_rlft.motion.evaluation.feet import contact_speed, foot_skating
-from hf_rlft.motion.evaluation.ngrams import Cider
+from hf_rlft.motion.data.clips import mirror_words
+from hf_rlft.motion.data.features import contact_speed, features_to_joints, foot_skating
+from hf_rlft.motion.data.output import Motion
 from hf_rlft.motion.modeling import language
-from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
+from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, split_words
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
+from hf_rlft.rewards.cost import Cost, awaited
 from hf_rlft.rewards.reward import Reward, Scores
 from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity
 from hf_rlft.runs.scorers import Makers, Options
 
-Decoder = MotionVQVAE | SharedDecoder
+MOTIONS = "motions"
+Grams = Counter[tuple[str, ...]]
 
+_CIDER_ORDERS, _LENGTH_SIGMA = 4, 6.0
+DEFAULT_REWARDS = {language.T2M: ["format", "consistency", "foot"], language.M2T: ["consistency"]}
+REWARDS_WITHOUT_ENCODER = {language.T2M: ["format", "foot"], language.M2T: ["cider"]}
+NEED_AN_ENCODER = ("consistency", "sides")
 BUILT_IN = ("format", "consistency", "sides", "physical", "foot")
 _OF_MODELS = ("model", "max_length")
 # By task: each name, with the options that it takes beside the common ones.
@@ -30,6 +37,55 @@ REWARDS: dict[str, dict[str, tuple[str, ...]]] = {
     language.M2T: {"consistency": (), "cider": (), "semantic": _OF_MODELS, "coherence": _OF_MODELS},
 }
 COSTS: dict[str, dict[str, tuple[str, ...]]] = {language.T2M: {"foot_skating": ()}, language.M2T: {}}
+
+
+class SharedDecoder:
+    """Stands in for a VQ-VAE in rewards, and remembers what it has decoded until it is told to `forget`."""
+
+    def __init__(self, vqvae: MotionVQVAE) -> None:
+        self.vqvae, self.config, self.normalize = vqvae, vqvae.config, vqvae.normalize
+        self._clips: dict[tuple[int, ...], np.ndarray] = {}
+
+    @property
+    def device(self) -> Any:
+        return self.vqvae.device
+
+    def decode(self, codes: Sequence[Sequence[int]]) -> list[np.ndarray]:
+        """Return copies, so that a reward which changes its motions cannot change another's."""
+        keys = list(map(tuple, codes))
+        if new := [key for key in dict.fromkeys(keys) if key not in self._clips]:
+            self._clips.update(zip(new, self.vqvae.decode(new), strict=True))
+        return [self._clips[key].copy() for key in keys]
+
+    def forget(self) -> None:
+        self._clips.clear()
+
+    def motions(self, columns: dict[str, Any]) -> list[Motion]:
+        """Return the motion that each completion writes or, in captioning, the one that it describes."""
+        parts = list(map(language.split_reasoning, columns["completions"]))
+        codes = columns.get("codes") or list(map(language.read_codes, columns["completions"]))
+        captions = columns.get("caption") or [answer for _, answer in parts]
+        rows = zip(captions, codes, self.decode(codes), parts, strict=True)
+        return [Motion(caption, list(ids), features, reasoning) for caption, ids, features, (reasoning, _) in rows]
+
+    def serving(self, scorer: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a scorer that is also given `motions`, if it asks for them."""
+        function = scorer.fn if isinstance(scorer, Cost) else scorer
+        parameters = inspect.signature(function).parameters
+        if MOTIONS not in (function.columns if isinstance(function, Reward) else parameters):
+            return scorer
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+        def with_motions(**columns: Any) -> Any:
+            columns[MOTIONS] = self.motions(columns)
+            return awaited(
+                function(**{name: values for name, values in columns.items() if takes_all or name in parameters})
+            )
+
+        return with_motions
+
+
+Decoder = MotionVQVAE | SharedDecoder
 
 
 class Format(Reward):
@@ -60,7 +116,7 @@ class _MotionReward(Reward):
 
     def score(self, completions: list[str], **columns: list[str]) -> Scores:  # type: ignore[override]
         codes = [language.read_codes(completion) for completion in completions]
-        rows = [row for row, own in enumerate(codes) if own and max(own) < self.vqvae.config.codebook_size]
+        rows = [row for row, ids in enumerate(codes) if ids and max(ids) < self.vqvae.config.codebook_size]
         if not rows:
             return [None] * len(completions)
         clips = self.vqvae.decode([codes[row] for row in rows])
@@ -156,11 +212,11 @@ class Semantic(Reward):
 
     def score(self, completions: list[str], captions: list[list[str]]) -> Scores:  # type: ignore[override]
         answers = [language.split_reasoning(completion)[1] for completion in completions]
-        pairs = [(answer, caption) for answer, own in zip(answers, captions, strict=True) for caption in own]
+        pairs = [(answer, caption) for answer, texts in zip(answers, captions, strict=True) for caption in texts]
         cosines = dict(zip(pairs, self.similarity(*zip(*pairs, strict=True)), strict=True))
         return [
-            float(np.mean([cosines[answer, caption] for caption in own])) if answer else 0.0
-            for answer, own in zip(answers, captions, strict=True)
+            float(np.mean([cosines[answer, caption] for caption in texts])) if answer else 0.0
+            for answer, texts in zip(answers, captions, strict=True)
         ]
 
 
@@ -228,3 +284,43 @@ def physical_score(normalized: np.ndarray) -> float:
         weight * float(np.tanh(np.maximum(np.abs(np.diff(normalized, order, axis=0)) - limit, 0).mean()))
         for order, (weight, limit) in enumerate(terms)
     )
+
+
+class Cider:
+    """CIDEr-D, from 0 to 10 (arXiv 1411.5726). An n-gram weighs less the more clips of `corpus` have it."""
+
+    def __init__(self, corpus: Sequence[Sequence[str]]) -> None:
+        self._clips = len(corpus)
+        self._clips_with: Grams = Counter(
+            gram
+            for texts in corpus
+            for gram in {
+                gram for text in texts for n in range(_CIDER_ORDERS) for gram in _grams(split_words(text), n + 1)
+            }
+        )
+
+    def __call__(self, caption: str, references: Sequence[str]) -> float:
+        text, others = split_words(caption), map(split_words, references)
+        return 10 * float(
+            np.mean([self._similarity(text, other, n + 1) for other in others for n in range(_CIDER_ORDERS)])
+        )
+
+    def _similarity(self, text: list[str], other: list[str], size: int) -> float:
+        mine, theirs = self._weighted(text, size), self._weighted(other, size)
+        # Clipped, so that repeating a rare word gains nothing.
+        shared = sum(min(weight, theirs[gram]) * theirs[gram] for gram, weight in mine.items() if gram in theirs)
+        penalty = math.exp(-((len(text) - len(other)) ** 2) / (2 * _LENGTH_SIGMA**2))
+        return penalty * shared / (math.hypot(*mine.values()) * math.hypot(*theirs.values()) or 1.0)
+
+    def _weighted(self, text: list[str], size: int) -> dict[tuple[str, ...], float]:
+        grams = _grams(text, size).items()
+        return {gram: count * math.log(self._clips / max(self._clips_with[gram], 1)) for gram, count in grams}
+
+
+def cider(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+    """Return each caption's CIDEr-D, with these references as the corpus."""
+    return np.array(list(map(Cider(references), captions, references)))
+
+
+def _grams(words: list[str], size: int) -> Grams:
+    return Counter(tuple(words[start : start + size]) for start in range(len(words) - size + 1))

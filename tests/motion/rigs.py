@@ -8,8 +8,8 @@ from scipy.spatial.transform import Rotation
 
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
+from hf_rlft.motion.data.output import to_bvh
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, bones, chain_bones
-from hf_rlft.motion.output.bvh import to_bvh
 from tests.motion.clips import splits
 
 WALK, TURN_LEFT, WAVE_LEFT = 0, 2, 7

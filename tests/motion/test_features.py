@@ -6,9 +6,8 @@ from numpy.testing import assert_allclose
 
 from hf_rlft.motion.data import skeleton
 from hf_rlft.motion.data.clips import iter_features
-from hf_rlft.motion.data.features import feature_statistics, features_to_joints, joints_to_features
-from hf_rlft.motion.data.geometry import shortest_arc, turn
-from hf_rlft.motion.evaluation.feet import foot_skating
+from hf_rlft.motion.data.features import feature_statistics, features_to_joints, foot_skating, joints_to_features
+from hf_rlft.motion.data.skeleton import shortest_arc, turn
 from tests.motion.clips import splits
 
 

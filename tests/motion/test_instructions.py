@@ -3,9 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_rlft.motion.data.geometry import turn
-from hf_rlft.motion.data.mirror import mirror_joints, mirror_words
-from hf_rlft.motion.data.skeleton import KIT
+from hf_rlft.motion.data.clips import mirror_joints, mirror_words
+from hf_rlft.motion.data.skeleton import KIT, turn
 from hf_rlft.motion.evaluation.instructions import check_instructions
 from tests.motion.rigs import motion
 

@@ -7,13 +7,19 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from hf_rlft.errors import InputError
-from hf_rlft.motion.data.features import feature_statistics, features_to_joints, joints_to_features
+from hf_rlft.motion.data.features import (
+    contact_share,
+    contact_speed,
+    feature_statistics,
+    features_to_joints,
+    foot_skating,
+    joints_to_features,
+)
 from hf_rlft.motion.data.humanml3d import read_humanml3d
+from hf_rlft.motion.data.output import render_gif
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, chain_bones, skeleton_for, skeleton_of
-from hf_rlft.motion.evaluation.feet import contact_share, contact_speed, foot_skating
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder, TextMotionEncoderConfig
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
-from hf_rlft.motion.output.gif import render_gif
 from tests.motion.rigs import TURN_LEFT, WALK, motion
 
 

@@ -4,14 +4,11 @@ import torch
 from numpy.testing import assert_allclose
 from torch.testing import assert_close
 
-from hf_rlft.models.saving import load_model
-from hf_rlft.motion.data.clips import iter_features
+from hf_rlft.motion.data.clips import Windows, iter_features
 from hf_rlft.motion.data.features import feature_statistics
-from hf_rlft.motion.data.training import Windows
-from hf_rlft.motion.evaluation.judge import measure_vqvae
+from hf_rlft.motion.evaluation.motions import measure_vqvae
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder, TextMotionEncoderConfig
-from hf_rlft.motion.modeling.quantizer import EMAQuantizer
-from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
+from hf_rlft.motion.modeling.vqvae import EMAQuantizer, MotionVQVAE, MotionVQVAEConfig
 from tests.motion.clips import splits
 
 CLIPS = list(iter_features(splits()["train"]))
@@ -58,7 +55,7 @@ def test_the_vqvae_learns_to_rebuild_held_out_clips_and_reloads(tmp_path):
 
     assert after["reconstruction_error"].value < 0.75 * before["reconstruction_error"].value
     assert after["codebook_use"].value > 0.6
-    assert_allclose(measure_vqvae(load_model(MotionVQVAE, tmp_path), held_out)[0][0], rebuilt[0])
+    assert_allclose(measure_vqvae(MotionVQVAE.from_pretrained(tmp_path), held_out)[0][0], rebuilt[0])
 
 
 def test_windows_cover_every_clip_that_is_long_enough():
@@ -76,7 +73,7 @@ def test_an_embedding_does_not_depend_on_its_batch_or_a_reload(architecture, tmp
     ).eval()
     model.save_pretrained(tmp_path)
     captions, clips = ["A robot walks, walks.", "walks", "?"], [CLIPS[0], CLIPS[1][:18], CLIPS[2][:4]]
-    reloaded = load_model(TextMotionEncoder, tmp_path)
+    reloaded = TextMotionEncoder.from_pretrained(tmp_path)
 
     assert_allclose(
         model.embed_captions(captions), [reloaded.embed_captions([text])[0] for text in captions], atol=1e-5

@@ -7,9 +7,8 @@ from scipy.spatial.transform import Rotation
 
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
+from hf_rlft.motion.data.output import render_gif, to_bvh
 from hf_rlft.motion.data.skeleton import HUMANML3D
-from hf_rlft.motion.output.bvh import to_bvh
-from hf_rlft.motion.output.gif import render_gif
 from tests.motion.clips import splits
 
 MOTIONS = [features_to_joints(clip) for clip in iter_features(splits()["train"])]

@@ -9,7 +9,7 @@ from torch.nn.functional import conv1d, layer_norm, leaky_relu, linear
 from hf_rlft.errors import InputError
 from hf_rlft.motion.modeling.encoder import TextMotionEncoder, TextMotionEncoderConfig
 from hf_rlft.motion.modeling.published import PublishedEvaluator, import_evaluator, import_vqvae, load_encoder
-from hf_rlft.motion.modeling.published_words import guess_tags
+from hf_rlft.motion.modeling.published_evaluator import guess_tags
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 
 WORDS = ["unk", "sos", "eos", "a", "person", "walk", "left", "and", "wave", "slowly", "step", "carry", "box", "foot"]

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from hf_rlft.errors import InputError
+from hf_rlft.motion.data.clips import mirror_words
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.data.humanml3d import read_humanml3d
-from hf_rlft.motion.data.mirror import mirror_words
 from hf_rlft.runs.data import fingerprint
 from tests.motion.clips import splits, write_folder
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_rlft.motion import rewards
-from hf_rlft.motion.evaluation.embeddings import frechet_distance, retrieval_hits
-from hf_rlft.motion.evaluation.feet import contact_share, contact_speed, foot_skating
+from hf_rlft.motion.data.features import contact_share, contact_speed, foot_skating
 from hf_rlft.motion.evaluation.metric import MotionMetrics
+from hf_rlft.motion.evaluation.motions import frechet_distance, retrieval_hits
 from hf_rlft.motion.modeling.language import is_valid, read_codes, write_codes
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
 

@@ -14,23 +14,18 @@ from peft import AutoPeftModelForCausalLM
 import hf_rlft
 from examples.motion_rewards import hands_above_head
 from hf_rlft import Cost, Reward
-from hf_rlft.motion.configs import SFTStageConfig
-from hf_rlft.motion.data.clips import iter_features
-from hf_rlft.motion.data.features import feature_statistics, features_to_joints, joints_to_features
-from hf_rlft.motion.data.mirror import mirror_words, with_mirrors
+from hf_rlft.motion.configs import SFTStageConfig, earlier_stages
+from hf_rlft.motion.data.clips import iter_features, mirror_words, with_mirrors
+from hf_rlft.motion.data.features import feature_statistics, features_to_joints, foot_skating, joints_to_features
+from hf_rlft.motion.data.output import Motion
 from hf_rlft.motion.data.procedural import procedural_clips
-from hf_rlft.motion.data.rewording import reword
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT
-from hf_rlft.motion.decoding import SharedDecoder
-from hf_rlft.motion.evaluation.feet import foot_skating
+from hf_rlft.motion.extensions import code_dropout, reword
+from hf_rlft.motion.modeling.encoder import SentenceMotionEncoder, SentenceMotionEncoderConfig, random_crops
 from hf_rlft.motion.modeling.language import write_codes
 from hf_rlft.motion.modeling.published import load_encoder
-from hf_rlft.motion.modeling.sentence_encoder import SentenceMotionEncoder, SentenceMotionEncoderConfig, random_crops
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig, foot_velocities
-from hf_rlft.motion.order import rl_needs
-from hf_rlft.motion.output.motion import Motion
-from hf_rlft.motion.rewards import Foot, Sides
-from hf_rlft.motion.trainer import code_dropout
+from hf_rlft.motion.rewards import Foot, SharedDecoder, Sides
 from hf_rlft.tokens.text import learn_tokenizer
 from tests import tiny
 from tests.launching import ROOT
@@ -288,4 +283,4 @@ def test_a_model_that_is_trained_further_keeps_its_guidance(home, tmp_path):
 def test_a_users_reward_needs_no_encoder_whatever_its_name():
     stages = {"sft": {}, "grpo": {"reward_funcs": ["mine:arms_at_sides", "mine:consistency"]}}
 
-    assert rl_needs("grpo")(stages) == ("sft",)
+    assert earlier_stages("grpo", stages) == ("sft",)

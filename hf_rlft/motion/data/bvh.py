@@ -15,8 +15,9 @@ from scipy.spatial.transform import Rotation
 
 from hf_rlft.data.textfiles import iter_lines, require_size
 from hf_rlft.errors import InputError
-from hf_rlft.motion.data.capture import END_SITE, Capture
 
+# Appended to a joint's name, for the tip that a BVH file gives it as an `End Site`.
+END_SITE = "/End Site"
 MAX_BYTES = 256 * 2**20
 MAX_JOINTS = 1000
 MAX_DEPTH = 100
@@ -34,6 +35,31 @@ _MOST_CHANNELS = 9 * MAX_JOINTS
 _TOKEN = re.compile(r"(?:ROOT|JOINT|End\s?Site)(?![^\s{])[^{}]*|[{}]|[^\s{}]+", re.IGNORECASE)
 
 _Line = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class Capture:
+    """World positions, in the file's own unit and axes.
+
+    Attributes:
+        parents: −1 for a root. A parent comes before its children.
+        positions: Shape `(T, J, 3)`.
+        zero_pose: Shape `(J, 3)`, with no joint turned.
+    """
+
+    path: Path
+    names: list[str]
+    parents: list[int]
+    positions: np.ndarray
+    zero_pose: np.ndarray
+    fps: float
+
+    def ancestors(self, joint: int) -> list[int]:
+        """Return a joint's parent, that one's parent, and so on."""
+        found = []
+        while (joint := self.parents[joint]) >= 0:
+            found.append(joint)
+        return found
 
 
 @dataclass

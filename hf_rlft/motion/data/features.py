@@ -1,21 +1,25 @@
-"""The features of HumanML3D and KIT-ML, to and from joint positions (Guo et al., CVPR 2022)."""
+"""The features of HumanML3D and KIT-ML (Guo et al., CVPR 2022), and what the toes do on the ground.
+
+Joints have shape `(T, J, 3)`, in metres.
+"""
 
 from collections.abc import Iterable
 from itertools import pairwise
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
+from scipy.ndimage import gaussian_filter1d, uniform_filter1d
 from scipy.spatial.transform import Rotation
 
 from hf_rlft.errors import InputError
-from hf_rlft.motion.data.geometry import shortest_arc, turn, unit
-from hf_rlft.motion.data.skeleton import bones, chain_bones, skeleton_of
+from hf_rlft.motion.data.skeleton import bones, chain_bones, shortest_arc, skeleton_of, turn, unit
 
 ROOT_TURN, ROOT_STEP, ROOT_HEIGHT = slice(0, 1), slice(1, 3), slice(3, 4)
 
 _UP = np.array([0.0, 1.0, 0.0])
 _FLAT = np.array([1.0, 0.0, 1.0])
 _HEADING_SMOOTHING = 20
+CONTACT_HEIGHT = 0.05
+SKATING_SPEED = 0.5
 
 
 def features_to_joints(features: np.ndarray) -> np.ndarray:
@@ -132,3 +136,29 @@ def _bone_rotations(joints: np.ndarray, angles: np.ndarray) -> np.ndarray:
             columns[:, joint] = (previous.inv() * world).as_matrix().swapaxes(1, 2)[:, :2]
             previous = world
     return columns[:, 1:]
+
+
+def foot_skating(joints: np.ndarray) -> float:
+    """Return the share of steps in which a toe slides, as GMD counts it (arXiv 2305.12577)."""
+    in_contact, speeds = _steps(joints)
+    sustained = uniform_filter1d(speeds, 5, axis=0, mode="constant")
+    return float((in_contact & (speeds > SKATING_SPEED) & (sustained > SKATING_SPEED)).any(axis=1).mean())
+
+
+def contact_share(joints: np.ndarray) -> float:
+    """Return the share of steps in which a toe is on the ground. A body that floats never skates, so watch this too."""
+    return float(_steps(joints)[0].any(axis=1).mean())
+
+
+def contact_speed(joints: np.ndarray) -> float:
+    """Return the toes' mean horizontal speed over their contacts, and 0 if they have none."""
+    in_contact, speeds = _steps(joints)
+    return float(speeds[in_contact].mean()) if in_contact.any() else 0.0
+
+
+def _steps(joints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return whether each toe is low at both ends of each step, and its speed, each of shape `(T − 1, 2)`."""
+    skeleton = skeleton_of(joints)
+    toes = joints[:, skeleton.toes]
+    low = toes[..., 1] < CONTACT_HEIGHT
+    return low[1:] & low[:-1], np.linalg.norm(np.diff(toes[..., [0, 2]], axis=0), axis=-1) * skeleton.fps

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from hf_rlft.data.textfiles import name_key
+from hf_rlft.data.yaml_files import parse_yaml, read_yaml_text
 from hf_rlft.errors import InputError, suggest
-from hf_rlft.motion.data.capture import END_SITE, Capture
-from hf_rlft.runs.recipe import parse_yaml, read_yaml_text
+from hf_rlft.motion.data.bvh import END_SITE, Capture
 
 logger = logging.getLogger(__name__)
 
@@ -57,12 +57,12 @@ def read_joint_map(source: dict[str, str] | str | None) -> dict[str, str]:
     ours = {name.lower(): name for name in (*REQUIRED, *OPTIONAL, *_TORSO)}
     joint_map = {}
     for key, name in entries.items():
-        if (own := ours.get("".join(_words(str(key))))) is None:
+        if (our_name := ours.get("".join(_words(str(key))))) is None:
             raise InputError(
                 f"{where}: '{key}' is not one of our joints, which go on the left. {suggest(key, REQUIRED + OPTIONAL)}"
             )
-        joint_map[own] = name.strip()
-    if unused := [own for own in joint_map if own in _TORSO]:
+        joint_map[our_name] = name.strip()
+    if unused := [our_name for our_name in joint_map if our_name in _TORSO]:
         logger.warning("%s: %s need no entry, as the torso is placed by the body's shape.", where, ", ".join(unused))
     return joint_map
 
@@ -70,22 +70,24 @@ def read_joint_map(source: dict[str, str] | str | None) -> dict[str, str]:
 def check_joint_map(joint_map: dict[str, str], names: set[str], where: Path) -> None:
     """Refuse a name that no file has, since a guess would otherwise hide the slip."""
     known = {name_key(name) for name in names}
-    for own, name in joint_map.items():
+    for our_name, name in joint_map.items():
         if name_key(name) not in known:
-            raise InputError(f"joint_map: {own} is '{name}', but {where} has no such joint. {suggest(name, names)}")
+            raise InputError(
+                f"joint_map: {our_name} is '{name}', but {where} has no such joint. {suggest(name, names)}"
+            )
 
 
 def find_joints(capture: Capture, joint_map: dict[str, str]) -> dict[str, int]:
     """Return the index of each `REQUIRED` joint, and of the toes where the rig has them."""
     by_name = {name_key(name): joint for joint, name in reversed(list(enumerate(capture.names)))}
     # A folder may hold several rigs, so an entry applies to the files that have its joint.
-    found = {own: by_name[name_key(name)] for own, name in joint_map.items() if name_key(name) in by_name}
+    found = {our_name: by_name[name_key(name)] for our_name, name in joint_map.items() if name_key(name) in by_name}
     endings = {joint: _endings(name) for joint, name in enumerate(capture.names) if not name.endswith(END_SITE)}
 
-    def seek(own: str, spellings: list[str], among: list[int]) -> None:
+    def seek(our_name: str, spellings: list[str], among: list[int]) -> None:
         matches = (joint for spelling in spellings for joint in among if spelling in endings.get(joint, ()))
-        if own not in found and (joint := next((j for j in matches if j not in found.values()), None)) is not None:
-            found[own] = joint
+        if our_name not in found and (joint := next((j for j in matches if j not in found.values()), None)) is not None:
+            found[our_name] = joint
 
     # The deepest first: a target such as "ik_foot_l" hangs from the root, and is not part of the body.
     everywhere = sorted(endings, key=lambda joint: -len(capture.ancestors(joint)))
@@ -99,17 +101,19 @@ def find_joints(capture: Capture, joint_map: dict[str, str]) -> dict[str, int]:
         if (foot := found.get(f"{side}Foot")) is not None:
             seek(f"{side}Toe", _spellings(side, _TOE_NAMES), [j for j in endings if foot in capture.ancestors(j)])
 
-    if missing := [own for own in REQUIRED if own not in found]:
+    if missing := [our_name for our_name in REQUIRED if our_name not in found]:
         theirs = [capture.names[joint] for joint in endings]
         shown = ", ".join(theirs[:_MOST_NAMES_SHOWN]) + (", ..." if len(theirs) > _MOST_NAMES_SHOWN else "")
         raise InputError(
             f"{capture.path}: cannot tell which joints are {', '.join(missing)}. "
             "Write this in a YAML file, and name it as `joint_map`:\n"
-            + "".join(f"    {own}: NAME  # the {_MEANINGS[re.sub('Left|Right', '', own)]}\n" for own in missing)
+            + "".join(
+                f"    {our_name}: NAME  # the {_MEANINGS[re.sub('Left|Right', '', our_name)]}\n" for our_name in missing
+            )
             + f"  The file's joints are: {shown}"
         )
-    if len({found[own] for own in REQUIRED}) < len(REQUIRED):
-        twice = [own for own in REQUIRED if sum(found[other] == found[own] for other in REQUIRED) > 1]
+    if len({found[our_name] for our_name in REQUIRED}) < len(REQUIRED):
+        twice = [our_name for our_name in REQUIRED if sum(found[other] == found[our_name] for other in REQUIRED) > 1]
         raise InputError(f"joint_map: {twice[0]} and {twice[1]} need joints of their own in {capture.path}.")
     return found
 

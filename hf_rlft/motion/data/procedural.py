@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 from hf_rlft.motion.data import skeleton
 from hf_rlft.motion.data.clips import to_dataset
 from hf_rlft.motion.data.features import joints_to_features
-from hf_rlft.motion.data.geometry import turn
+from hf_rlft.motion.data.skeleton import turn
 
 LEFT, RIGHT = 1, -1
 _HIP, _KNEE, _ANKLE = {LEFT: 1, RIGHT: 2}, {LEFT: 4, RIGHT: 5}, {LEFT: 7, RIGHT: 8}

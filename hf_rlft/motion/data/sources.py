@@ -2,26 +2,26 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from datasets import DatasetDict
 
 from hf_rlft.errors import InputError
-from hf_rlft.motion.data.arrays import read_array, require_finite
-from hf_rlft.motion.data.bvh import read_bvh
-from hf_rlft.motion.data.bvh_folder import bvh_files, read_bvh_folder
-from hf_rlft.motion.data.caption_table import find_table, is_table
-from hf_rlft.motion.data.capture import Capture
+from hf_rlft.motion.data.bvh import Capture, read_bvh
+from hf_rlft.motion.data.bvh_folder import bvh_files, find_table, is_table, read_bvh_folder
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE
-from hf_rlft.motion.data.config import MotionDataConfig
 from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
 from hf_rlft.motion.data.humanml3d import read_humanml3d
 from hf_rlft.motion.data.joint_names import check_joint_map, read_joint_map
+from hf_rlft.motion.data.procedural import procedural_clips
+from hf_rlft.motion.data.reading import MotionDataConfig, read_array, require_finite
+from hf_rlft.motion.data.retarget import to_take
 from hf_rlft.motion.data.skeleton import chain_bones, skeleton_for, skeleton_of
-from hf_rlft.motion.data.takes import to_take
+from hf_rlft.runs.data import DataReader
 from hf_rlft.runs.system import Data
-
-__all__ = ["MotionDataConfig", "read_clip", "read_raw"]
 
 logger = logging.getLogger(__name__)
 
@@ -105,3 +105,23 @@ def _long_enough(path: Path, motion: np.ndarray) -> np.ndarray:
         seconds = FRAMES_PER_CODE / skeleton_of(motion).fps
         raise InputError(f"{path}: is shorter than the {seconds:g} seconds of one code. Give a longer clip.")
     return motion
+
+
+READER = DataReader(
+    name="motion",
+    data_config=MotionDataConfig,
+    built_in_data={"procedural": procedural_clips, "procedural_sliding": partial(procedural_clips, sliding=True)},
+    read_raw=read_raw,
+    columns=("id", "captions", "features"),
+)
+
+
+def load_data(source: str | Path, **options: Any) -> DatasetDict:
+    """Return splits of clips, with the columns `id`, `captions` and `features`.
+
+    Args:
+        source: A folder of BVH files with a table of captions, a folder in HumanML3D's layout, prepared data, a Hub
+            dataset, or `procedural` or `procedural_sliding` for made-up clips.
+        options: `skip_invalid`, and the fields of `MotionDataConfig`.
+    """
+    return READER.load(source, **options)

@@ -1,4 +1,4 @@
-"""Measuring captions against one split of clips."""
+"""Measuring captions against one split of clips. BLEU and CIDEr read lower-case words with no punctuation."""
 
 import math
 from collections.abc import Sequence
@@ -6,21 +6,22 @@ from functools import partial
 
 import numpy as np
 from datasets import Dataset
+from sacrebleu import BLEU
 from scipy.spatial.distance import cdist
 
 from hf_rlft.motion.data.clips import iter_features
-from hf_rlft.motion.evaluation.embeddings import retrieval_hits
-from hf_rlft.motion.evaluation.ngrams import bleu, bleu_counts, cider
-from hf_rlft.motion.evaluation.sampling import Sampler, measure_user_scores, sample_in_batches
-from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
+from hf_rlft.motion.evaluation.motions import measure_user_scores, retrieval_hits, sample_in_batches
+from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, split_words
 from hf_rlft.motion.modeling.language import split_reasoning
-from hf_rlft.motion.modeling.lm import MotionLM
+from hf_rlft.motion.modeling.lm import MotionLM, Sampler
+from hf_rlft.motion.rewards import cider
 from hf_rlft.rewards.rouge import rouge
 from hf_rlft.rewards.text_models import BERTScore
 from hf_rlft.runs.results import RATE, Measure
 from hf_rlft.runs.user_scores import Scorers
 
 _SHUFFLES = 10
+_ORDERS = 4
 
 
 class CaptionJudge:
@@ -43,7 +44,11 @@ class CaptionJudge:
         """Measure one caption for each clip."""
         counts, texts = bleu_counts(captions, self.references), self.evaluator.embed_captions(captions)
         hits = retrieval_hits(texts, self.real, np.random.default_rng(self.seed), _SHUFFLES)
-        pairs = [(caption, other) for caption, own in zip(captions, self.references, strict=True) for other in own]
+        pairs = [
+            (caption, other)
+            for caption, references in zip(captions, self.references, strict=True)
+            for other in references
+        ]
         firsts = np.cumsum([0, *map(len, self.references[:-1])])
 
         def bleu_of(order: int, rows: np.ndarray) -> float:
@@ -72,4 +77,21 @@ class CaptionJudge:
     def nearest_captions(self, train: Dataset) -> list[str]:
         """Return the first caption of each clip's nearest training clip, as the evaluator sees them."""
         nearest = cdist(self.real, self.evaluator.embed_motions(list(iter_features(train)))).argmin(axis=1)
-        return [own[0] for own in train.select(nearest)["captions"]]
+        return [references[0] for references in train.select(nearest)["captions"]]
+
+
+def bleu_counts(captions: Sequence[str], references: Sequence[Sequence[str]]) -> np.ndarray:
+    """Return for each caption what corpus BLEU sums: 4 counts of matches, 4 of n-grams, and the two lengths."""
+    metric, rows = BLEU(tokenize="none", effective_order=True), []
+    for caption, of_clip in zip(captions, references, strict=True):
+        text, *others = (" ".join(split_words(text)) for text in (caption, *of_clip))
+        score = metric.sentence_score(text, others)
+        rows.append([*score.counts, *score.totals, score.sys_len, score.ref_len])
+    return np.array(rows)
+
+
+def bleu(counts: np.ndarray, order: int) -> float:
+    """Return corpus BLEU from 0 to 1, with no smoothing, for rows of `bleu_counts`."""
+    total = counts.sum(axis=0).tolist()
+    matches, grams = total[:order], total[_ORDERS : _ORDERS + order]
+    return BLEU.compute_bleu(matches, grams, *total[-2:], smooth_method="none", max_ngram_order=order).score / 100  # type: ignore[misc]

@@ -11,8 +11,7 @@ from functools import cached_property
 import numpy as np
 from scipy.ndimage import grey_opening, uniform_filter1d
 
-from hf_rlft.motion.data.geometry import turn
-from hf_rlft.motion.data.skeleton import skeleton_of
+from hf_rlft.motion.data.skeleton import skeleton_of, turn
 
 # In metres, radians and metres a second.
 _LEAST_TRAVEL = 0.25
@@ -152,4 +151,4 @@ def check_instructions(caption: str, joints: np.ndarray) -> dict[str, bool]:
     caption, body = " ".join(caption.lower().split()).replace(" - ", "-"), _Body(joints)
     if re.search(rf"\b(?:{_NEGATION})\b", caption):
         return {}
-    return {own.name: bool(own.is_followed(body)) for own in _INSTRUCTIONS if own.applies_to(caption)}
+    return {rule.name: bool(rule.is_followed(body)) for rule in _INSTRUCTIONS if rule.applies_to(caption)}

@@ -1,10 +1,10 @@
-"""The embedding metrics as an `evaluate` module, which needs no network."""
+"""The embedding metrics as an `evaluate` module, which needs no network. It stands apart as that import is slow."""
 
 import datasets
 import evaluate
 import numpy as np
 
-from hf_rlft.motion.evaluation.embeddings import frechet_distance, mean_pair_distance, retrieval_hits
+from hf_rlft.motion.evaluation.motions import frechet_distance, mean_pair_distance, retrieval_hits
 
 
 class MotionMetrics(evaluate.Metric):

@@ -1,39 +1,53 @@
-"""A language model that answers a caption with motion codes, or codes with a caption."""
+"""A language model that answers a caption with motion codes, or codes with a caption, and its folder."""
 
 import copy
 import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from hf_rlft.compat.peft import mend_token_rows
-from hf_rlft.data.storage import MANIFEST, MANIFEST_VERSION, read_json, write_json
+from hf_rlft.data.receipts import is_whole
+from hf_rlft.data.storage import MANIFEST, MANIFEST_VERSION, following_the_umask, read_json
 from hf_rlft.errors import InputError
-from hf_rlft.models.adapters import ADAPTER_CONFIG, BASE, base_of
-from hf_rlft.models.saving import load_model
-from hf_rlft.motion.data.mirror import mirror_words
+from hf_rlft.models.adapters import ADAPTER_CONFIG, BASE, base_of, load_with_adapter, point_to_own_base
+from hf_rlft.models.pretrained import lm_config, load_lm
+from hf_rlft.models.saving import model_folder, write_manifest
+from hf_rlft.motion.data.clips import mirror_words
 from hf_rlft.motion.modeling import language
-from hf_rlft.motion.modeling.base import load_base
+from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
 from hf_rlft.motion.modeling.language import M2T, T2M, Layout
+from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings
-from hf_rlft.runs.folder import find_model
+from hf_rlft.runs.folder import RunFolder, find_model
 from hf_rlft.tokens.codebook import add_codebook_tokens
 from hf_rlft.tokens.grammar import Grammar
-from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
+from hf_rlft.tokens.text import UNTRAINED, TextTokenizer, learn_tokenizer, load_tokenizer
 
 # On validation, 2 to 4 got the side right about equally often, and 2 cost the least R-precision.
 _SIDE_SCALE = 2.0
-_CAPTIONING = "captioning"
+# Subfolders of a model folder.
+_CAPTIONING, _EVALUATOR, _REWARD_ENCODER = "captioning", "evaluator", "reward_encoder"
+# What a prompt is about: a caption, or a motion's codes.
 Subject = str | Sequence[int]
+# As `MotionLM.sample`: subjects, a seed and a temperature.
+Sampler = Callable[[Sequence[Subject], int, float], list[str]]
 
 
 @dataclass
@@ -45,6 +59,8 @@ class MotionLM:
         own_base: The base model as it was, if it is on no disk yet and so is to be saved in the model's folder.
         source: The model folder that it was loaded from, if any.
         guidance_scale: What `sample` uses unless it is given another.
+        evaluator: The encoder that judges its samples, if one was given. That of `source` is loaded only when needed.
+        reward_encoder: The encoder behind the reward `consistency`, likewise. The model samples without either.
     """
 
     lm: PeftModel
@@ -55,6 +71,35 @@ class MotionLM:
     layout: Layout = field(default_factory=Layout)
     source: Path | None = None
     guidance_scale: float = 1.0
+    evaluator: ContrastiveEncoder | None = None
+    reward_encoder: ContrastiveEncoder | None = None
+
+    @classmethod
+    def from_clips(
+        cls,
+        clips: Dataset,
+        vqvae: MotionVQVAE,
+        model_name_or_path: str | Path = UNTRAINED,
+        peft_config: LoraConfig | None = None,
+        dtype: str = "float32",
+        num_hidden_layers: int | None = None,
+        extra_texts: Iterable[str] = (),
+    ) -> "MotionLM":
+        """Return a causal LM with a token for each code of a trained VQ-VAE, and an adapter, by default of rank 16.
+
+        Args:
+            model_name_or_path: `untrained` is a tiny random LM, whose tokenizer learns the words of the clips'
+                captions and of `extra_texts`.
+            num_hidden_layers: Keep only so many of a pretrained LM's lowest layers.
+        """
+        if (name := model_name_or_path) == UNTRAINED:
+            base, tokenizer = untrained_base([*chain.from_iterable(clips["captions"]), *extra_texts])
+        else:
+            base, tokenizer = load_lm(name, dtype, lm_config(name, num_hidden_layers)), load_tokenizer(name)
+            if num_hidden_layers is not None:
+                # The name would load every layer. With none, the base is saved in the model's folder.
+                base.name_or_path = base.config.name_or_path = ""
+        return cls.from_base(base, tokenizer, vqvae, peft_config)
 
     @classmethod
     def from_base(
@@ -62,9 +107,10 @@ class MotionLM:
         base: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         vqvae: MotionVQVAE,
-        peft_config: LoraConfig,
-        prompt_template: str,
+        peft_config: LoraConfig | None = None,
+        prompt_template: str = "{caption}",
     ) -> "MotionLM":
+        """As `from_clips`, for an LM that is loaded already. It and its tokenizer are changed in place."""
         # Some tokenizers, such as Qwen3's, have a few of the tags already.
         tags = [tag for tag in language.TAGS if tag not in tokenizer.get_vocab()]
         tokens = language.code_tokens(vqvae.config.codebook_size) + tags
@@ -75,42 +121,32 @@ class MotionLM:
         return cls(lm, tokenizer, vqvae, prompt_template, own_base)
 
     @classmethod
-    def from_pretrained(cls, folder: Path, is_trainable: bool = False, task: str = T2M) -> "MotionLM":
-        """Load a model folder's adapter for one task."""
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | Path, is_trainable: bool = False, task: str = T2M, **hub_options: Any
+    ) -> "MotionLM":
+        """Load one task's adapter from a model folder, a run folder or the Hub."""
+        folder = model_folder(pretrained_model_name_or_path, **hub_options).absolute()
         manifest = read_json(folder / MANIFEST)
+        if manifest.get("system") != "motion":
+            raise InputError(f"{folder} holds a {manifest.get('system')} model, not a MotionLM.")
         if task == M2T and _CAPTIONING not in manifest:
             raise InputError(
                 f"{folder} has not learned to caption. Train that with a recipe such as motion/small_captioning."
             )
-        settings, home = manifest[_CAPTIONING] if task == M2T else manifest, adapter_folder(folder, task)
-        for path in (home / ADAPTER_CONFIG, home / "adapter_model.safetensors", folder / "tokenizer_config.json"):
-            if not path.exists():
-                raise InputError(f"{path}: the file is missing. Copy the model's folder whole.")
-        base = load_base(base_of(folder), manifest["dtype"])
-        tokenizer = load_tokenizer(folder)
-        if len(tokenizer) > base.get_input_embeddings().weight.size(0):
-            # The adapter holds the added rows, so how they start here is of no account.
-            base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-        lm = PeftModel.from_pretrained(base, str(home), is_trainable=is_trainable)
-        mend_token_rows(lm)
-        vqvae, layout = load_model(MotionVQVAE, folder / "vqvae"), Layout(**settings.get("layout", {}))
-        return cls(
-            lm,
-            tokenizer,
-            vqvae,
-            settings["prompt_template"],
-            layout=layout,
-            source=folder,
-            guidance_scale=settings.get("guidance_scale", 1.0),
-        )
+        settings, subfolder = (manifest[_CAPTIONING], _CAPTIONING) if task == M2T else (manifest, "")
+        lm, tokenizer = load_with_adapter(folder, subfolder, manifest["dtype"], is_trainable)
+        vqvae, layout = MotionVQVAE.from_pretrained(folder / "vqvae"), Layout(**settings.get("layout", {}))
+        template, scale = settings["prompt_template"], settings.get("guidance_scale", 1.0)
+        return cls(lm, tokenizer, vqvae, template, layout=layout, source=folder, guidance_scale=scale)
 
     def with_new_adapter(self, peft_config: LoraConfig) -> "MotionLM":
         """Return a model with this one's rows for the added tokens, and a LoRA that starts from zero."""
         weights = get_peft_model_state_dict(self.lm, save_embedding_layers=False)
         rows = {name: weight.clone() for name, weight in weights.items() if "trainable_tokens" in name}
         tokens = self.lm.peft_config["default"].trainable_token_indices
-        assert self.source is not None
-        base = load_base(base_of(self.source), read_json(self.source / MANIFEST)["dtype"])
+        if self.source is None:
+            raise InputError("A new adapter needs the saved base model. Save the model, and load it again.")
+        base = load_lm(base_of(self.source), read_json(self.source / MANIFEST)["dtype"])
         base.resize_token_embeddings(self.lm.get_input_embeddings().weight.size(0))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")
@@ -119,31 +155,73 @@ class MotionLM:
         mend_token_rows(lm)
         return replace(self, lm=lm)
 
-    def save_pretrained(self, folder: Path, stage: str, weights: dict[str, torch.Tensor]) -> None:
-        """Write a model folder, with these weights for this task's adapter and the added tokens."""
-        manifest: dict[str, Any] = {}
-        if self.source is not None:
-            # The other task's adapter and the encoders come along. The card and the recipe were of another model.
-            outdated = shutil.ignore_patterns("README.md", "recipe.json", ".*")
-            shutil.copytree(self.source, folder, ignore=outdated, copy_function=shutil.copyfile, dirs_exist_ok=True)
-            manifest = read_json(self.source / MANIFEST)
+    def save_pretrained(
+        self, save_directory: str | Path, is_main_process: bool = True, state_dict: dict[str, Any] | None = None
+    ) -> None:
+        """Write a folder that `hf_rlft.load` opens. `state_dict` stands in for the adapter's weights, if sharded."""
+        if not is_main_process:
+            return
+        folder = Path(save_directory).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        manifest = {} if self.source is None else self._copy_source(self.source, folder)
         home = adapter_folder(folder, self.layout.task)
-        self.lm.save_pretrained(str(home), selected_adapters=["default"], state_dict=weights)
-        (home / "README.md").unlink(missing_ok=True)
+        weights = state_dict or {name: weight for name, weight in self.lm.named_parameters() if ".default" in name}
+        had_card = (home / "README.md").exists()
+        with following_the_umask(folder):
+            self.lm.save_pretrained(str(home), selected_adapters=["default"], state_dict=weights)
+            parts = {"vqvae": self.vqvae, _EVALUATOR: self.evaluator, _REWARD_ENCODER: self.reward_encoder}
+            for name, part in (parts | {BASE: self.own_base}).items():
+                if part is not None:
+                    part.save_pretrained(folder / name)
+        if not had_card:
+            (home / "README.md").unlink(missing_ok=True)
         # Beside each adapter, since plain PEFT sizes the embeddings by it.
         for place in {folder, home}:
             self.tokenizer.save_pretrained(place)
-        self.vqvae.save_pretrained(folder / "vqvae")
-        if self.own_base is not None:
-            self.own_base.save_pretrained(folder / BASE)
+        point_to_own_base(folder, folder.resolve())
+
         dtype = str(self.lm.get_base_model().config.dtype or torch.float32).removeprefix("torch.")
         settings = {"prompt_template": self.prompt_template, "layout": asdict(self.layout)}
         if self.layout.task == T2M:
-            manifest = {key: own for key, own in manifest.items() if key not in ("format_version", "guidance_scale")}
+            manifest = {key: manifest[key] for key in manifest if key not in ("format_version", "guidance_scale")}
             if self.guidance_scale != 1:
                 manifest |= {"format_version": MANIFEST_VERSION, "guidance_scale": self.guidance_scale}
-        manifest |= {"system": "motion", "stage": stage, "task": self.layout.task, "dtype": dtype}
-        write_json(folder / MANIFEST, manifest | ({_CAPTIONING: settings} if self.layout.task == M2T else settings))
+        manifest |= {"system": "motion", "stage": "model", "task": self.layout.task, "dtype": dtype}
+        write_manifest(folder, **manifest | ({_CAPTIONING: settings} if self.layout.task == M2T else settings))
+
+    @staticmethod
+    def _copy_source(source: Path, folder: Path) -> dict[str, Any]:
+        """Bring along the base, the encoders and the other task's adapter, and return the source's manifest."""
+        hidden = shutil.ignore_patterns(".*")
+        for path in [] if source.samefile(folder) else source.iterdir():
+            target = folder / path.name
+            if path.name in (BASE, _CAPTIONING, _EVALUATOR, _REWARD_ENCODER):
+                shutil.copytree(path, target, ignore=hidden, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            elif path.name in (ADAPTER_CONFIG, "adapter_model.safetensors"):
+                shutil.copyfile(path, target)
+        return read_json(source / MANIFEST)
+
+    def saved_evaluator(self) -> ContrastiveEncoder | None:
+        """Load the evaluator of the folder that the model came from, if there is one."""
+        return load_encoder(self.source / _EVALUATOR) if self.source and (self.source / _EVALUATOR).exists() else None
+
+    def require_reward_encoder(self) -> ContrastiveEncoder:
+        return (self.reward_encoder or load_reward_encoder(self.source)).eval()
+
+    def make_trainable(self) -> None:
+        """Unfreeze an adapter that was loaded for sampling, and drop what an earlier RL trainer has added."""
+        if "ref" in self.lm.peft_config:
+            self.lm.delete_adapter("ref")
+        if hasattr(self.lm.get_base_model(), "value_head"):
+            del self.lm.get_base_model().value_head
+        if not any(weight.requires_grad for weight in self.lm.parameters()):
+            self.lm.set_adapter("default")
+
+    def set_layout(self, layout: Layout, prompt_template: str) -> None:
+        """Change the task or its prompts, and with them the grammar."""
+        self.layout, self.prompt_template = layout, prompt_template
+        for name in ("grammar", "rollouts"):
+            vars(self).pop(name, None)
 
     def to(self, device: torch.device) -> "MotionLM":
         self.lm.to(device)
@@ -244,6 +322,11 @@ def task_of(folder: Path) -> str:
     return read_json(folder / MANIFEST).get("task", T2M)
 
 
+def models_for(task: str, models: dict[str, Path]) -> dict[str, Path]:
+    """Return the models whose stage trained a task, or else the last, which may have it from an earlier run."""
+    return {name: folder for name, folder in models.items() if task_of(folder) == task} or dict([*models.items()][-1:])
+
+
 def adapter_folder(folder: Path, task: str) -> Path:
     return folder / _CAPTIONING if task == M2T else folder
 
@@ -265,3 +348,46 @@ def check_length(caption: Subject, prompt_length: int, config: Any, layout: Layo
         raise InputError(
             f"{what} takes {prompt_length} tokens, but the model has room for {room - reserved}. Shorten it."
         )
+
+
+def find_reward_encoder(model: Path | None) -> Path | None:
+    """Return the encoder of the run around a model folder, which may have been redone since, or else the folder's."""
+    runs = [] if model is None else [run for run in model.parents[:2] if RunFolder(run).recipe.exists()]
+    homes = [
+        *(RunFolder(run).output_of(_REWARD_ENCODER) for run in runs),
+        *([model / _REWARD_ENCODER] if model else []),
+    ]
+    return next((home for home in homes if is_whole(home)), None)
+
+
+def load_reward_encoder(model: Path | None) -> ContrastiveEncoder:
+    if (home := find_reward_encoder(model)) is None:
+        raise InputError(
+            f"The rewards 'consistency' and 'sides' need a `{_REWARD_ENCODER}`, and {model or 'the model'} has none. "
+            "Name the model's run folder, add that stage to the recipe, or pass one to the trainer."
+        )
+    return load_encoder(home)
+
+
+def pack_reward_encoder(folder: Path, final_path: Path, source: Path | None = None) -> None:
+    """Copy the encoder, if there is one, into a model folder that is about to have a path in a run."""
+    if home := find_reward_encoder(final_path) or find_reward_encoder(source):
+        shutil.copytree(home, folder / _REWARD_ENCODER, copy_function=shutil.copyfile, dirs_exist_ok=True)
+
+
+def untrained_base(texts: Iterable[str]) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """Make a two-layer LM with random weights, and a tokenizer that has learned the words of these texts."""
+    tokenizer = learn_tokenizer(texts, lowercase=True)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        # The words' rows and the final norm never train, so they must start large enough to be told apart.
+        initializer_range=0.08,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return LlamaForCausalLM(config), tokenizer

@@ -1,22 +1,25 @@
-"""Importing T2M-GPT's VQ-VAE and HumanML3D's evaluator. Each keeps the mean and std that it was trained with."""
+"""Importing T2M-GPT's VQ-VAE and HumanML3D's evaluator, without running any code from their files.
 
+Each keeps the mean and std that it was trained with.
+"""
+
+import pickle
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_rlft.data.storage import read_json
 from hf_rlft.errors import InputError
-from hf_rlft.models.saving import load_model
+from hf_rlft.motion.data.reading import read_array
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, Skeleton, skeleton_for
-from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, TextMotionEncoder
-from hf_rlft.motion.modeling.published_evaluator import PublishedEvaluator, PublishedEvaluatorConfig
-from hf_rlft.motion.modeling.published_files import read_glove, read_state_dicts, read_statistics
-from hf_rlft.motion.modeling.sentence_encoder import SentenceMotionEncoder
+from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, SentenceMotionEncoder, TextMotionEncoder
+from hf_rlft.motion.modeling.published_evaluator import UNKNOWN, PublishedEvaluator, PublishedEvaluatorConfig
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
-
-__all__ = ["PublishedEvaluator", "PublishedEvaluatorConfig", "import_evaluator", "import_vqvae", "load_encoder"]
 
 _VQVAE_FILE = "T2M-GPT's VQ-VAE, such as pretrained/VQVAE/net_last.pth"
 _EVALUATOR_FILE = "the evaluator's text_mot_match/model/finest.tar"
@@ -25,6 +28,9 @@ _CONTACT_COLUMNS = 4
 # The published runs whose `meta` folders these models are used with.
 _T2M_GPT_RUN = "VQVAEV3_CB1024_CMT_H1024_NRES3"
 _EVALUATOR_RUNS = ("Comp_v6_KLD01", "Comp_v6_KLD005", _T2M_GPT_RUN)
+# From checkpoints/t2m/text_mot_match/model up to the folder that holds `checkpoints` and `glove`.
+_LEVELS_SEARCHED = 5
+_VECTORS, _WORD_IDS = "our_vab_data.npy", "our_vab_idx.pkl"
 
 
 def import_vqvae(checkpoint: Path, meta: Path | None = None) -> MotionVQVAE:
@@ -79,20 +85,15 @@ def import_evaluator(checkpoint: Path, glove: Path | None = None, meta: Path | N
     return _with_weights(PublishedEvaluator, config, weights, checkpoint, _EVALUATOR_FILE)
 
 
-def load_encoder(folder: Path) -> ContrastiveEncoder | PublishedEvaluator:
+def load_encoder(folder: str | Path) -> ContrastiveEncoder | PublishedEvaluator:
     """Load a saved encoder of any kind."""
-    folder = Path(folder)
-    for name in ("config.json", "model.safetensors"):
-        if not (folder / name).exists():
-            raise InputError(f"{folder / name}: the file is missing. Copy the model's folder whole.")
-    config = read_json(folder / "config.json")
-    if config.get("model_type") == SentenceMotionEncoder.config_class.model_type:
-        # Now and not on first use, since under ZeRO-3 a model that is loaded during training is sharded.
-        return load_model(SentenceMotionEncoder, folder).with_sentence_model()
-    for kind in (TextMotionEncoder, PublishedEvaluator):
-        if config.get("model_type") == kind.config_class.model_type:
-            return kind.from_pretrained(folder, dtype=torch.float32)
-    raise InputError(f"{folder}: holds a '{config.get('model_type')}' model, not a text-motion encoder.")
+    if not (config := Path(folder) / "config.json").exists():
+        raise InputError(f"{config}: the file is missing. Copy the model's folder whole.")
+    found = read_json(config).get("model_type")
+    for kind in (TextMotionEncoder, SentenceMotionEncoder, PublishedEvaluator):
+        if found == kind.config_class.model_type:
+            return kind.from_pretrained(folder)
+    raise InputError(f"{folder}: holds a '{found}' model, not a text-motion encoder.")
 
 
 def _with_weights(
@@ -133,3 +134,105 @@ def _meta_folders(skeleton: Skeleton, runs: tuple[str, ...]) -> list[str]:
 
 def _expanded(path: Path | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is read")
+
+
+def read_state_dicts(checkpoint: Path, names: Sequence[str], expected: str) -> dict[str, dict[str, Tensor]]:
+    """Return the state dicts that a checkpoint holds under `names`. `expected` describes the right file."""
+    if not checkpoint.is_file():
+        raise InputError(f"{checkpoint}: there is no such file. Give the path of {expected}.")
+    try:
+        content = torch.load(checkpoint, map_location="cpu", weights_only=True)
+    except Exception as error:
+        # torch raises many kinds of error, and its message advises turning the safeguard off.
+        raise InputError(
+            f"{checkpoint}: is damaged, or holds more than tensors and plain data ({type(error).__name__}). "
+            f"Download {expected} again."
+        ) from None
+    for name in names:
+        state = content.get(name) if isinstance(content, dict) else None
+        if not isinstance(state, dict) or not all(isinstance(value, Tensor) for value in state.values()):
+            raise InputError(f"{checkpoint}: holds no weights under '{name}'. Give the path of {expected}.")
+    # `DataParallel` adds the prefix.
+    return {name: {str(key).removeprefix("module."): value for key, value in content[name].items()} for name in names}
+
+
+def read_statistics(checkpoint: Path, meta: Path | None, usual: Sequence[str], width: int) -> dict[str, Tensor]:
+    """Return a model's own `mean` and `std`.
+
+    Args:
+        meta: Their folder. By default, one beside the checkpoint, or else one of `usual` in a folder above it.
+    """
+    if meta is not None:
+        candidates = [meta, meta / "meta", *([meta.parent] if meta.is_file() else [])]
+    else:
+        above = _folders_above(checkpoint)
+        # Only in the model's own folder: a `meta` further up would be some other model's.
+        nearby = above[:2] if above[0].name == "model" else above[:1]
+        candidates = [folder / name for folder in nearby for name in ("meta", ".")]
+        candidates += [folder / name for folder in above for name in usual]
+    # By exact name: a data set's `Mean.npy` and `Std.npy` are a different pair.
+    found = (path for path in candidates if path.is_dir() and {"mean.npy", "std.npy"} <= set(_names(path)))
+    if (folder := next(found, None)) is None:
+        raise InputError(
+            f"{meta or checkpoint}: found no mean.npy and std.npy {'there' if meta else 'near it'}. The model needs "
+            f"its own, not the data set's Mean.npy and Std.npy. Name their folder, such as {usual[0]}, as `meta`."
+        )
+    statistics = {name: read_array(folder / f"{name}.npy") for name in ("mean", "std")}
+    for name, values in statistics.items():
+        if values.shape != (width,):
+            raise InputError(
+                f"{folder / name}.npy: has the shape {values.shape}, but {checkpoint.name} has {width} features. "
+                "Name the right folder as `meta`."
+            )
+        if not np.isfinite(values).all() or (name == "std" and values.min() <= 0):
+            raise InputError(f"{folder / name}.npy: must be finite, and a std above 0. Download it again.")
+    return {name: torch.from_numpy(values) for name, values in statistics.items()}
+
+
+def read_glove(checkpoint: Path, glove: Path | None) -> tuple[list[str], Tensor]:
+    """Return the words and their vectors, from the folder `glove`, by default one in a folder above the checkpoint."""
+    if glove is None:
+        candidates = [folder / "glove" for folder in _folders_above(checkpoint)] + [checkpoint.parent]
+    else:
+        candidates = [glove, glove / "glove", *([glove.parent] if glove.is_file() else [])]
+    if (folder := next((path for path in candidates if (path / _VECTORS).exists()), None)) is None:
+        raise InputError(
+            f"{glove or checkpoint}: found no {_VECTORS} {'there' if glove else 'near it'}. "
+            f"Name the folder that holds it and {_WORD_IDS} as `glove`."
+        )
+    vectors, word_ids = read_array(folder / _VECTORS), _read_plain_pickle(folder / _WORD_IDS)
+    if vectors.ndim != 2 or not np.isfinite(vectors).all():
+        raise InputError(f"{folder / _VECTORS}: needs a row of finite numbers for each word. Download it again.")
+    if not (
+        isinstance(word_ids, dict)
+        and UNKNOWN in word_ids
+        and all(type(word) is str and type(row) is int and 0 <= row < len(vectors) for word, row in word_ids.items())
+    ):
+        raise InputError(
+            f"{folder / _WORD_IDS}: needs a dict from each word, and '{UNKNOWN}', to its row of {_VECTORS}. "
+            "Download the two again."
+        )
+    return list(word_ids), torch.from_numpy(vectors[list(word_ids.values())])
+
+
+def _read_plain_pickle(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return _PlainUnpickler(file).load()
+    except FileNotFoundError:
+        raise InputError(f"{path}: the file is missing. Copy the `glove` folder whole.") from None
+    except Exception as error:
+        raise InputError(f"{path}: cannot be read ({error}). Download it again.") from None
+
+
+def _folders_above(checkpoint: Path) -> list[Path]:
+    return list(checkpoint.absolute().parents)[:_LEVELS_SEARCHED]
+
+
+def _names(folder: Path) -> Iterator[str]:
+    return (path.name for path in folder.glob("*.npy"))

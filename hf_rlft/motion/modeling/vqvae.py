@@ -2,15 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import fields
+from typing import Any, Self
 
 import numpy as np
 import torch
+from accelerate.utils import gather
+from datasets import Dataset
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
-from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, NUM_FEATURES, skeleton_for
-from hf_rlft.motion.modeling.quantizer import EMAQuantizer
+from hf_rlft.errors import InputError, suggest
+from hf_rlft.models.saving import SystemModel
+from hf_rlft.motion.data.clips import iter_features
+from hf_rlft.motion.data.features import feature_statistics
+from hf_rlft.motion.data.skeleton import NUM_FEATURES, skeleton_for
 
 _BATCH_SIZE = 128
 
@@ -29,6 +35,14 @@ class MotionVQVAEConfig(PreTrainedConfig):
     reset_below: float = 1.0
     position_weight: float = 0.5
     commitment_weight: float = 0.02
+
+
+def new_config(kind: Any, **settings: Any) -> Any:
+    """Make a model's config. transformers alone would keep a misspelt setting, and ignore it."""
+    known = [setting.name for setting in fields(kind)]
+    for name in settings.keys() - known:
+        raise InputError(f"{kind.__name__} has no setting '{name}'. {suggest(name, known)}")
+    return kind(**settings)
 
 
 class _Residual(nn.Module):
@@ -64,7 +78,7 @@ def foot_velocities(features: Tensor) -> Tensor:
     return (following - feet[:, :-1]) * skeleton.fps / skeleton.units_per_metre
 
 
-class MotionVQVAE(PreTrainedModel):
+class MotionVQVAE(SystemModel):
     """Turns features into codes and back. Its inputs and outputs are not normalised: it keeps its own mean and std."""
 
     config_class = MotionVQVAEConfig
@@ -97,8 +111,17 @@ class MotionVQVAE(PreTrainedModel):
         self.register_buffer("std", torch.ones(config.num_features))
         self.post_init()
 
-    def _init_weights(self, module: nn.Module) -> None:
-        """Keep torch's own initialisation: transformers' is made for other models."""
+    @classmethod
+    def from_clips(cls, clips: Dataset, feat_bias: float = 5.0, **config: Any) -> Self:
+        """Return a new model with the skeleton, mean and std of a split. `config` has fields of `MotionVQVAEConfig`.
+
+        Args:
+            feat_bias: How many times more the root's and the contacts' columns count in the loss.
+        """
+        mean, std = map(torch.from_numpy, feature_statistics(iter_features(clips), feat_bias))
+        model = cls(new_config(MotionVQVAEConfig, num_features=len(mean), **config))
+        model.mean, model.std = mean, std
+        return model
 
     def forward(self, features: Tensor, return_loss: bool = True) -> dict[str, Tensor]:
         """Return the loss on windows of shape `(B, T, D)`, with `T` a multiple of 4."""
@@ -107,7 +130,7 @@ class MotionVQVAE(PreTrainedModel):
         quantized = self.quantizer(latents)
         # Straight through: the decoder's gradient goes to the encoder as if there were no codes.
         rebuilt = self.decoder((latents + (quantized - latents).detach()).mT).mT
-        positions = (KIT if self.config.num_features == KIT.num_features else HUMANML3D).positions
+        positions = skeleton_for(self.config.num_features).positions
         loss = (
             nn.functional.smooth_l1_loss(rebuilt, target)
             + self.config.position_weight
@@ -151,3 +174,56 @@ class MotionVQVAE(PreTrainedModel):
                 batch = torch.from_numpy(np.stack([items[index] for index in indices])).to(self.device)
                 results.update(zip(indices, function(batch), strict=True))
         return [results[index] for index in range(len(items))]
+
+
+class EMAQuantizer(nn.Module):
+    """Replaces each vector with its nearest code. In training, codes follow the encoder by moving averages.
+
+    Args:
+        reset_below: A code whose moving count of uses in a batch falls under this is replaced by an encoder output.
+    """
+
+    codebook: Tensor
+    counts: Tensor
+
+    def __init__(self, size: int, dim: int, decay: float, reset_below: float) -> None:
+        super().__init__()
+        self.decay = decay
+        self.reset_below = reset_below
+        self.register_buffer("codebook", torch.zeros(size, dim))
+        # The moving sums are `codebook × counts`, so these two are all that a resumed run needs.
+        self.register_buffer("counts", torch.zeros(size))
+
+    def nearest(self, vectors: Tensor) -> Tensor:
+        with torch.autocast(vectors.device.type, enabled=False):
+            codebook = self.codebook.float()
+            return (codebook.square().sum(dim=1) - 2 * vectors.float() @ codebook.T).argmin(dim=-1)
+
+    @torch.no_grad()
+    def forward(self, vectors: Tensor) -> Tensor:
+        """Return the nearest codes of vectors `(..., D)`, with no gradient."""
+        if not self.training:
+            return self.codebook[self.nearest(vectors)]
+        # Every process makes the same update from everyone's vectors, so the codebooks never drift apart.
+        batch = vectors.detach().flatten(0, -2).float().contiguous()
+        batch = gather(batch) if torch.distributed.is_available() and torch.distributed.is_initialized() else batch
+        if not self.counts.any():
+            self.codebook.copy_(self._replacements(batch))
+            self.counts.fill_(max(1.0, self.reset_below))
+        quantized = self.codebook[self.nearest(vectors)]
+
+        codes = self.nearest(batch)
+        sums = self.decay * self.codebook * self.counts[:, None]
+        sums.index_add_(0, codes, batch.to(sums.dtype), alpha=1 - self.decay)
+        self.counts.lerp_(codes.bincount(minlength=len(self.counts)).to(self.counts.dtype), 1 - self.decay)
+        alive = (self.counts >= self.reset_below) & (self.counts > 1e-20)
+        self.codebook.copy_(torch.where(alive[:, None], sums / self.counts[:, None], self._replacements(batch)))
+        return quantized
+
+    def _replacements(self, batch: Tensor) -> Tensor:
+        """Pick an encoder output for each code. The seed comes from shared state, so all processes pick alike."""
+        generator = torch.Generator().manual_seed(int(self.counts.double().square().sum() * 1e6) % 2**31)
+        size, dim = self.codebook.shape
+        picks = batch[(torch.randperm(max(size, len(batch)), generator=generator)[:size] % len(batch)).to(batch.device)]
+        # Noise parts the copies when there are fewer vectors than codes.
+        return picks + (0.01 / dim**0.5) * torch.randn(size, dim, generator=generator).to(batch.device)

@@ -1,34 +1,37 @@
 """Refusing at the start what would otherwise fail after some of the stages have trained."""
 
+import re
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import DatasetDict
+from transformers import AutoModelForCausalLM
 
 from hf_rlft.data.storage import read_json
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, suggest
 from hf_rlft.models.adapters import base_of
-from hf_rlft.models.pretrained import read_config
-from hf_rlft.models.saving import load_model
-from hf_rlft.motion.chain import check_chain_rewards, load_reward_encoder
-from hf_rlft.motion.configs import TEMPLATED, RLKeys, SFTStageConfig
+from hf_rlft.models.pretrained import lm_config, read_config
+from hf_rlft.motion.configs import TEMPLATED, RLKeys, SFTStageConfig, starting_stage
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
 from hf_rlft.motion.data.skeleton import skeleton_of
-from hf_rlft.motion.modeling.base import UNTRAINED, check_base, check_target_modules, untrained_base
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, text_tokenizer
-from hf_rlft.motion.modeling.lm import MotionLM, check_length, find_adapter
+from hf_rlft.motion.modeling.lm import MotionLM, check_length, find_adapter, load_reward_encoder, untrained_base
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
-from hf_rlft.motion.order import NEED_AN_ENCODER, starting_stage
-from hf_rlft.motion.reasoning.examples import reasoning_texts, training_texts
-from hf_rlft.motion.reasoning.records import check_codes, read_records
+from hf_rlft.motion.pipeline import check_chain_rewards
+from hf_rlft.motion.rewards import NEED_AN_ENCODER
+from hf_rlft.motion.trainer.examples import check_codes, read_records, reasoning_texts
 from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity, bertscore_layer, entailment_label
 from hf_rlft.runs.folder import find_model
-from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
+from hf_rlft.tokens.text import UNTRAINED, TextTokenizer, load_tokenizer
 
 
-def check(data: DatasetDict, settings: dict[str, Any]) -> None:
+def check_recipe(data: DatasetDict, settings: dict[str, Any]) -> None:
+    """Refuse a recipe that could not finish. `settings` has each stage's config, and the evaluation's."""
     width = skeleton_of(next(iter_features(data["train"]))).num_features
     longest = {split: _check_clips(split, data, width) for split in data}
     vqvae, evaluator, evaluation = settings.get("vqvae"), settings.get("evaluator"), settings["evaluation"]
@@ -55,15 +58,17 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
             _check_rl(name, settings, data)
 
     task = evaluation.task or task
-    starts = [find_model(own.start_from).folder for own in settings.values() if getattr(own, "start_from", None)]
-    layouts = {own.task: own.layout for own in settings.values() if isinstance(own, SFTStageConfig)}
+    start, supervised = (
+        _start_from(settings),
+        [stage for stage in settings.values() if isinstance(stage, SFTStageConfig)],
+    )
+    layouts = {stage.task: stage.layout for stage in supervised}
     if layouts and task not in layouts:
-        if not starts:
+        if not start:
             raise InputError(f"evaluation.task: no stage trains {task}. Remove the key.")
-        layouts[task] = MotionLM.from_pretrained(starts[0], task=task).layout
-    supervised = [own for own in settings.values() if isinstance(own, SFTStageConfig)]
+        layouts[task] = MotionLM.from_pretrained(start, task=task).layout
     is_guided = {evaluation.guidance_scale, *evaluation.tuning_guidance_scales} - {None, 1}
-    if is_guided and supervised and not starts and not any(own.caption_dropout for own in supervised):
+    if is_guided and supervised and not start and not any(stage.caption_dropout for stage in supervised):
         raise InputError(
             "evaluation: guidance needs a model that has met empty captions. Set `sft.caption_dropout: 0.1`."
         )
@@ -82,12 +87,12 @@ def _check_reasoning_file(name: str, settings: dict[str, Any]) -> None:
     """Codes mean something only under the VQ-VAE that made them, so that must exist already."""
     config, trained = settings[name], Path(settings[name].output_dir).parent / "vqvae/final"
     records = read_records(Path(config.reasoning), config.task)
-    if starts := [own.start_from for own in settings.values() if getattr(own, "start_from", None)]:
-        vqvae = load_model(MotionVQVAE, find_model(starts[0]).folder / "vqvae")
+    if start := _start_from(settings):
+        vqvae = MotionVQVAE.from_pretrained(start / "vqvae")
     elif settings["vqvae"].pretrained:
         vqvae = import_vqvae(*settings["vqvae"].published_paths)
     elif trained.exists():
-        vqvae = load_model(MotionVQVAE, trained)
+        vqvae = MotionVQVAE.from_pretrained(trained)
     else:
         raise InputError(
             f"{name}.reasoning: the file's codes cannot be of a VQ-VAE that is yet to be trained. "
@@ -114,7 +119,7 @@ def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: 
         saved = find_model(config.start_from)
         if saved.system != "motion":
             raise InputError(f"{name}.start_from: {config.start_from} is a {saved.system} model. Name a motion model.")
-        _check_width(f"{name}.start_from", load_model(MotionVQVAE, saved.folder / "vqvae"), width)
+        _check_width(f"{name}.start_from", MotionVQVAE.from_pretrained(saved.folder / "vqvae"), width)
         _check_text_model(f"{name}.start_from", saved.folder / "evaluator")
         return read_config(base_of(saved.folder)), load_tokenizer(saved.folder, f"{name}.start_from")
     if config.task == M2T and (name != "sft" or not earlier):
@@ -125,8 +130,10 @@ def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: 
     if earlier:
         return None
     if config.model_name_or_path != UNTRAINED:
-        return check_base(config.model_name_or_path, config.num_hidden_layers, f"{name}.model_name_or_path")
-    base, tokenizer = untrained_base(training_texts(data["train"], config))
+        base_config = lm_config(config.model_name_or_path, config.num_hidden_layers)
+        return base_config, load_tokenizer(config.model_name_or_path, f"{name}.model_name_or_path")
+    clips = data["train"]
+    base, tokenizer = untrained_base([*chain.from_iterable(clips["captions"]), *reasoning_texts([clips], config)])
     return base.config, tokenizer
 
 
@@ -144,15 +151,15 @@ def _check_supervised(name: str, config: SFTStageConfig, data: DatasetDict, base
         _check_tokens(
             name, "reasoning", reasoning_texts([data["train"], data["validation"]], config), config, tokenizer
         )
-    captions = [caption for clips in data.values() for own in clips["captions"] for caption in own]
+    captions = [caption for clips in data.values() for texts in clips["captions"] for caption in texts]
     if config.task == T2M:
         prompts = tokenizer.ids(
-            [config.layout.prompt(config.prompt_template, own, "", tokenizer.markup) for own in captions]
+            [config.layout.prompt(config.prompt_template, text, "", tokenizer.markup) for text in captions]
         )
         length, caption = max(zip(map(len, prompts), captions, strict=True))
         check_length(caption, length, model_config, config.layout)
         return
-    captions = [caption for split in ("train", "validation") for own in data[split]["captions"] for caption in own]
+    captions = [caption for split in ("train", "validation") for texts in data[split]["captions"] for caption in texts]
     _check_tokens(name, "caption", captions, config, tokenizer)
 
 
@@ -189,8 +196,30 @@ def _check_rl(name: str, settings: dict[str, Any], data: DatasetDict) -> None:
 
 def _check_reward_encoder(settings: dict[str, Any]) -> None:
     if "reward_encoder" not in settings:
-        starts = [name for config in settings.values() if (name := getattr(config, "start_from", None))]
-        load_reward_encoder(find_model(starts[0]).folder if starts else None)
+        load_reward_encoder(_start_from(settings))
+
+
+def _start_from(settings: dict[str, Any]) -> Path | None:
+    """Return the folder of the model from elsewhere that a recipe goes on from, if it names one."""
+    names = (getattr(config, "start_from", None) for config in settings.values())
+    return next((find_model(name).folder for name in names if name), None)
+
+
+def check_target_modules(config: Any, targets: list[str] | str) -> None:
+    """Refuse a LoRA target that names no layer of a model with this config."""
+    with torch.device("meta"):
+        names = [name for name, _ in AutoModelForCausalLM.from_config(config).named_modules()]
+    if isinstance(targets, str):
+        with suppress(re.error):
+            if any(re.fullmatch(targets, name) for name in names):
+                return
+        raise InputError(f"lora_target_modules: the pattern '{targets}' fits no layer. For names, write [{targets}].")
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            choices = {name.rpartition(".")[2] for name in names}
+            raise InputError(
+                f"lora_target_modules: the model has no layer '{target}'. {suggest(target, sorted(choices))}"
+            )
 
 
 def _check_width(setting: str, model: Any, width: int) -> None:

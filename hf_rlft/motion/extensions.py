@@ -1,20 +1,21 @@
-"""Reasoning filled from templates over what a clip's joints do. No person or model wrote it."""
+"""What we add to the paper's training. Each is off until its key is set.
 
-from pathlib import Path
+`describe` is SFT's `reasoning: templated`, `code_dropout` is SFT's key of that name, and `reword` is RL's
+`rewording_share`: RL needs no motion to go with a prompt, so it can learn from other ways to say a caption.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from datasets import Dataset
+import torch
 from scipy.signal import find_peaks
+from torch import Tensor, nn
 
-from hf_rlft.data.storage import FORMAT_VERSION
-from hf_rlft.errors import InputError
-from hf_rlft.models.saving import load_model
-from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.data.skeleton import skeleton_of
-from hf_rlft.motion.modeling.vqvae import MotionVQVAE
-from hf_rlft.motion.reasoning.records import codebook_digest
 
 # By the number of joints: the neck, then the left and the right wrist.
 _LANDMARKS = {22: (12, 20, 21), 21: (3, 10, 7)}
@@ -23,10 +24,16 @@ _STILL, _RUNNING = 0.4, 2.8
 _RAISED, _OVERHEAD, _SWING = 0.55, 1.1, 0.15
 _TURN_DEGREES, _BEND_DEGREES = 45, 35
 _IN_PLACE = "A person stays in place."
+_SUBJECT = re.compile(
+    r"^\W*(?:(?:an?|the|this) )?(?:person|man|woman|figure|sim|toon|human|guy|someone)\b(?!['’])", re.I
+)
+_SUBJECTS = ("he", "she", "someone", "somebody", "a woman", "a girl", "a boy", "a kid", "a man", "the character", "")
+_CLAUSE_BREAK = re.compile(r"[,.;]? (?:and )?then |[,.;] and |\. ", re.I)
+_LEAST_WORDS = 3
 
 
 def describe(features: np.ndarray) -> str:
-    """Say in a few sentences how a clip travels and turns, and what its hands and its back do."""
+    """Fill templates with how a clip travels and turns, and what its hands and back do. No person or model writes."""
     joints = features_to_joints(features)
     neck, *wrists = _LANDMARKS[joints.shape[1]]
     # Each joint in its frame's own heading, with the left at +X.
@@ -50,22 +57,6 @@ def describe(features: np.ndarray) -> str:
     return " ".join(sentences)
 
 
-def annotate(model: Path, clips: Dataset) -> list[dict[str, Any]]:
-    """Return a line of chain-of-thought JSONL for each caption. It names no task, so serves both."""
-    vqvae, features = load_model(MotionVQVAE, model / "vqvae"), list(iter_features(clips))
-    if features[0].shape[1] != vqvae.config.num_features:
-        raise InputError(
-            f"The clips have {features[0].shape[1]} features, but {model} has {vqvae.config.num_features}."
-        )
-    marks = {"label_source": "templated", "codebook": codebook_digest(vqvae), "format_version": FORMAT_VERSION}
-    rows = zip(clips["id"], clips["captions"], vqvae.encode(features), map(describe, features), strict=True)
-    return [
-        {"id": name, "caption": caption, "motion_tokens": codes, "reasoning": reasoning, **marks}
-        for name, captions, codes, reasoning in rows
-        for caption in captions
-    ]
-
-
 def _travel(velocities: np.ndarray) -> str:
     left, forward = velocities.mean(axis=0)
     speed = np.hypot(left, forward)
@@ -84,3 +75,34 @@ def _swings(sideways: np.ndarray, heights: np.ndarray) -> int:
     """Count the times that a hand turns back while it is near its highest."""
     turns = np.concatenate([find_peaks(sign * sideways, prominence=_SWING)[0] for sign in (1, -1)])
     return int((heights[turns] > heights.max() - 3 * _SWING).sum())
+
+
+def reword(caption: str, generator: np.random.Generator) -> str:
+    """Give a caption another subject and, half of the time, keep just one of its steps.
+
+    Nearly every caption of a data set begins "a person", and a small LM is thrown by one that does not.
+    """
+    action, has_subject = _SUBJECT.subn("", caption)
+    steps = [step for step in _CLAUSE_BREAK.split(action) if len(step.split()) >= _LEAST_WORDS]
+    if len(steps) > 1 and generator.random() < 0.5:
+        action = steps[generator.integers(len(steps))]
+    subject = generator.choice(_SUBJECTS) if has_subject else ""
+    return f"{subject} {action.strip(' .')}".strip() or caption
+
+
+@contextmanager
+def code_dropout(lm: Any, code_ids: Sequence[int], share: Callable[[], float]) -> Iterator[None]:
+    """In training, swap the current share of the codes that an LM reads for random ones. Its targets stay as they are.
+
+    The next code follows so well from the last few that a model which can trust them all but ignores the caption.
+    """
+
+    def swap(embedding: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
+        if not (embedding.training and torch.is_grad_enabled() and share()):
+            return None
+        [ids], codes = args, args[0].new_tensor(code_ids)
+        is_swapped = torch.isin(ids, codes) & (torch.rand(ids.shape, device=ids.device) < share())
+        return (torch.where(is_swapped, codes[torch.randint_like(ids, len(codes))], ids),)
+
+    with lm.get_input_embeddings().register_forward_pre_hook(swap):
+        yield

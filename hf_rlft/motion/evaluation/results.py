@@ -1,11 +1,12 @@
-"""The rows of a motion run's results."""
+"""The rows of a motion run's results: baselines, each model, its best sampler, and Chain-of-Motion."""
 
 import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,30 +15,37 @@ from accelerate.utils import gather_object
 from datasets import Dataset, DatasetDict
 
 from hf_rlft.errors import InputError
-from hf_rlft.models.saving import load_model
-from hf_rlft.motion.chain import ChainOfMotion
 from hf_rlft.motion.configs import EvaluationConfig
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.skeleton import skeleton_for, skeleton_of
 from hf_rlft.motion.evaluation.captions import CaptionJudge
-from hf_rlft.motion.evaluation.judge import Judge, measure_vqvae
-from hf_rlft.motion.evaluation.sampling import Sampler
-from hf_rlft.motion.evaluation.tuning import METRIC, best_sampling
+from hf_rlft.motion.evaluation.motions import Judge, measure_vqvae
 from hf_rlft.motion.modeling.language import M2T
-from hf_rlft.motion.modeling.lm import MotionLM, Subject, task_of
+from hf_rlft.motion.modeling.lm import MotionLM, Sampler, Subject, models_for, task_of
 from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
+from hf_rlft.motion.pipeline import ChainOfMotion
 from hf_rlft.rewards.text_models import BERTScore
+from hf_rlft.runs.processes import track
 from hf_rlft.runs.results import Measure, Results, ResultsWithTables, summarize
+from hf_rlft.runs.user_scores import Scorers
 
 logger = logging.getLogger(__name__)
+METRIC = "r_precision_top3"
+_SHOWN = (METRIC, "fid", "foot_skating")
 
 
-def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
+def evaluate_models(
+    models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int
+) -> Results:
     """Measure the models of one task beside its baselines, and then the last one under Chain-of-Motion if asked."""
     device, last = PartialState().device, list(models.values())[-1]
+    if not (last / "evaluator").exists():
+        raise InputError(
+            f"{last} has no evaluator to measure it with. Pass the trainer an `evaluator`, and save again."
+        )
     task, evaluator = config.task or task_of(last), load_encoder(last / "evaluator").to(device)
-    vqvae, train = load_model(MotionVQVAE, last / "vqvae").to(device), data["train" if "train" in data else split]
+    vqvae, train = MotionVQVAE.from_pretrained(last / "vqvae").to(device), data["train" if "train" in data else split]
     found, known = skeleton_of(next(iter_features(data[split]))), skeleton_for(vqvae.config.num_features)
     if found is not known:
         raise InputError(f"The clips have {found.name}'s skeleton, but the model has {known.name}'s. Name other data.")
@@ -48,7 +56,7 @@ def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: Eva
         settings = (config.bertscore_model, config.bertscore_layer, config.bertscore_baseline)
         bertscore = BERTScore(*settings, device=device) if config.bertscore_model else None
         judge = CaptionJudge(evaluator, data[split], seed, config.batch_size, bertscore)
-        [(commonest, _)] = Counter(caption for own in train["captions"] for caption in own).most_common(1)
+        [(commonest, _)] = Counter(caption for captions in train["captions"] for caption in captions).most_common(1)
         results = {"prior": summarize(judge.measure([commonest] * len(judge.clips)))}
         if "train" in data:
             results["nearest"] = summarize(judge.measure(judge.nearest_captions(train)))
@@ -100,11 +108,6 @@ def evaluate(models: dict[str, Path], data: DatasetDict, split: str, config: Eva
     return ResultsWithTables(results, tables) if tables else results
 
 
-def models_for(task: str, models: dict[str, Path]) -> dict[str, Path]:
-    """Return the models whose stage trained a task, or else the last, which may have it from an earlier run."""
-    return {name: folder for name, folder in models.items() if task_of(folder) == task} or dict([*models.items()][-1:])
-
-
 def _motion_baselines(judge: Judge, vqvae: MotionVQVAE, train: Dataset) -> Results:
     """Measure the real clips, clips picked at random, and the VQ-VAE's round trip."""
     count, repeats = len(judge.clips), len(judge.rounds)
@@ -138,3 +141,29 @@ class _Timed:
     def measure(self) -> Measure:
         seconds, sizes = np.array(gather_object(self._batches)).T
         return Measure(lambda rows: float(seconds[rows].sum() / sizes[rows].sum()), len(seconds))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float
+    guidance_scale: float
+
+    def measure(self, judge: Judge, model: MotionLM, user_scorers: Scorers | None = None) -> dict[str, Measure]:
+        sample = partial(model.sample, guidance_scale=self.guidance_scale)
+        return judge.measure_model(model, self.temperature, sample, user_scorers)
+
+
+def best_sampling(
+    judge: Judge, model: MotionLM, temperatures: list[float], guidance_scales: list[float]
+) -> tuple[Sampling, list[list[str]]]:
+    """Return the sampler with the highest top-3, so that RL has more than a default to beat, and a table of all."""
+    tried = [Sampling(*pair) for pair in product(temperatures, guidance_scales)]
+    measures = {sampling: sampling.measure(judge, model) for sampling in track(tried, "Tuning the sampler")}
+    best = max(measures, key=lambda sampling: measures[sampling][METRIC].value)
+    table = [["temperature", "guidance_scale", *_SHOWN, ""]]
+    for sampling, row in measures.items():
+        values = (f"{row[name].value:.3f}" for name in _SHOWN)
+        table.append(
+            [f"{sampling.temperature:g}", f"{sampling.guidance_scale:g}", *values, "chosen" * (sampling == best)]
+        )
+    return best, table

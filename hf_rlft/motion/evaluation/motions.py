@@ -1,27 +1,28 @@
-"""Measuring motions against one split of clips."""
+"""Sampling motions for one split of clips, and measuring them by HumanML3D's metrics on embeddings `(N, D)`."""
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
-from scipy.spatial.distance import cdist
+from scipy.spatial.distance import cdist, pdist
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.clips import iter_features
-from hf_rlft.motion.data.features import features_to_joints
-from hf_rlft.motion.evaluation.embeddings import frechet_distance, mean_pair_distance, retrieval_hits
-from hf_rlft.motion.evaluation.feet import contact_share, foot_skating
+from hf_rlft.motion.data.features import contact_share, features_to_joints, foot_skating
 from hf_rlft.motion.evaluation.instructions import check_instructions
-from hf_rlft.motion.evaluation.sampling import Sampler, measure_user_scores, sample_in_batches
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
-from hf_rlft.motion.modeling.lm import MotionLM
+from hf_rlft.motion.modeling.lm import MotionLM, Sampler, Subject
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
+from hf_rlft.motion.rewards import SharedDecoder
+from hf_rlft.runs.processes import map_batches
 from hf_rlft.runs.results import RATE, Measure
-from hf_rlft.runs.user_scores import Scorers
+from hf_rlft.runs.user_scores import Scorers, mean_scores, score_rows
 
 _SHUFFLES = 10
+POOL_SIZE = 32
 
 
 class Judge:
@@ -40,7 +41,7 @@ class Judge:
         firsts = np.random.default_rng(seed).integers(2**16, size=len(clips))
         self.rounds, self._as_read = (
             [
-                [own[(first + turn) % len(own)] for own, first in zip(texts, firsts, strict=True)]
+                [options[(first + turn) % len(options)] for options, first in zip(texts, firsts, strict=True)]
                 for turn in range(repeats)
             ]
             for texts in (list(clips["captions"]), _as_read_by(evaluator, clips))
@@ -56,15 +57,15 @@ class Judge:
             hits, joints = retrieval_hits(texts, motions, generator, _SHUFFLES), list(map(features_to_joints, clips))
             embeddings.append(motions)
             checks = list(map(check_instructions, written, joints))
-            followed += [sum(own.values()) for own in checks]
+            followed += [sum(check.values()) for check in checks]
             instructions += list(map(len, checks))
             per_clip.append(
                 {
                     **{f"r_precision_top{rank}": hits[:, rank - 1] for rank in (1, 2, 3)},
                     "matching_score": np.linalg.norm(texts - motions, axis=1),
-                    "foot_skating": [foot_skating(own) for own in joints],
-                    "contact_share": [contact_share(own) for own in joints],
-                    "length": [len(own) for own in joints],
+                    "foot_skating": [foot_skating(clip) for clip in joints],
+                    "contact_share": [contact_share(clip) for clip in joints],
+                    "length": [len(clip) for clip in joints],
                 }
             )
         measures = {"fid": self.fid(embeddings), "diversity": _diversity(embeddings)}
@@ -92,8 +93,10 @@ class Judge:
             sample_in_batches(model, captions, (self.seed, turn), temperature, self.batch_size, sample)
             for turn, captions in enumerate(self.rounds)
         ]
-        valid = [[language.is_valid(text, model.vqvae.config.codebook_size) for text in own] for own in completions]
-        measures = self.measure(model.vqvae.decode([language.read_codes(text) for text in own]) for own in completions)
+        valid = [[language.is_valid(text, model.vqvae.config.codebook_size) for text in texts] for texts in completions]
+        measures = self.measure(
+            model.vqvae.decode([language.read_codes(text) for text in texts]) for texts in completions
+        )
         rounds = [{"caption": captions, "id": self.ids} for captions in self.rounds]
         of_users = measure_user_scores(model, user_scorers or {}, rounds, completions)
         return {**measures, "valid_rate": Measure.mean(np.mean(valid, axis=0), RATE), **of_users}
@@ -121,8 +124,8 @@ def measure_vqvae(vqvae: MotionVQVAE, clips: Sequence[np.ndarray]) -> tuple[list
         real, copy = (features_to_joints(clip * (np.arange(clip.shape[1]) > 0)) for clip in pair)
         errors.append(np.linalg.norm((real - real[:, :1]) - (copy - copy[:, :1]), axis=-1)[:, 1:].mean())
     used = np.zeros((len(clips), vqvae.config.codebook_size), dtype=bool)
-    for row, own in enumerate(codes):
-        used[row, own] = True
+    for row, clip_codes in enumerate(codes):
+        used[row, clip_codes] = True
     use = Measure(lambda rows: float(used[rows].any(axis=0).mean()), len(clips), RATE)
     return rebuilt, {"reconstruction_error": Measure.mean(np.array(errors)), "codebook_use": use}
 
@@ -145,3 +148,72 @@ def _diversity(rounds: Sequence[np.ndarray]) -> Measure:
         return float(weights @ distances @ weights / max(count**2 - weights @ weights, 1))
 
     return Measure(statistic, count)
+
+
+def sample_in_batches(
+    model: MotionLM,
+    subjects: Sequence[Subject],
+    seeds: tuple[int, ...],
+    temperature: float,
+    batch_size: int,
+    sample: Sampler | None = None,
+) -> list[str]:
+    """Return a completion for each subject. A batch's seed does not depend on which process samples it."""
+
+    def sample_batch(batch: Sequence[Subject], start: int) -> list[str]:
+        seed = int(np.random.SeedSequence([*seeds, start]).generate_state(1)[0])
+        return (sample or model.sample)(batch, seed, temperature)
+
+    return map_batches(sample_batch, subjects, batch_size, model.lm)
+
+
+def measure_user_scores(
+    model: MotionLM, scorers: Scorers, rounds: Sequence[dict[str, Any]], completions: Sequence[list[str]]
+) -> dict[str, Measure]:
+    """Score each round's completions, one for each clip, with the columns that training would give."""
+    if not scorers:
+        return {}
+    decoder = SharedDecoder(model.vqvae)
+    scorers, scores = {metric: decoder.serving(scorer) for metric, scorer in scorers.items()}, []
+    for columns, texts in zip(rounds, completions, strict=True):
+        prompts = list(map(model.prompt, columns.get("caption") or columns["codes"]))
+        ids = model.completion_ids(texts)
+        scores.append(score_rows(scorers, {"prompts": prompts, "completions": texts, "completion_ids": ids, **columns}))
+        scorers = {metric: scorers[metric] for metric in scores[-1]}
+        decoder.forget()
+    joined = {metric: np.concatenate([of_round[metric] for of_round in scores]) for metric in scorers}
+    return mean_scores(joined, np.tile(np.arange(len(completions[0])), len(rounds)))
+
+
+def frechet_distance(first: np.ndarray, second: np.ndarray) -> float:
+    """Return |μ₁ − μ₂|² + tr(Σ₁ + Σ₂ − 2(Σ₁Σ₂)^½)."""
+    one, other = (np.atleast_2d(np.cov(rows, rowvar=False)) for rows in (first, second))
+    # Σ₁Σ₂ has the eigenvalues of a symmetric matrix, which stay real where a covariance is singular.
+    values, vectors = np.linalg.eigh(one)
+    root = vectors * np.sqrt(values.clip(min=0))
+    shared = np.sqrt(np.linalg.eigvalsh(root.T @ other @ root).clip(min=0)).sum()
+    distance = np.square(first.mean(axis=0) - second.mean(axis=0)).sum() + one.trace() + other.trace() - 2 * shared
+    return max(float(distance), 0.0)
+
+
+def retrieval_hits(texts: np.ndarray, motions: np.ndarray, generator: np.random.Generator, shuffles: int) -> np.ndarray:
+    """Return how often each caption's own motion is among the 1, 2 and 3 nearest in a pool of 32, shape `(N, 3)`.
+
+    The last pool is filled up with other motions, so every caption counts. A tie counts as its chance of a hit.
+    """
+    count, size = len(texts), min(POOL_SIZE, len(texts))
+    hits = np.zeros((count, 3))
+    for _ in range(shuffles):
+        order = generator.permutation(count)
+        for start in range(0, count, size):
+            pool, queries = order[np.arange(start, start + size) % count], order[start : start + size]
+            distances = cdist(texts[queries], motions[pool])
+            gaps = distances - distances.diagonal()[:, None]
+            nearer, tied = (gaps < -1e-6).sum(axis=1), (np.abs(gaps) <= 1e-6).sum(axis=1)
+            hits[queries] += ((np.arange(1, 4) - nearer[:, None]) / tied[:, None]).clip(0, 1)
+    return hits / shuffles
+
+
+def mean_pair_distance(embeddings: np.ndarray) -> float:
+    """Return the mean distance between two of the rows: what the protocol's random pairs estimate."""
+    return float(pdist(embeddings).mean())

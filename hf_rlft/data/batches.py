@@ -8,9 +8,15 @@ from torch import Tensor
 
 from hf_rlft.errors import InputError
 
+TokenIds = Sequence[Sequence[int]]
+
 
 class RolloutBatch(NamedTuple):
-    """Prompts `(B, P)` padded on the left, and their completions `(B, C)` padded on the right."""
+    """Prompts `(B, P)` padded on the left, and their completions `(B, C)` padded on the right.
+
+    It moves one way. Lists of token ids become a batch with no completions, sampling fills those in, and scoring reads
+    them. Only a tokenizer or TRL is given lists again.
+    """
 
     prompt_ids: Tensor
     prompt_mask: Tensor
@@ -18,17 +24,26 @@ class RolloutBatch(NamedTuple):
     completion_mask: Tensor
 
     @classmethod
-    def from_lists(
-        cls, prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]], device: torch.device
-    ) -> "RolloutBatch":
-        return cls(*pad_prompts(prompts, 0, device), *_pad(completions, 0, "right", device))
+    def from_prompts(cls, prompts: TokenIds, device: torch.device, pad_token_id: int = 0) -> "RolloutBatch":
+        if not all(prompts):
+            raise InputError("A prompt has no tokens, so nothing predicts its completion. Remove or fill it.")
+        ids, mask = _pad(prompts, pad_token_id, "left", device)
+        return cls(ids, mask, ids[:, :0], mask[:, :0])
 
+    @classmethod
+    def from_lists(cls, prompts: TokenIds, completions: TokenIds, device: torch.device) -> "RolloutBatch":
+        return cls.from_prompts(prompts, device).with_completions(*_pad(completions, 0, "right", device))
 
-def pad_prompts(prompts: Sequence[Sequence[int]], pad_token_id: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return ids and a mask, padded on the left."""
-    if not all(prompts):
-        raise InputError("A prompt has no tokens, so nothing predicts the first of its completion. Remove or fill it.")
-    return _pad(prompts, pad_token_id, "left", device)
+    def with_completions(self, ids: Tensor, mask: Tensor | None = None) -> "RolloutBatch":
+        """With no mask, every token counts."""
+        return self._replace(completion_ids=ids, completion_mask=torch.ones_like(ids).bool() if mask is None else mask)
+
+    def select(self, rows: Tensor | slice) -> "RolloutBatch":
+        return RolloutBatch(*(part[rows] for part in self))
+
+    def completions(self) -> list[list[int]]:
+        lengths = self.completion_mask.sum(dim=1).tolist()
+        return [ids[:length] for ids, length in zip(self.completion_ids.tolist(), lengths, strict=True)]
 
 
 def pad_on_the_right(ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,7 +52,7 @@ def pad_on_the_right(ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     return ids.gather(1, order), mask.bool().gather(1, order)
 
 
-def _pad(rows: Sequence[Sequence[int]], value: int, side: str, device: torch.device) -> tuple[Tensor, Tensor]:
+def _pad(rows: TokenIds, value: int, side: str, device: torch.device) -> tuple[Tensor, Tensor]:
     tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
     padded = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=-1, padding_side=side).to(device)
     return padded.masked_fill(padded < 0, value), padded >= 0

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts.attention import LayerSettings, PackedAttention, gather, run_backbone
 from hf_rlft.rollouts.packing import Packing
 
@@ -25,13 +26,12 @@ class _LayerCache:
 class Decoder:
     """Gives the hidden state that predicts each row's next token. The rows of a prompt share its keys and values.
 
-    Use under `own_attention` and `torch.no_grad`. Prompts have shape `(B, P)`, padded on the left.
+    Use under `own_attention` and `torch.no_grad`.
     """
 
-    def __init__(self, lm: PreTrainedModel, prompt_ids: Tensor, prompt_mask: Tensor) -> None:
+    def __init__(self, lm: PreTrainedModel, prompts: RolloutBatch) -> None:
         self.lm = lm
-        first_token = torch.ones_like(prompt_ids[:, :1])
-        self._packing = Packing(prompt_ids, prompt_mask, first_token, first_token)
+        self._packing = Packing(prompts.with_completions(torch.ones_like(prompts.prompt_ids[:, :1])))
         self._caches: dict[nn.Module, _LayerCache] = {}
         self._owners = self._packing.owners
         self._lengths = self._packing.prompt_lengths

@@ -6,6 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from hf_rlft.data.batches import RolloutBatch
+
 
 @dataclass
 class Block:
@@ -29,10 +31,6 @@ class Packing:
     A completion's last token is predicted and never read, so it needs no place.
 
     Args:
-        prompt_ids: Shape `(B, P)`, padded on the left.
-        prompt_mask: Shape `(B, P)`.
-        completion_ids: Shape `(B, C)`, padded on the right.
-        completion_mask: Shape `(B, C)`.
         count_padding: Whether positions count the padding before a prompt, as they do when TRL scores.
 
     Attributes:
@@ -44,14 +42,8 @@ class Packing:
         predictors: Shape `(B, C)`: the token whose output predicts each completion token.
     """
 
-    def __init__(
-        self,
-        prompt_ids: Tensor,
-        prompt_mask: Tensor,
-        completion_ids: Tensor,
-        completion_mask: Tensor,
-        count_padding: bool = False,
-    ) -> None:
+    def __init__(self, batch: RolloutBatch, count_padding: bool = False) -> None:
+        prompt_ids, prompt_mask, completion_ids, completion_mask = batch
         prompts, self.owners = prompt_ids.masked_fill(~prompt_mask.bool(), -1).unique(dim=0, return_inverse=True)
         in_prompt = prompts >= 0
         self.prompt_lengths = in_prompt.sum(dim=1)

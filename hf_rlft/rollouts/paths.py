@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
-from hf_rlft.data.batches import RolloutBatch, TokenScores
+from hf_rlft.data.batches import RolloutBatch, TokenIds, TokenScores
 from hf_rlft.rollouts import plain, sampling, scoring, support
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
@@ -45,23 +46,26 @@ class Rollouts:
             self.fallbacks.update(dict.fromkeys(jobs, reason))
             logger.warning("The fast path is off for %s: %s.", " and ".join(jobs), reason)
 
-    def is_fast(self, job: str, prompts: Sequence[Sequence[int]] | RolloutBatch) -> bool:
-        """Whether a job is on the fast path. The first call checks the fast path on these prompts."""
+    def is_fast(self, job: str, batch: RolloutBatch) -> bool:
+        """Whether a job is on the fast path. The first call checks the fast path on this batch's prompts."""
         if not self._checked and job not in self.fallbacks:
             self._checked = True
-            if isinstance(prompts, RolloutBatch):
-                prompts = [ids[mask.bool()].tolist() for ids, mask in zip(*prompts[:2], strict=True)]
-            self._check(prompts)
+            self._check(batch)
         return job not in self.fallbacks
 
-    def sample(
+    def sample(self, prompts: TokenIds, settings: SamplingSettings, *args: Any, **kwargs: Any) -> list[list[int]]:
+        """As `sample_batch`, from a tokenizer's ids and back."""
+        batch = RolloutBatch.from_prompts(prompts, support.causal_lm(self.model).device, settings.pad_token_id)
+        return self.sample_batch(batch, settings, *args, **kwargs).completions()
+
+    def sample_batch(
         self,
-        prompts: Sequence[Sequence[int]],
+        prompts: RolloutBatch,
         settings: SamplingSettings,
         seed: int,
         guidance: Sequence[Guidance] = (),
         num_beams: int = 1,
-    ) -> list[list[int]]:
+    ) -> RolloutBatch:
         """Sample one completion for each prompt. Repeat a prompt to get a group. `guidance` is for causal LMs."""
         if num_beams > 1 or not self.is_fast("sampling", prompts):
             return plain.sample(self.model, prompts, self.grammar, settings, seed, num_beams, guidance)
@@ -70,19 +74,21 @@ class Rollouts:
             lm, prompts, self.grammar, settings, seed, self.fold_adapters, self.head_in_fp32, guidance
         )
 
-    def score(self, wrapped: nn.Module, model: nn.Module, rows: RolloutBatch, settings: ScoringSettings) -> TokenScores:
+    def score(
+        self, wrapped: nn.Module, model: nn.Module, batch: RolloutBatch, settings: ScoringSettings
+    ) -> TokenScores:
         """Score completions with `model`, ours or a reference of the same kind, called through `wrapped`."""
-        if not self.is_fast("scoring", rows):
-            return plain.score(wrapped, rows, self.grammar, settings)
+        if not self.is_fast("scoring", batch):
+            return plain.score(wrapped, batch, self.grammar, settings)
         settings = replace(settings, count_padding=settings.count_padding and self._counts_padding)
-        return scoring.score(wrapped, support.causal_lm(model), rows, self.grammar, settings, self.head_in_fp32)
+        return scoring.score(wrapped, support.causal_lm(model), batch, self.grammar, settings, self.head_in_fp32)
 
-    def _check(self, prompts: Sequence[Sequence[int]]) -> None:
+    def _check(self, batch: RolloutBatch) -> None:
         if obstacle := support.structural_obstacle(self.model):
             self.fall_back(obstacle)
             return
-        rows = support.probe_rows(prompts, self.grammar, support.causal_lm(self.model).device)
-        verdict = support.compare_paths(self.model, rows, self.grammar, self.fold_adapters, self.head_in_fp32)
+        batch = support.probe_rows(batch, self.grammar)
+        verdict = support.compare_paths(self.model, batch, self.grammar, self.fold_adapters, self.head_in_fp32)
         self._counts_padding = verdict.counts_padding
         if verdict.sampling == verdict.scoring:
             self.fall_back(verdict.sampling)

@@ -15,11 +15,11 @@ from transformers import (
 )
 
 from hf_rlft.compat.patching import patched, without_dropout
-from hf_rlft.data.batches import RolloutBatch, TokenScores, pad_on_the_right, pad_prompts
+from hf_rlft.data.batches import RolloutBatch, TokenScores, pad_on_the_right
 from hf_rlft.rollouts.head import score_logits
+from hf_rlft.rollouts.input_hook import hooked_decoding, hooked_pass
 from hf_rlft.rollouts.seq2seq import decoder_inputs, start_token
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings, Stops
-from hf_rlft.rollouts.steering import StepOffsets, offsets_at_the_end, steered
 from hf_rlft.tokens.grammar import Grammar
 
 
@@ -44,7 +44,7 @@ def score(model: nn.Module, rows: RolloutBatch, grammar: Grammar | None, setting
         # The last position predicts nothing.
         counts = nn.functional.pad(rows.completion_mask.bool(), (0, 1))
     with (
-        steered(lm, offsets_at_the_end(lm, rows, drop_last=lm.config.is_encoder_decoder)),
+        hooked_pass(lm, rows),
         lm.get_output_embeddings().register_forward_pre_hook(lambda _, args: settings.with_other_head(args[0], counts)),
     ):
         logits = model(**inputs, use_cache=False).logits[:, -counts.size(1) :][:, :width]
@@ -59,24 +59,26 @@ def score(model: nn.Module, rows: RolloutBatch, grammar: Grammar | None, setting
 
 def sample(
     model: PreTrainedModel,
-    prompts: Sequence[Sequence[int]],
+    prompts: RolloutBatch,
     grammar: Grammar | None,
     settings: SamplingSettings,
     seed: int,
     num_beams: int = 1,
     guidance: Sequence[Guidance] = (),
-) -> list[list[int]]:
+) -> RolloutBatch:
     """Sample one completion for each prompt, up to and with its end-of-sequence token."""
     if any(len(set(map(len, bases))) > 1 for _, bases in guidance):
         # transformers' guidance gives padded prompts the wrong positions, so each row goes by itself.
-        alone = [[Guidance(scale, [bases[row]]) for scale, bases in guidance] for row in range(len(prompts))]
-        return [
-            sample(model, [prompt], grammar, settings, seed + row, num_beams, alone[row])[0]
-            for row, prompt in enumerate(prompts)
-        ]
-    ids, mask = pad_prompts(prompts, settings.pad_token_id, model.device)
-    lm = _inner(model)
-    offsets, width, start = StepOffsets(lm, ids, mask), ids.size(1), None
+        written = []
+        for row, mask in enumerate(prompts.prompt_mask.bool()):
+            alone = RolloutBatch(prompts.prompt_ids[row, mask][None], mask[mask][None], *prompts.select(slice(1))[2:])
+            of_row = [Guidance(scale, [bases[row]]) for scale, bases in guidance]
+            done = sample(model, alone, grammar, settings, seed + row, num_beams, of_row)
+            written.append(done.completion_ids[done.completion_mask])
+        ids = nn.utils.rnn.pad_sequence(written, batch_first=True, padding_value=-1)
+        return prompts.with_completions(ids.clamp(min=0), ids >= 0)
+    lm, ids, mask = _inner(model), prompts.prompt_ids, prompts.prompt_mask
+    width, start = ids.size(1), None
     if lm.config.is_encoder_decoder:
         (ids, mask), width, start = pad_on_the_right(ids, mask), 1, start_token(lm)
     processors = LogitsProcessorList([] if grammar is None else [_FollowGrammar(grammar, width)])
@@ -84,7 +86,7 @@ def sample(
         UnbatchedClassifierFreeGuidanceLogitsProcessor(scale, lm, ids.new_tensor(bases)) for scale, bases in guidance
     ]
     with (
-        steered(lm, offsets),
+        hooked_decoding(lm, prompts),
         torch.no_grad(),
         without_dropout(model),
         # Or the checkpoint's own settings would fill in those that we leave unset.
@@ -100,8 +102,9 @@ def sample(
             logits_processor=processors,
             stopping_criteria=StoppingCriteriaList(filter(None, [settings.stop_strings])),
         )
-    stops = Stops(settings.eos_token_id, settings.stop_strings)
-    return stops.cut(output[:, :width].tolist(), output[:, width:].tolist())
+    # To `generate`, the tokens so far are the decoder's.
+    seen = RolloutBatch(output[:, :width], mask, output[:, width:], torch.ones_like(output[:, width:]).bool())
+    return prompts.with_completions(*Stops(settings.eos_token_id, settings.stop_strings).cut(seen)[2:])
 
 
 def _inner(model: nn.Module) -> Any:

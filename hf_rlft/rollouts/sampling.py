@@ -1,7 +1,7 @@
 """Sampling on the fast path."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -16,63 +16,68 @@ from transformers import (
 )
 
 from hf_rlft.compat.patching import patched, without_dropout
-from hf_rlft.data.batches import pad_prompts
+from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts.attention import own_attention
 from hf_rlft.rollouts.decoding import Decoder
 from hf_rlft.rollouts.head import Head
+from hf_rlft.rollouts.input_hook import hooked_decoding
 from hf_rlft.rollouts.layers import decoding_layers, lean_layers
 from hf_rlft.rollouts.seq2seq import Seq2SeqDecoder, start_token
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings
-from hf_rlft.rollouts.steering import StepOffsets, steered
 from hf_rlft.tokens.grammar import Grammar
 
 
 @contextmanager
 def decoding(
-    lm: PreTrainedModel, prompt_ids: Tensor, prompt_mask: Tensor, head: Head, fold_adapters: bool
-) -> Iterator[tuple[Decoder | Seq2SeqDecoder, StepOffsets, Tensor]]:
-    """Read the prompts. Yield a decoder for their completions, the offsets that it adds, and its first states."""
-    is_seq2seq, offsets = lm.config.is_encoder_decoder, StepOffsets(lm, prompt_ids, prompt_mask)
+    lm: PreTrainedModel, prompts: RolloutBatch, head: Head, fold_adapters: bool
+) -> Iterator[tuple[Decoder | Seq2SeqDecoder, Callable[[Tensor], None], Tensor]]:
+    """Read the prompts. Yield their decoder, a function to call with the rows that go on, and the first states."""
+    is_seq2seq = lm.config.is_encoder_decoder
     patches = [*lean_layers(lm), *([] if is_seq2seq else [own_attention(lm)])]
-    with torch.inference_mode(), without_dropout(lm), patched(patches), steered(lm, offsets):
-        decoder = (Seq2SeqDecoder if is_seq2seq else Decoder)(lm, prompt_ids, prompt_mask)
+    with torch.inference_mode(), without_dropout(lm), patched(patches), hooked_decoding(lm, prompts) as keep_in_hook:
+        decoder = (Seq2SeqDecoder if is_seq2seq else Decoder)(lm, prompts)
+
+        def keep(rows: Tensor) -> None:
+            decoder.keep(rows)
+            keep_in_hook(rows)
+
         hidden = decoder.start()
         head.prepare_for_decoding()
         with patched(decoding_layers(lm, fold_adapters)):
-            yield decoder, offsets, hidden
+            yield decoder, keep, hidden
 
 
 @torch.no_grad()
 def sample(
     lm: PreTrainedModel,
-    prompts: Sequence[Sequence[int]],
+    prompts: RolloutBatch,
     grammar: Grammar | None,
     settings: SamplingSettings,
     seed: int,
     fold_adapters: bool = False,
     head_in_fp32: bool = False,
     guidance: Sequence[Guidance] = (),
-) -> list[list[int]]:
+) -> RolloutBatch:
     """Sample one completion for each prompt, up to and with its end-of-sequence token.
 
     Args:
         seed: The only source of randomness: torch's global generator is left alone.
         fold_adapters: Whether to fold adapters into a second copy of the weights, which makes each token quicker.
     """
-    prompt_ids, prompt_mask = pad_prompts(prompts, settings.pad_token_id, lm.device)
     head = Head(lm, grammar, head_in_fp32)
     token_ids = torch.arange(len(head.weight), device=lm.device) if head.token_ids is None else head.token_ids
     # To `generate`, the tokens so far are the decoder's.
-    seen = [[start_token(lm)]] * len(prompts) if lm.config.is_encoder_decoder else prompts
+    count, seen = len(prompts.prompt_ids), prompts
+    if lm.config.is_encoder_decoder:
+        seen = RolloutBatch.from_prompts([[start_token(lm)]] * count, lm.device)
     chooser = _Chooser(settings, token_ids, seen, seed)
-    completions = prompt_ids.new_full((len(prompts), settings.max_new_tokens), -1)
-    rows = torch.arange(len(prompts), device=lm.device)
+    completions = prompts.prompt_ids.new_full((count, settings.max_new_tokens), -1)
+    rows = torch.arange(count, device=lm.device)
     states = torch.zeros_like(rows)
-    seen_ids, _ = pad_prompts(seen, settings.pad_token_id, lm.device)
     deadline = time.monotonic() + (torch.inf if settings.max_time is None else settings.max_time)
 
-    with decoding(lm, prompt_ids, prompt_mask, head, fold_adapters) as (decoder, offsets, hidden):
-        guides = [_Guide(lm, own) for own in guidance]
+    with decoding(lm, prompts, head, fold_adapters) as (decoder, keep, hidden):
+        guides = [_Guide(lm, each) for each in guidance]
         for step in range(settings.max_new_tokens):
             logits = head.logits(hidden, states)
             for guide in guides:
@@ -83,7 +88,8 @@ def sample(
                 break
             going_on = ~chooser.is_end[columns]
             if settings.stop_strings is not None:
-                going_on &= ~settings.stop_strings(torch.cat([seen_ids, completions[:, : step + 1]], dim=1)[rows], None)
+                so_far = torch.cat([seen.prompt_ids, completions[:, : step + 1]], dim=1)
+                going_on &= ~settings.stop_strings(so_far[rows], None)
             if grammar is not None:
                 states = grammar.advance(states, columns)
                 # A row that can only end needs no pass of the model to say so.
@@ -95,14 +101,13 @@ def sample(
                 if len(kept) == 0:
                     break
                 rows, tokens, states = rows[kept], tokens[kept], states[kept]
-                decoder.keep(kept)
-                offsets.keep(kept)
+                keep(kept)
                 for guide in guides:
                     guide.decoder.keep(kept)
             hidden = decoder.step(tokens)
             for guide in guides:
                 guide.hidden = guide.decoder.step(tokens)
-    return [[token for token in row if token >= 0] for row in completions.tolist()]
+    return prompts.with_completions(completions.clamp(min=0), completions >= 0)
 
 
 class _Guide:
@@ -110,7 +115,7 @@ class _Guide:
 
     def __init__(self, lm: PreTrainedModel, guidance: Guidance) -> None:
         self.scale = guidance.scale
-        self.decoder = Decoder(lm, *pad_prompts(guidance.prompts, 0, lm.device))
+        self.decoder = Decoder(lm, RolloutBatch.from_prompts(guidance.prompts, lm.device))
         self.hidden = self.decoder.start()
 
     def push(self, logits: Tensor, head: Head, states: Tensor) -> Tensor:
@@ -121,17 +126,17 @@ class _Guide:
 class _Chooser:
     """Draws a column of the logits for each row, with `generate`'s rules in `generate`'s order."""
 
-    def __init__(
-        self, settings: SamplingSettings, token_ids: Tensor, prompts: Sequence[Sequence[int]], seed: int
-    ) -> None:
+    def __init__(self, settings: SamplingSettings, token_ids: Tensor, prompts: RolloutBatch, seed: int) -> None:
         self.settings = settings
         self.is_end = torch.isin(token_ids, token_ids.new_tensor(settings.eos_token_id))
         self._suppressed = torch.isin(token_ids, token_ids.new_tensor(settings.suppress_tokens or []))
         self._generator = torch.Generator(token_ids.device).manual_seed(seed)
-        self._num_rows = len(prompts)
+        self._num_rows = len(prompts.prompt_ids)
         self._seen = None
         if settings.repetition_penalty != 1.0:
-            self._seen = torch.stack([torch.isin(token_ids, token_ids.new_tensor(ids)) for ids in prompts])
+            self._seen = torch.stack(
+                [torch.isin(token_ids, ids) for ids in prompts.prompt_ids.masked_fill(~prompts.prompt_mask, -1)]
+            )
 
         self._warpers = LogitsProcessorList()
         if settings.do_sample:

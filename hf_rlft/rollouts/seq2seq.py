@@ -12,7 +12,6 @@ from transformers.modeling_outputs import BaseModelOutput
 from hf_rlft.compat.patching import patched
 from hf_rlft.data.batches import RolloutBatch, pad_on_the_right
 from hf_rlft.rollouts.attention import Unsupported
-from hf_rlft.rollouts.steering import offsets_at_the_end, steered
 
 _CROSS_ATTENTIONS = ("EncDecAttention", "encoder_attn", "cross_attn")
 # On a CPU, sources are read in bands of like length, each at most this much longer than its shortest.
@@ -30,29 +29,18 @@ def decoder_inputs(lm: PreTrainedModel, completion_ids: Tensor) -> Tensor:
     return nn.functional.pad(completion_ids[:, :-1], (1, 0), value=start_token(lm))
 
 
-def predicting_states(lm: PreTrainedModel, forward: Callable[..., Any], rows: RolloutBatch) -> Tensor:
+def predicting_states(lm: PreTrainedModel, forward: Callable[..., Any], batch: RolloutBatch) -> Tensor:
     """Return what the head reads to predict each completion token that counts, shape `(N, D)`, row by row."""
-    mask, parts, places = rows.completion_mask.bool(), [], []
-    numbers = mask.flatten().cumsum(dim=0).view_as(mask)
-    for band in _bands(rows.prompt_mask.sum(dim=1)):
-        width = max(1, int(mask[band].sum(dim=1).max()))
-        own = RolloutBatch(
-            rows.prompt_ids[band], rows.prompt_mask[band], rows.completion_ids[band, :width], mask[band, :width]
-        )
-        sources = _Sources(lm, forward, own.prompt_ids, own.prompt_mask)
-        with steered(lm, offsets_at_the_end(lm, own, drop_last=True)):
-            states, _ = sources.decode(decoder_inputs(lm, own.completion_ids), use_cache=False)
-        parts.append(states[own.completion_mask])
-        places.append(numbers[band][mask[band]])
-    return torch.cat(parts).index_select(0, torch.cat(places).argsort())
+    states, _ = _Sources(lm, forward, batch).decode(decoder_inputs(lm, batch.completion_ids), use_cache=False)
+    return states[batch.completion_mask]
 
 
 class Seq2SeqDecoder:
     """As `decoding.Decoder`, for an encoder-decoder."""
 
-    def __init__(self, lm: PreTrainedModel, prompt_ids: Tensor, prompt_mask: Tensor) -> None:
-        self._sources = _Sources(lm, lm.forward, prompt_ids, prompt_mask)
-        self._first = prompt_ids.new_full((len(prompt_ids),), start_token(lm))
+    def __init__(self, lm: PreTrainedModel, prompts: RolloutBatch) -> None:
+        self._sources = _Sources(lm, lm.forward, prompts)
+        self._first = torch.full_like(prompts.prompt_ids[:, 0], start_token(lm))
         self._cache: Any = None
 
     def start(self) -> Tensor:
@@ -71,12 +59,13 @@ class Seq2SeqDecoder:
 class _Sources:
     """The distinct sources of a batch, encoded, and which of them each row reads."""
 
-    def __init__(self, lm: PreTrainedModel, forward: Callable[..., Any], ids: Tensor, mask: Tensor) -> None:
+    def __init__(self, lm: PreTrainedModel, forward: Callable[..., Any], batch: RolloutBatch) -> None:
         self.lm, self.forward = lm, forward
-        distinct, self.owners = torch.unique(ids.masked_fill(~mask.bool(), -1), dim=0, return_inverse=True)
+        ids = batch.prompt_ids.masked_fill(~batch.prompt_mask.bool(), -1)
+        distinct, self.owners = torch.unique(ids, dim=0, return_inverse=True)
         ids, self.mask = pad_on_the_right(distinct.clamp(min=0), distinct >= 0)
         self.states = torch.zeros(())
-        for band in _bands(self.mask.sum(dim=1)):
+        for band in length_bands(self.mask.sum(dim=1)):
             width = int(self.mask[band].sum(dim=1).max())
             states = lm.get_encoder()(input_ids=ids[band, :width], attention_mask=self.mask[band, :width].long())[0]
             self.states = self.states if self.states.ndim else states.new_zeros(*ids.shape, states.size(2))
@@ -144,7 +133,7 @@ class _Sources:
             yield
 
 
-def _bands(lengths: Tensor) -> list[Tensor]:
+def length_bands(lengths: Tensor) -> list[Tensor]:
     """Split the rows by length, so that little padding is read. A GPU is quicker with them all at once."""
     if lengths.device.type != "cpu":
         return [torch.arange(len(lengths), device=lengths.device)]

@@ -80,17 +80,18 @@ class Stops:
     strings: StopStringCriteria | None = None
     forced_length: int | None = None
 
-    def cut(self, prompts: Sequence[Sequence[int]], completions: Sequence[list[int]]) -> list[list[int]]:
+    def cut(self, batch: RolloutBatch) -> RolloutBatch:
         """Keep the tokens that the policy chose, up to and with its first stop."""
-        rows = RolloutBatch.from_lists(prompts, completions, torch.device("cpu"))
-        stops = torch.isin(rows.completion_ids, torch.tensor(self.token_ids, dtype=torch.long))
+        written = batch.completion_ids
+        stops = torch.isin(written, written.new_tensor(self.token_ids))
         if self.strings is not None:
-            ids, start = torch.cat([rows.prompt_ids, rows.completion_ids], dim=1), rows.prompt_ids.size(1)
+            ids, start = torch.cat([batch.prompt_ids, written], dim=1), batch.prompt_ids.size(1)
             for step in range(stops.size(1)):
                 stops[:, step] |= self.strings(ids[:, : start + step + 1], None)
-        lengths = (rows.completion_mask & (stops.cumsum(dim=1) - stops.long() == 0)).sum(dim=1).tolist()
-        lengths = [length - (length == self.forced_length and length > 1) for length in lengths]
-        return [completion[:length] for completion, length in zip(completions, lengths, strict=True)]
+        mask = batch.completion_mask & (stops.cumsum(dim=1) - stops.long() == 0)
+        if self.forced_length is not None and 1 < self.forced_length <= mask.size(1):
+            mask[mask.sum(dim=1) == self.forced_length, self.forced_length - 1] = False
+        return batch.with_completions(written, mask)
 
     def has_ended(self, prompt: Sequence[int], completion: Sequence[int]) -> bool:
         if completion[-1] in self.token_ids:

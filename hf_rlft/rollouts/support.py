@@ -1,6 +1,5 @@
 """Finding out whether the fast path gives a model's own results."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -61,9 +60,12 @@ def structural_obstacle(model: nn.Module) -> str | None:
     return None
 
 
-def probe_rows(prompts: Sequence[Sequence[int]], grammar: Grammar | None, device: torch.device) -> RolloutBatch:
+def probe_rows(batch: RolloutBatch, grammar: Grammar | None) -> RolloutBatch:
     """Make a small batch with what can go wrong in it: a shared prompt, padding, and completions of two lengths."""
-    longest, shortest = max(prompts, key=len), min(prompts, key=len)
+    lengths = batch.prompt_mask.sum(dim=1)
+    longest, shortest = (
+        batch.prompt_ids[row, -int(lengths[row]) :].tolist() for row in (lengths.argmax(), lengths.argmin())
+    )
     generator = torch.Generator().manual_seed(0)
     completions = []
     for length in (_PROBE_TOKENS, _PROBE_TOKENS, _PROBE_TOKENS // 2):
@@ -78,7 +80,9 @@ def probe_rows(prompts: Sequence[Sequence[int]], grammar: Grammar | None, device
         completions.append(tokens)
     # Room for the completions is taken from the prompts, which may be as long as the model allows.
     longest, shortest = (prompt[: max(len(prompt) - _PROBE_TOKENS, _PROBE_TOKENS)] for prompt in (longest, shortest))
-    return RolloutBatch.from_lists([longest, longest, shortest[: max(1, len(shortest) - 1)]], completions, device)
+    return RolloutBatch.from_lists(
+        [longest, longest, shortest[: max(1, len(shortest) - 1)]], completions, lengths.device
+    )
 
 
 class Verdict(NamedTuple):
@@ -105,7 +109,7 @@ def compare_paths(
         head = Head(lm, grammar, head_in_fp32)
         columns, states = (rows.completion_ids, None) if grammar is None else grammar.trace(rows.completion_ids, mask)
         steps = []
-        with sampling.decoding(lm, rows.prompt_ids, rows.prompt_mask, head, fold_adapters) as (decoder, _, hidden):
+        with sampling.decoding(lm, rows, head, fold_adapters) as (decoder, _, hidden):
             for step in range(columns.size(1)):
                 logits = head.logits(hidden, None if states is None else states[:, step])
                 steps.append(score_logits(logits, columns[:, step])[0].log_probs)

@@ -38,7 +38,7 @@ def require_own_rollouts(obstacles: dict[str, object]) -> None:
     for obstacle, holds in obstacles.items():
         if holds:
             raise InputError(
-                f"An encoder-decoder, or a model with a countdown, cannot train with {obstacle}. Change that."
+                f"An encoder-decoder, or a model with an input hook, cannot train with {obstacle}. Change that."
             )
 
 

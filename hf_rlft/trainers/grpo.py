@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from transformers import GenerationConfig
@@ -26,11 +27,11 @@ from hf_rlft.models.pretrained import turn_off_dropout
 from hf_rlft.objectives.advantages import component_advantages, constrained_advantages, group_z_scores
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.rewards.guards import Guards, describe
+from hf_rlft.rollouts.input_hook import has_input_hook
 from hf_rlft.rollouts.layers import projections
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.seq2seq import start_token
 from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings, Stops
-from hf_rlft.rollouts.steering import is_steered
 from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.trainers.base import BaseTrainer
@@ -107,7 +108,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         self._guards = Guards()
         lm = causal_lm(self.model)
         # TRL samples and scores a causal LM from its token ids alone.
-        self._is_beyond_trl = grammar is not None or lm.config.is_encoder_decoder or is_steered(lm)
+        self._is_beyond_trl = grammar is not None or lm.config.is_encoder_decoder or has_input_hook(lm)
         self._has_token_rows = has_token_rows(self.model)
         self._held_out: list[dict[str, Any]] | None = None
         self._draws: Counter[tuple[int, bool]] = Counter()
@@ -190,7 +191,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         # `generate` needs a tokenizer for stop strings, and TRL gives it none.
         generate = partial(lm.generate, tokenizer=self.text_tokenizer)
         with patched([] if stops.strings is None else [(lm, "generate", generate)]):
-            return stops.cut(prompt_ids, sample())
+            return stops.cut(RolloutBatch.from_lists(prompt_ids, sample(), torch.device("cpu"))).completions()
 
     def have_ended(self, prompt_ids: list[list[int]], completion_ids: list[list[int]]) -> list[bool]:
         stops = self._stops()
@@ -203,13 +204,14 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         if (settings := self._sampling_settings()) is None:
             return None
         settings = replace(settings, do_sample=False) if greedy else settings
-        self.rollouts.fold_adapters = self._should_fold(max(map(len, prompt_ids)))
+        prompts = RolloutBatch.from_prompts(prompt_ids, causal_lm(self.model).device, settings.pad_token_id)
+        self.rollouts.fold_adapters = self._should_fold(prompts.prompt_ids.size(1))
         with self.accelerator.autocast():
-            is_fast = self.rollouts.is_fast("sampling", prompt_ids)
+            is_fast = self.rollouts.is_fast("sampling", prompts)
             if not (is_fast or greedy or self._is_beyond_trl):
                 return None
             with nullcontext() if is_fast else whole_weights(self):
-                return self.rollouts.sample(prompt_ids, settings, self._next_seed())
+                return self.rollouts.sample_batch(prompts, settings, self._next_seed()).completions()
 
     def _should_fold(self, prompt_length: int) -> bool:
         """Whether a folded copy of the weights pays, and is smaller than the activations of TRL's update."""

@@ -97,7 +97,7 @@ class PPOTrainer(GRPOTrainer):
         if "old_per_token_logps" not in batch:
             self._values.clear()
             size = args.per_device_train_batch_size if self.model.training else args.per_device_eval_batch_size
-            chunks = (RolloutBatch(*parts) for parts in zip(*(part.split(size) for part in rows), strict=True))
+            chunks = (rows.select(slice(start, start + size)) for start in range(0, len(rows.prompt_ids), size))
             with disable_gradient_checkpointing(self.model, args.gradient_checkpointing_kwargs):
                 batch["old_per_token_logps"] = torch.cat(
                     [self.score_completions(self.model, own).log_probs for own in chunks]

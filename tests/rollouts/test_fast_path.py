@@ -11,12 +11,13 @@ from torch.testing import assert_close
 
 from hf_rlft import Grammar, add_codebook_tokens
 from hf_rlft.data.batches import RolloutBatch
-from hf_rlft.rollouts import head, plain, sampling, scoring
+from hf_rlft.rollouts import head, plain, scoring
 from hf_rlft.rollouts.layers import decoding_layers, linear_for_few_rows
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
 from tests import tiny
+from tests.rollouts.samplers import as_batch, sample_fast, sample_plain
 
 CPU = torch.device("cpu")
 PROMPTS = [[3, 4, 5, 6, 7, 8, 9]] * 3 + [[9, 8]] + [[3, 4, 5, 6, 7, 8, 9], [5], [9, 8]]
@@ -79,9 +80,9 @@ def test_greedy_completions_are_generates(name, fold_adapters):
     prompts = PROMPTS + [[number, 7] for number in range(10, 20)]
     weights = copy.deepcopy(model.state_dict())
 
-    completions = sampling.sample(causal_lm(model), prompts, None, how, 0, fold_adapters)
+    completions = sample_fast(causal_lm(model), prompts, None, how, 0, fold_adapters)
 
-    assert completions == plain.sample(model, prompts, None, how, 0)
+    assert completions == sample_plain(model, prompts, None, how, 0)
     assert len(set(map(len, completions))) > 1
     assert_close(model.state_dict(), weights, atol=0, rtol=0)
 
@@ -98,10 +99,10 @@ def test_added_tokens_under_a_grammar_are_sampled_and_scored_as_on_the_plain_pat
     greedy = SamplingSettings(grammar.max_length, [tiny.EOS], tiny.PAD, do_sample=False)
     random = SamplingSettings(grammar.max_length, [tiny.EOS], tiny.PAD)
 
-    assert sampling.sample(causal_lm(model), PROMPTS, grammar, greedy, 0, True) == plain.sample(
+    assert sample_fast(causal_lm(model), PROMPTS, grammar, greedy, 0, True) == sample_plain(
         model, PROMPTS, grammar, greedy, 0
     )
-    for sample in (sampling.sample, plain.sample):
+    for sample in (sample_fast, sample_plain):
         completions = sample(causal_lm(model), PROMPTS, grammar, random, 0)
         assert all(row[0] == 3 and row[-2:] == [38, tiny.EOS] and 5 <= len(row) <= 10 for row in completions)
         assert_scores_agree(
@@ -117,7 +118,7 @@ def test_completions_are_drawn_with_the_probabilities_that_are_trained():
     trained = scoring.score(model, causal_lm(model), rows, grammar, ScoringSettings(1.5)).log_probs.sum(dim=1).exp()
 
     how = SamplingSettings(3, [tiny.EOS], tiny.PAD, temperature=1.5)
-    drawn = sampling.sample(causal_lm(model), [[7, 8]] * 4000 + [[3, 4, 5, 6]], grammar, how, 0)[:-1]
+    drawn = sample_fast(causal_lm(model), [[7, 8]] * 4000 + [[3, 4, 5, 6]], grammar, how, 0)[:-1]
 
     assert trained.sum().item() == pytest.approx(1)
     assert_close(torch.tensor([drawn.count(row) / len(drawn) for row in every]), trained, atol=0.025, rtol=0)
@@ -127,7 +128,7 @@ def test_the_model_reads_each_prompt_once_and_no_padding_or_finished_row():
     model, read = tiny.model(), []
     model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: read.append(inputs[0].numel()))
 
-    completions = sampling.sample(model, PROMPTS, None, SamplingSettings(12, [0, 5, 6, 7], tiny.PAD), 0)
+    completions = sample_fast(model, PROMPTS, None, SamplingSettings(12, [0, 5, 6, 7], tiny.PAD), 0)
     in_sampling = sum(read)
     scoring.score(model, model, RolloutBatch.from_lists(PROMPTS, completions, CPU), None, ScoringSettings())
 
@@ -163,7 +164,7 @@ def test_an_adapters_dropout_still_acts_in_the_update():
 def test_common_models_pass_the_self_check(name):
     rollouts = Rollouts(adapted(name), None, fold_adapters=True)
 
-    assert rollouts.is_fast("sampling", PROMPTS)
+    assert rollouts.is_fast("sampling", as_batch(PROMPTS))
     assert rollouts.fallbacks == {}
 
 
@@ -187,7 +188,7 @@ def test_other_models_fall_back_and_say_why_once(make, reason, caplog):
     rollouts, how = Rollouts(model, None), SamplingSettings(4, [tiny.EOS], tiny.PAD)
 
     for _ in range(2):
-        assert rollouts.sample(PROMPTS, how, 3) == plain.sample(model, PROMPTS, None, how, 3)
+        assert rollouts.sample(PROMPTS, how, 3) == sample_plain(model, PROMPTS, None, how, 3)
         assert_close(
             rollouts.score(model, model, rows, ScoringSettings()), plain.score(model, rows, None, ScoringSettings())
         )
@@ -213,10 +214,10 @@ def test_guidance_gives_what_transformers_own_does(name, with_grammar):
     grammar = Grammar(tiny.tokenizer(), [(tiny.WORDS[3:9], 1, 7), "w20"]) if with_grammar else None
 
     def fast(prompts, guidance=()):
-        return sampling.sample(causal_lm(model), prompts, grammar, settings, 0, guidance=guidance)
+        return sample_fast(causal_lm(model), prompts, grammar, settings, 0, guidance=guidance)
 
     guidance = [Guidance(2.0, PROMPTS[::-1]), Guidance(3.0, [[7, 3]] * len(PROMPTS))]
     guided = fast(PROMPTS, guidance)
 
-    assert guided == plain.sample(model, PROMPTS, grammar, settings, 0, guidance=guidance) != fast(PROMPTS)
+    assert guided == sample_plain(model, PROMPTS, grammar, settings, 0, guidance=guidance) != fast(PROMPTS)
     assert fast(PROMPTS, [Guidance(0.0, PROMPTS[::-1])]) == fast(PROMPTS[::-1])

@@ -10,11 +10,12 @@ from torch.testing import assert_close
 
 from hf_rlft import Grammar
 from hf_rlft.data.batches import RolloutBatch
-from hf_rlft.rollouts import plain, sampling, scoring
+from hf_rlft.rollouts import plain, scoring
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
 from tests import tiny
+from tests.rollouts.samplers import as_batch, sample_fast, sample_plain
 from tests.rollouts.test_fast_path import CPU, PROMPTS, assert_scores_agree, batches
 
 LONG = [*PROMPTS, [7, 8] * 20, [7, 8] * 20, *([number, 7] for number in range(10, 20))]
@@ -67,20 +68,20 @@ def test_greedy_completions_are_generates_and_the_likeliest_under_scoring(name):
     model = make(name)
     how = SamplingSettings(12, [0, 5, 11, 25, 7, 19], tiny.PAD, do_sample=False, repetition_penalty=4.0)
 
-    completions = sampling.sample(causal_lm(model), LONG, None, how, 0)
-    unpenalised = sampling.sample(causal_lm(model), LONG, None, SamplingSettings(6, [0], tiny.PAD, do_sample=False), 0)
+    completions = sample_fast(causal_lm(model), LONG, None, how, 0)
+    unpenalised = sample_fast(causal_lm(model), LONG, None, SamplingSettings(6, [0], tiny.PAD, do_sample=False), 0)
     rows = RolloutBatch.from_lists(LONG, unpenalised, CPU)
 
-    assert completions == plain.sample(model, LONG, None, how, 0)
+    assert completions == sample_plain(model, LONG, None, how, 0)
     assert plain.score(model, rows, None, ScoringSettings()).is_top1[rows.completion_mask].all()
-    assert (rollouts := Rollouts(model, None)).is_fast("sampling", LONG) and not rollouts.fallbacks
+    assert (rollouts := Rollouts(model, None)).is_fast("sampling", as_batch(LONG)) and not rollouts.fallbacks
 
 
 def test_rows_that_end_early_leave_the_others_as_they_would_be():
     model, ending = make("t5+lora+steering"), list(range(0, 32, 5))
 
-    whole = sampling.sample(causal_lm(model), LONG, None, SamplingSettings(12, [99], tiny.PAD, temperature=3.0), 0)
-    ended = sampling.sample(causal_lm(model), LONG, None, SamplingSettings(12, ending, tiny.PAD, temperature=3.0), 0)
+    whole = sample_fast(causal_lm(model), LONG, None, SamplingSettings(12, [99], tiny.PAD, temperature=3.0), 0)
+    ended = sample_fast(causal_lm(model), LONG, None, SamplingSettings(12, ending, tiny.PAD, temperature=3.0), 0)
 
     assert len(set(map(len, ended))) > 3
     assert ended == [long[: len(short)] for long, short in zip(whole, ended, strict=True)]
@@ -92,7 +93,7 @@ def test_a_source_is_encoded_and_projected_once_for_its_group():
         layer.register_forward_hook(lambda module, args, output: seen.append(len(output)))
     prompts = [[3, 4, 5]] * 4 + [[6, 7]] * 4
 
-    completions = sampling.sample(model, prompts, None, SamplingSettings(5, [99], tiny.PAD), 0)
+    completions = sample_fast(model, prompts, None, SamplingSettings(5, [99], tiny.PAD), 0)
     scoring.score(model, model, RolloutBatch.from_lists(prompts, completions, CPU), None, ScoringSettings())
 
     assert seen == [2] * 4
@@ -103,7 +104,7 @@ def test_activation_checkpointing_and_a_grammar_change_nothing():
     model.activation_checkpointing_enable()
     how = SamplingSettings(grammar.max_length, [tiny.EOS], tiny.PAD)
 
-    for sample in (sampling.sample, plain.sample):
+    for sample in (sample_fast, sample_plain):
         completions = sample(model, LONG, grammar, how, 0)
         assert all(row[0] == 3 and row[-1] == tiny.EOS for row in completions)
         assert_scores_agree(model, RolloutBatch.from_lists(LONG, completions, CPU), grammar, ScoringSettings())

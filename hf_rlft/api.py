@@ -24,7 +24,7 @@ from hf_rlft.runs.pipeline import describe_results, run_recipe
 from hf_rlft.runs.recipe import Recipe, read_recipe, texts_in
 from hf_rlft.runs.report import compare_runs, is_report, write_report
 from hf_rlft.runs.system import System
-from hf_rlft.runs.user_code import is_trusted, require_trust
+from hf_rlft.runs.user_code import asked_for, is_trusted, require_trust
 from hf_rlft.runs.user_scores import PREFIXES, UserScoreKeys
 
 
@@ -57,7 +57,8 @@ def run(
     resolved = read_recipe(recipe, {**(overrides or {}), **({} if data is None else {"data": data})})
     system = get_system(resolved.system)
     resolved.system = system.name
-    return run_recipe(resolved, system, Path(output_dir).expanduser(), overwrite, callbacks or ())
+    with asked_for(resolved.as_dict()):
+        return run_recipe(resolved, system, Path(output_dir).expanduser(), overwrite, callbacks or ())
 
 
 def load(model: str | Path, revision: str | None = None) -> Any:
@@ -96,12 +97,13 @@ def evaluate(
     if isinstance(config, UserScoreKeys):
         config.check_user_scorers()
         config.stages = recipe.stages
-    splits = open_data(
-        system, data or recipe.data, skip_invalid or recipe.skip_invalid, recipe.prepare | (reading or {})
-    ).splits
-    require_splits(splits, {split}, data or recipe.data)
-    models = (saved.run.models(recipe, system) if saved.run else {}) | {saved.stage: saved.folder}
-    results = system.evaluate(models, splits, split, config, recipe.seed)
+    with asked_for([data, reading]):
+        splits = open_data(
+            system, data or recipe.data, skip_invalid or recipe.skip_invalid, recipe.prepare | (reading or {})
+        ).splits
+        require_splits(splits, {split}, data or recipe.data)
+        models = (saved.run.models(recipe, system) if saved.run else {}) | {saved.stage: saved.folder}
+        results = system.evaluate(models, splits, split, config, recipe.seed)
     return {"format_version": FORMAT_VERSION, **describe_results(recipe, split, results)}
 
 

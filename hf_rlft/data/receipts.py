@@ -72,7 +72,15 @@ def is_whole(folder: Path) -> bool:
 
 
 def is_ours(folder: Path) -> bool:
-    return any(_read_versioned(folder / name) for name in (RECEIPT, *_MARKS))
+    if any(_read_versioned(folder / name) for name in (RECEIPT, *_MARKS)):
+        return True
+    if not re.fullmatch(r"(damaged-)?checkpoint-\d+", folder.name) or not folder.is_dir():
+        return False
+    # Damage may have taken a checkpoint's marks. One that transformers saved for a user has `training_args.bin`.
+    names = {path.name for path in folder.iterdir()}
+    return not names or (
+        "training_args.bin" not in names and bool(names & {RECEIPT, "progress.json", "trainer_state.json"})
+    )
 
 
 def is_first_release_name(name: str) -> bool:
@@ -99,9 +107,19 @@ def require_unedited(folder: Path) -> None:
     """Before a folder is deleted: a file of ours that has been edited, such as a model card, is a user's work."""
     for path in filter(Path.exists, altered_files(folder)):
         raise InputError(
-            f"{path} has been changed since hf-rlft wrote it, and would be lost. "
+            f"{path} has been changed since hf-rlft wrote it, and would be replaced. "
             "Move it out or delete it, or choose another `--output_dir`."
         )
+
+
+def require_complete(folder: Path, advice: str) -> None:
+    """Before a folder is used or passed on: refuse one that has lost a file, or a part of its weights."""
+    listed = (read_receipt(folder) or {}).get("files", {})
+    for name, written in listed.items():
+        if not (path := folder / name).exists() and path.suffix != ".md":
+            raise InputError(f"{path} is missing. {advice}")
+        if path.suffix == ".safetensors" and written and path.stat().st_size != written["size"]:
+            raise InputError(f"{path} is cut short, or has been replaced. {advice}")
 
 
 def _describe(path: Path) -> dict[str, Any]:

@@ -33,10 +33,8 @@ def publish(partial: Path, path: Path) -> None:
     (partial / RECEIPT).write_text(receipt_text(files), encoding="utf-8")
     for name in files:
         # safetensors makes its files private. The receipt has the mode that the umask gives.
-        # A file with a second name is a user's, linked here.
-        if (partial / name).stat().st_nlink == 1:
-            with suppress(PermissionError):
-                shutil.copymode(partial / RECEIPT, partial / name)
+        with suppress(PermissionError):
+            shutil.copymode(partial / RECEIPT, partial / name)
     for part in [*partial.rglob("*"), partial]:
         _flush(part)
     for name in sorted(files.keys() & (list_files(path) - our_files(path))):
@@ -102,7 +100,10 @@ def whole_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `path` if the block succeeds."""
     partial = partial_path(path)
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
+    try:
+        partial.mkdir(parents=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(f"{path} cannot be written ({error.strerror}). Choose another folder.") from None
     try:
         yield partial
         publish(partial, path)

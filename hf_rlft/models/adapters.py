@@ -51,14 +51,8 @@ def include_local_base(folder: Path) -> None:
     (folder / BASE).mkdir()
     write_json(folder / MANIFEST, read_json(folder / MANIFEST) | {"format_version": MANIFEST_VERSION})
     weights = [*base.glob("model*.safetensors")] or [*base.glob("pytorch_model*.bin")]
-    for path in (base / "config.json", *base.glob("generation_config.json"), *base.glob("*.index.json")):
+    for path in (base / "config.json", *base.glob("generation_config.json"), *base.glob("*.index.json"), *weights):
         shutil.copyfile(path, folder / BASE / path.name)
-    for path in weights:
-        try:
-            # A second name for the same bytes takes no space.
-            (folder / BASE / path.name).hardlink_to(path.resolve())
-        except OSError:
-            shutil.copyfile(path, folder / BASE / path.name)
 
 
 def load_with_adapter(

@@ -47,10 +47,13 @@ def set_damaged_aside(stage_dir: Path, needed: Collection[str] = ()) -> None:
     """
     damaged = {path: damage for path in list_checkpoints(stage_dir) if (damage := find_damage(path, needed))}
     for checkpoint, damage in damaged.items():
-        aside = checkpoint.with_name(_DAMAGED + checkpoint.name)
-        logger.warning("%s. The checkpoint is not used, and is now %s.", damage, aside.name)
-        remove(aside)
-        remove(checkpoint, keep_at=aside)
+        logger.warning("%s. The checkpoint is not used, and is now %s.", damage, set_aside(checkpoint).name)
+
+
+def set_aside(checkpoint: Path) -> Path:
+    remove(aside := checkpoint.with_name(_DAMAGED + checkpoint.name))
+    remove(checkpoint, keep_at=aside)
+    return aside
 
 
 def find_damage(checkpoint: Path, needed: Collection[str] = ()) -> str | None:

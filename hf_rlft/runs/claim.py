@@ -21,7 +21,7 @@ from hf_rlft.errors import InputError
 from hf_rlft.runs.checkpoint_files import checkpoint_folders, intact_checkpoints, read_state
 from hf_rlft.runs.configs import with_current_names
 from hf_rlft.runs.folder import RunFolder
-from hf_rlft.runs.recipe import RECORDED_KEYS, Recipe, differences, parse_yaml, texts_in
+from hf_rlft.runs.recipe import Recipe, differences, read_recipe, texts_in
 from hf_rlft.runs.report import is_report
 from hf_rlft.runs.system import System
 
@@ -57,7 +57,7 @@ def claim(
     old = _last_record(folder)
     _require_room(folder, old, new)
     keeps_recipe = _is_edited(folder)
-    if keeps_recipe and _settings(folder.recorded()) != _settings(new):
+    if keeps_recipe and not _says_the_same(folder.recipe, recipe):
         raise InputError(
             f"{folder.recipe} has been edited, and this command would overwrite it with other settings. "
             "Move it out of the folder, and give the command again."
@@ -77,7 +77,14 @@ def _last_record(folder: RunFolder) -> Record | None:
     shown = folder.recorded() if folder.recipe.is_file() and "format_version" in read_text(folder.recipe) else None
     if shown is None and folder.recipe.exists():
         raise InputError(f"{folder.recipe} is not from a run, and would be overwritten. {_ELSEWHERE}")
-    return folder.recorded(folder.recipe_as_run) if folder.recipe_as_run.exists() else shown
+    if folder.recipe_as_run.exists():
+        return folder.recorded(folder.recipe_as_run)
+    if shown is not None and any(map(folder.is_finished, shown["stages"])) and (folder.model / "recipe.json").exists():
+        # The first release kept no copy, but the model's shows whether a number has been edited since.
+        for name, settings in read_recipe(folder.model / "recipe.json").stages.items():
+            numbers = {key: value for key, value in settings.items() if isinstance(value, int | float)}
+            shown["stages"].get(name, {}).update(numbers)
+    return shown
 
 
 def _is_edited(folder: RunFolder) -> bool:
@@ -93,8 +100,8 @@ def _as_text(record: Record) -> str:
     return yaml.safe_dump(record, sort_keys=False, allow_unicode=True, width=120)
 
 
-def _settings(record: Record) -> Record:
-    return {key: value for key, value in parse_yaml(_as_text(record), "").items() if key not in RECORDED_KEYS}
+def _says_the_same(path: Path, recipe: Recipe) -> bool:
+    return all(_is_free(name) for name, _, _ in differences(read_recipe(path).as_dict(), recipe.as_dict()))
 
 
 def _require_room(folder: RunFolder, old: Record | None, new: Record) -> None:
@@ -102,7 +109,7 @@ def _require_room(folder: RunFolder, old: Record | None, new: Record) -> None:
     old_stages = old["stages"] if old else {}
     # A folder that a dropped stage has left may hold the card that TRL writes there.
     taken = [folder.path / name for name in new["stages"] if name not in old_stages]
-    taken = [path for path in taken if path.is_file() or list_files(path) - ({"README.md"} if old else set())]
+    taken = [path for path in taken if path.is_file() or _visible_files(path) - ({"README.md"} if old else set())]
     outputs = [path for name in old_stages for path in _work_of(folder, name)]
     taken += [path for path in outputs if not is_ours(path)]
     taken += [path for name in old_stages if (path := folder.path / name).is_file()]
@@ -113,6 +120,10 @@ def _require_room(folder: RunFolder, old: Record | None, new: Record) -> None:
         taken.append(folder.model)
     if taken:
         raise InputError(f"{taken[0]} is not from a run in this folder, and would be overwritten. {_ELSEWHERE}")
+
+
+def _visible_files(folder: Path) -> set[str]:
+    return {name for name in list_files(folder) if not name.startswith(".") and "/." not in name}
 
 
 def _is_results(path: Path) -> bool:

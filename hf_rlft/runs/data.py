@@ -19,6 +19,7 @@ from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.processes import track
 from hf_rlft.runs.system import Data, System
+from hf_rlft.runs.user_code import asked_for
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ class DataReader:
 
     def load(self, source: str | Path, skip_invalid: bool = False, **options: Any) -> DatasetDict:
         options = {name: str(value) if isinstance(value, Path) else value for name, value in options.items()}
-        return open_data(self, str(source), skip_invalid, options).splits
+        with asked_for([str(source), options]):
+            return open_data(self, str(source), skip_invalid, options).splits
 
 
 def open_data(
@@ -113,7 +115,8 @@ def prepare(
         if not overwrite:
             raise InputError(f"{output_dir} already holds prepared data. Add `--overwrite` to replace it.")
         require_unedited(output_dir)
-    data = open_data(system, source, skip_invalid, settings)
+    with asked_for([source, settings]):
+        data = open_data(system, source, skip_invalid, settings)
     with whole_folder(output_dir.resolve()) as folder:
         data.splits.save_to_disk(str(folder))
         write_json(folder / MANIFEST, {"system": system.name, "left_out": data.left_out})

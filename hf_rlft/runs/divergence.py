@@ -14,12 +14,12 @@ from transformers import Trainer, TrainerCallback
 from hf_rlft.compat.patching import patched
 from hf_rlft.compat.transformers import watch_grad_norm
 from hf_rlft.errors import BrokenModel, Diverged, InputError
-from hf_rlft.runs.checkpoint_files import list_checkpoints
+from hf_rlft.runs.checkpoint_files import list_checkpoints, set_aside
 
 # A loss scaler starts at 2**16 or 2**32, and halves at each overflow. After this many in a row, the scale is not why.
 _MOST_OVERFLOWS = 40
 # How torch, NumPy and SciPy refuse to sample from, or to factorise, what a broken model gives them.
-_ABOUT_NAN = re.compile(r"\b(nan|inf)s?\b|non-finite|not finite", re.IGNORECASE)
+_ABOUT_NAN = re.compile(r"(?<![\w/.-])(nan|inf)s?(?![\w/-])|non-finite|not finite", re.IGNORECASE)
 
 
 class StopOnDivergence(TrainerCallback):
@@ -47,15 +47,22 @@ class StopOnDivergence(TrainerCallback):
 
         # First, since other callbacks go on to use the weights.
         trainer.callback_handler.callbacks.insert(0, self)
+        has_trained = False
         try:
             with patched([(trainer, "compute_loss", noting_loss), watch_grad_norm(trainer, self._check_update)]):
                 yield
+            has_trained = True
             self._check_last_update()
         except (ArithmeticError, RuntimeError, ValueError) as error:
             is_about_nan = not isinstance(error, InputError) and _ABOUT_NAN.search(str(error))
-            if not (is_about_nan or isinstance(error, BrokenModel)):
+            # Before the first step, nothing can have diverged.
+            if not (is_about_nan or isinstance(error, BrokenModel)) or (step := trainer.state.global_step) == 0:
                 raise
-            raise self._diverged("the model's output", trainer.state.global_step) from error
+            last = Path(trainer.args.output_dir) / f"checkpoint-{step}"
+            if has_trained and trainer.is_world_process_zero() and last.exists():
+                # Or the same command again would resume from it, take no step, and succeed.
+                set_aside(last)
+            raise self._diverged(f"the model's output ({str(error).splitlines()[0]:.120})", step) from error
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         # A mask may hold infinities on purpose.
@@ -97,7 +104,7 @@ class StopOnDivergence(TrainerCallback):
             for name, buffer in buffers.items():
                 trainer.model.get_buffer(name).copy_(buffer)
         if self._on_any_process(loss)[0]:
-            raise self._diverged("the model's output", trainer.state.global_step)
+            raise BrokenModel("its loss on the last batch")
 
     def _on_any_process(self, *tensors: Tensor) -> list[bool]:
         """Return for each tensor whether it is not finite on some process."""

@@ -24,7 +24,7 @@ from huggingface_hub import (
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from hf_rlft.data.receipts import is_first_release_name
+from hf_rlft.data.receipts import is_first_release_name, require_complete
 from hf_rlft.data.storage import FORMAT_VERSION, MANIFEST, read_json
 from hf_rlft.errors import InputError, Stopped, first_few
 from hf_rlft.models.adapters import ADAPTER_CONFIG, BASE, adapter_config_with_base
@@ -37,10 +37,13 @@ logger = logging.getLogger(__name__)
 Files = dict[str, Path | bytes]
 
 _SHARD_BYTES = 500 * 2**20
+# A file that people edit on the Hub is small, and is fetched to see whether they have.
+_MOST_EDITED_BYTES = 2**20
+_BINARY = (".safetensors", ".parquet")
 _PUSHED = ".hf_rlft_pushed.json"
 _CARD, _SECOND_CARD = "README.md", "hf_rlft_card.md"
 # Beside one of ours, another model's would decide what the id loads.
-_MODEL_FILES = re.compile(rf"(adapter_)?config\.json|tokenizer(_config)?\.json|{BASE}/.*")
+_MODEL_FILES = re.compile(rf"(adapter_)?(config\.json|model\.safetensors)|tokenizer(_config)?\.json|{BASE}/.*")
 _FIRST_RELEASE_SHARD = re.compile(r"data/(train|validation|test)-\d{5}-of-\d{5}\.parquet")
 
 
@@ -97,6 +100,7 @@ def open_repository(repo_id: str, repo_type: str, private: bool) -> Repository:
 def push_model(folder: Path, repo_id: str, private: bool) -> str:
     """Upload a model folder in one commit, with a card whose snippet names the repository. Returns its address."""
     require_finite_weights(folder, f"{folder} is not pushed")
+    require_complete(folder, "Restore it before you push.")
     files: Files = {
         path.relative_to(folder).as_posix(): path
         for path in sorted(folder.rglob("*"))
@@ -141,7 +145,6 @@ def _push(files: Files, folder: Path, repo_id: str, repo_type: str, private: boo
         repository = open_repository(repo_id, repo_type, private)
     except Stopped as error:
         raise Stopped(f"{error} Nothing is lost. The command is: {command}") from None
-    record: dict[str, object] = {"format_version": FORMAT_VERSION}
     if _CARD in files:
         card = _content(files.pop(_CARD)).replace(MODEL_PLACEHOLDER.encode(), repository.id.encode())
         # A dataset's card says which files are its splits, so no other can stand in for it.
@@ -149,9 +152,10 @@ def _push(files: Files, folder: Path, repo_id: str, repo_type: str, private: boo
             logger.warning("%s keeps its own %s. This model's card is %s.", repository.id, _CARD, _SECOND_CARD)
             files[_SECOND_CARD] = card
         else:
-            files[_CARD], record["card_sha256"] = card, hashlib.sha256(card).hexdigest()
+            files[_CARD] = card
     _require_none(repository, files.keys() & repository.others)
-    files[_PUSHED] = json.dumps({**record, "files": sorted(files)}, indent=1).encode()
+    digests = {name: _digest(file) for name, file in sorted(files.items())}
+    files[_PUSHED] = json.dumps({"format_version": FORMAT_VERSION, "files": digests}, indent=1).encode()
     # What an earlier push left, such as an adapter, would be taken for a part of this one.
     operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationAdd(name, content) for name, content in files.items()),
@@ -165,30 +169,28 @@ def _push(files: Files, folder: Path, repo_id: str, repo_type: str, private: boo
 
 
 def _pushed_files(api: HfApi, repo_id: str, repo_type: str, present: set[str]) -> set[str]:
-    """Return the files of a repository that we pushed. A card that has been edited since is no longer one."""
+    """Return the files of a repository that we pushed. One that has been edited since no longer counts."""
 
     def fetch(name: str) -> Path:
         return Path(api.hf_hub_download(repo_id, name, repo_type=repo_type))
 
-    if not present & {_PUSHED, MANIFEST}:
-        return set()
-    card = fetch(_CARD).read_bytes() if _CARD in present else b""
     if _PUSHED in present:
-        record = read_json(fetch(_PUSHED))
-        ours, is_our_card = {_PUSHED, *record["files"]}, record.get("card_sha256") == hashlib.sha256(card).hexdigest()
-    else:
-        # The first release kept no record.
-        ours = {name for name in present if is_first_release_name(name)}
-        ours |= set(filter(_FIRST_RELEASE_SHARD.fullmatch, present)) if repo_type == "dataset" else set()
-        is_our_card = b"Trained with hf-rlft" in card or b"Prepared by hf-rlft" in card
-    return (ours & present) - (set() if is_our_card else {_CARD})
+        pushed = {name: digest for name, digest in read_json(fetch(_PUSHED))["files"].items() if name in present}
+        return {_PUSHED} | {name for name, digest in pushed.items() if not digest or digest == _digest(fetch(name))}
+    if MANIFEST not in present:
+        return set()
+    # The first release kept no record.
+    ours = set(filter(is_first_release_name, present))
+    ours |= set(filter(_FIRST_RELEASE_SHARD.fullmatch, present)) if repo_type == "dataset" else set()
+    is_our_card = _CARD in present and re.search(rb"(Trained with|Prepared by) hf-rlft", fetch(_CARD).read_bytes())
+    return ours if is_our_card else ours - {_CARD}
 
 
 def _require_none(repository: Repository, clashes: set[str]) -> None:
     if clashes:
         raise InputError(
-            f"{repository.id} holds {first_few(sorted(clashes))}, which hf-rlft did not push and will not replace. "
-            "Choose another repository, or delete that there."
+            f"{repository.id} holds {first_few(sorted(clashes))}, which hf-rlft did not push, or which was edited "
+            "there, so it will not be replaced. Choose another repository, or delete that there."
         )
 
 
@@ -211,6 +213,11 @@ def hub_reason(error: Exception) -> str:
         status = f"{error.response.status_code} {error.response.reason_phrase}"
         return f"{status}: {' '.join(error.server_message.split())[:300]}" if error.server_message else status
     return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def _digest(file: Path | bytes) -> str | None:
+    is_data = isinstance(file, Path) and (file.stat().st_size > _MOST_EDITED_BYTES or file.suffix in _BINARY)
+    return None if is_data else hashlib.sha256(_content(file)).hexdigest()
 
 
 def _content(file: Path | bytes) -> bytes:

@@ -14,7 +14,7 @@ from datasets import DatasetDict
 from filelock import FileLock, Timeout
 from transformers import set_seed
 
-from hf_rlft.data.receipts import is_whole
+from hf_rlft.data.receipts import is_whole, require_complete
 from hf_rlft.data.splits import require_splits
 from hf_rlft.data.storage import copy_our_files, read_json, whole_folder, write_json
 from hf_rlft.errors import InputError
@@ -84,6 +84,10 @@ def _run_stage(
     name: str, recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict, callbacks: Sequence[Any]
 ) -> None:
     if _for_all(folder.is_finished(name)):
+        if not (is_whole(folder.model) and folder.results.exists()):
+            require_complete(
+                folder.output_of(name), "Delete its folder, and the stage goes on from its last checkpoint."
+            )
         logger.info("%s: already finished.", name)
         return
     started = time.monotonic()

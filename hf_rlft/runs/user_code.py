@@ -6,18 +6,33 @@ The user asks by naming the function in a flag, or its module in an environment 
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from hf_rlft.errors import InputError, suggest
+from hf_rlft.runs.recipe import texts_in
 
 VARIABLE = "HF_RLFT_TRUSTED_MODULES"
+_ASKED_FOR: ContextVar[frozenset[str]] = ContextVar("asked_for", default=frozenset())
+
+
+@contextmanager
+def asked_for(settings: Any) -> Iterator[None]:
+    """Within this, trust each `module:name` among the settings that the user has given."""
+    token = _ASKED_FOR.set(_ASKED_FOR.get() | {text for _, text in texts_in(settings)})
+    try:
+        yield
+    finally:
+        _ASKED_FOR.reset(token)
 
 
 def is_trusted(name: str) -> bool:
-    return name.partition(":")[0] in os.environ.get(VARIABLE, "").replace(",", " ").split()
+    listed = os.environ.get(VARIABLE, "").replace(",", " ").split()
+    return name in _ASKED_FOR.get() or name.partition(":")[0] in listed
 
 
 def require_trust(name: str, flag: str | None = None) -> None:

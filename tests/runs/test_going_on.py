@@ -119,6 +119,45 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_it_is_used(again, name
     assert untimed_metrics(Path("A")) == lines
 
 
+@pytest.mark.parametrize("has_receipts", [True, False])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
+@pytest.mark.parametrize("pattern", ["*", "progress.json"])
+def test_a_checkpoint_that_has_lost_its_marks_is_passed_over_too(again, pattern, damage, has_receipts, capsys):
+    if not has_receipts:
+        as_the_first_release_left_it(Path("A"))
+    unfinish()
+    for path in Path("A/second/checkpoint-4").glob(pattern):
+        damage(path)
+
+    call(*again)
+
+    assert "resuming from checkpoint-2" in capsys.readouterr().err
+
+
+def test_a_finished_stage_that_has_lost_its_weights_is_named(again, capsys):
+    shutil.rmtree("A/model")
+    Path("A/second/final/model.safetensors").unlink()
+
+    assert "second/final/model.safetensors is missing" in refused(capsys, *again)
+
+
+def test_an_edited_recipe_of_the_first_release_extends_its_run(again, capsys):
+    as_the_first_release_left_it(Path("A"))
+    Path("A/recipe.yaml").write_text(Path("A/recipe.yaml").read_text().replace("max_steps: 4", "max_steps: 6"))
+
+    call("run", "A/recipe.yaml", "--output_dir", "A")
+
+    assert "extended from 4 to 6" in capsys.readouterr().err
+
+
+def test_a_last_step_that_breaks_the_model_fails_again_when_retried(again, capsys):
+    flags = ["--second", "null", "--first.max_steps", 1, "--first.learning_rate", 1.5e19, "--first.max_grad_norm", 0]
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="3"):
+            call(*again[:-1], "B", *flags)
+        assert "its loss on the last batch" in capsys.readouterr().err
+
+
 def test_a_moved_run_still_ends_with_its_best_checkpoint(again):
     flags = ["--second.eval_strategy", "steps", "--second.eval_steps", 2, "--second.load_best_model_at_end"]
     call(*again[:-1], "B", *flags, "--second.metric_for_best_model", "loss", "--second.greater_is_better")
@@ -149,6 +188,8 @@ class Faulty(toy.Line):
             self.statistic += torch.nan
         elif fault == "output":
             torch.multinomial(torch.tensor([torch.nan, 1]), 1)
+        elif fault == "another":
+            raise ValueError("/data/inf/train.csv is empty")
         return {"loss": loss + (torch.inf if fault == "loss" else 0)}
 
 
@@ -166,6 +207,11 @@ def test_the_first_value_that_is_not_finite_stops_a_stage(fault, step, tmp_path)
     assert stopped.value.status == 3
     assert [path.name for path in tmp_path.glob("fit/*")] == ["checkpoint-2"]
     assert [line["step"] for line in untimed_metrics(tmp_path)] == [1, 2]
+
+
+def test_another_error_is_not_called_divergence(tmp_path):
+    with pytest.raises(ValueError, match="is empty"):
+        train(Faulty("another", [3]), tmp_path)
 
 
 def test_overflows_that_a_scaler_skips_are_no_divergence_unless_they_never_end(tmp_path, monkeypatch):

@@ -127,6 +127,14 @@ def test_prepare_replaces_its_own_files_and_leaves_its_source(again, has_receipt
     assert "is the source" in refused(capsys, "prepare", "toy", "P", "--output_dir", "P", "--overwrite")
 
 
+def test_a_folder_that_cannot_be_made_is_refused(again, capsys):
+    put("file")
+
+    assert "cannot be written" in refused(
+        capsys, "prepare", "toy", toy.write_raw(Path("raw")), "--output_dir", "file/P"
+    )
+
+
 def test_prepare_leaves_a_users_own_saved_dataset(again, capsys):
     DatasetDict(train=Dataset.from_dict({"x": [1], "labels": [2], "mine": [3]})).save_to_disk("D")
 

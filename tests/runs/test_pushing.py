@@ -33,6 +33,23 @@ def test_a_push_removes_what_the_last_one_left_and_nothing_else(again, hub, is_r
     assert b"adapter_model" not in files["README.md"]
 
 
+def test_a_file_that_was_edited_on_the_hub_is_neither_deleted_nor_replaced(again, hub, capsys):
+    Path("A/model/LICENSE").write_text("One.")
+    call("push", "A", "user/m")
+    hub.repos["user/m"]["LICENSE"] = b"Another."
+
+    assert "LICENSE" in refused(capsys, "push", "A", "user/m")
+    Path("A/model/LICENSE").unlink()
+    call("push", "A", "user/m")
+    assert hub.repos["user/m"]["LICENSE"] == b"Another."
+
+
+def test_a_model_that_has_lost_its_weights_is_not_pushed(again, hub, capsys):
+    Path("A/model/model.safetensors").unlink()
+
+    assert "is missing" in refused(capsys, "push", "A", "user/m")
+
+
 def test_a_card_that_was_written_on_the_hub_stays(again, hub, capsys):
     call("push", "A", "user/m")
     hub.repos["user/m"]["README.md"] += b"My own words."

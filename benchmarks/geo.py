@@ -12,16 +12,10 @@ import time
 import torch
 from accelerate import PartialState
 
-from hf_rlft.geo.acting import AgentPolicy
-from hf_rlft.geo.data.atlas import Atlas
-from hf_rlft.geo.data.config import EmbeddingConfig
-from hf_rlft.geo.data.drawn import draw_landscape
+from hf_rlft.geo.data.atlas import Atlas, draw_tasks, episode_draws
 from hf_rlft.geo.data.embedding import Embedder
-from hf_rlft.geo.data.images import Lattice
-from hf_rlft.geo.data.tasks import draw_tasks, episode_draws
-from hf_rlft.geo.modeling.agent import GeoAgent, GeoAgentConfig
-from hf_rlft.geo.modeling.saving import load_agent
-from hf_rlft.runs.folder import find_model
+from hf_rlft.geo.data.images import Lattice, draw_landscape
+from hf_rlft.geo.modeling import AgentPolicy, GeoAgent, GeoAgentConfig
 
 
 def parse_args() -> argparse.Namespace:
@@ -35,12 +29,12 @@ def parse_args() -> argparse.Namespace:
 def main() -> None:
     args = parse_args()
     torch.manual_seed(0)
-    agent = load_agent(find_model(args.model).folder) if args.model else GeoAgent(GeoAgentConfig(head_size=64))
-    config, embedding = agent.config, EmbeddingConfig(**agent.config.embedding or {})
-    lattice = Lattice.cut(draw_landscape(0, 2 * config.grid_size * embedding.patch_size), embedding.patch_size, None)
-    atlas = Atlas(["drawn"], [lattice.blank(1)], Embedder(embedding)(lattice.patches), config.grid_size)
+    agent = GeoAgent.from_pretrained(args.model) if args.model else GeoAgent(GeoAgentConfig(head_size=64))
+    config, embedding = agent.config, agent.embedding
+    lattice = Lattice.cut(draw_landscape(0, 2 * config.grid_size * embedding.patch_size), embedding.patch_size)
+    atlas = Atlas(["drawn"], [lattice.blank(1)], Embedder(embedding)(lattice.patches), config.grid_size, embedding)
     if not args.model:
-        agent.fit_statistics(atlas.features)
+        agent.fit_statistics(atlas)
     agent.to(PartialState().device)
     draws = episode_draws(0, torch.arange(args.episodes), 2 + config.budget)
     tasks = draw_tasks(atlas, None, draws[:, :2])
@@ -62,7 +56,7 @@ def main() -> None:
     print(f"{args.episodes} episodes on {agent.device}, {torch.get_num_threads()} threads\n")
     print("| way | episodes a second | speed-up | in CPU time | same paths |\n|---|---|---|---|---|")
     for name, (wall, cpu, paths) in runs.items():
-        same = sum(own == slow for own, slow in zip(paths, slow_paths, strict=True))
+        same = sum(path == slow for path, slow in zip(paths, slow_paths, strict=True))
         print(f"| {name} | {len(paths) / wall:.0f} | {slow_wall / wall:.1f}× | {slow_cpu / cpu:.1f}× | {same} |")
         # Rounding can tip a rare draw the other way.
         if same < 0.99 * len(paths):

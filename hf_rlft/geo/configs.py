@@ -1,15 +1,22 @@
-"""The keys of a geo recipe, beside those of transformers."""
+"""The settings of the trainers, of the evaluation and of `generate`, and the check of a recipe against its data."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from datasets import DatasetDict
 from transformers import TrainingArguments
 
-from hf_rlft.geo.grid import check_distances
+from hf_rlft.errors import InputError
+from hf_rlft.geo.data.atlas import blanks_of, check_distances, find_areas
+from hf_rlft.geo.data.settings import require_same_embedding, settings_of
 from hf_rlft.geo.rewards import find_reward
 from hf_rlft.runs.keys import HIGHER, LOWER, BestCheckpointKeys, keeping_the_best, key
 from hf_rlft.runs.user_scores import UserScoreKeys
+from hf_rlft.tokens.text import load_tokenizer
+
+logger = logging.getLogger(__name__)
 
 _PAPER_DISTANCES = [4, 5, 6, 7, 8]
 
@@ -18,21 +25,20 @@ _PAPER_DISTANCES = [4, 5, 6, 7, 8]
 class EpisodeKeys(BestCheckpointKeys):
     """What both stages share. A batch size counts episodes."""
 
-    distances: list[int] | None = key(None, "Draw one of these, then a pair that far apart. Unset: a uniform goal.")
-    validation_distances: list[int] | None = key(None, "By default, `distances`.")
-    validation_episodes: int = key(2400, "Fixed start-goal pairs, rounded up to as many for each image.", least=1)
-    logged_trajectories: int = key(32, "Episodes written to a file at each validation.", least=0)
-    max_steps: int = key(1000, "Optimiser steps. Episodes are drawn afresh, so there are no epochs.", least=1)
-    per_device_train_batch_size: int = key(128, "Episodes in one pass.", least=1)
-    per_device_eval_batch_size: int = key(1024, "Episodes played at once.", least=1)
+    distances: list[int] | None = key(None, "Goals lie one of these distances from the start. By default, anywhere.")
+    validation_distances: list[int] | None = key(None, "Validation uses these in place of `distances`.")
+    validation_episodes: int = key(2400, "Each validation plays at least this many fixed episodes.", least=1)
+    logged_trajectories: int = key(32, "Each validation writes this many episodes to a file.", least=0)
+    max_steps: int = key(1000, "Training takes this many optimiser steps. There are no epochs.", least=1)
+    per_device_train_batch_size: int = key(128, "A training batch holds this many episodes.", least=1)
+    per_device_eval_batch_size: int = key(1024, "Validation plays this many episodes at once.", least=1)
 
     def __post_init__(self: Any) -> None:
-        if self.num_train_epochs != TrainingArguments.num_train_epochs or "epoch" in self.strategies:
+        strategies = self.eval_strategy, self.save_strategy, self.logging_strategy
+        if self.num_train_epochs != TrainingArguments.num_train_epochs or "epoch" in strategies:
             raise ValueError("episodes are drawn afresh, so there are no epochs. Use `max_steps` and `steps`.")
         if self.gradient_checkpointing or self.activation_checkpointing or self.auto_find_batch_size:
-            raise ValueError(
-                "checkpointing activations and `auto_find_batch_size` are not supported. Use accumulation."
-            )
+            raise ValueError("activation checkpointing and `auto_find_batch_size` are not supported. Use accumulation.")
         self.remove_unused_columns, self.prediction_loss_only = False, True
         # An example is only an episode's number, so there is nothing to shuffle.
         self.train_sampling_strategy = "sequential"
@@ -41,22 +47,20 @@ class EpisodeKeys(BestCheckpointKeys):
         with keeping_the_best(self, self.validation_metrics):
             super().__post_init__()  # type: ignore[misc]
 
-    @property
-    def strategies(self: Any) -> tuple[str, ...]:
-        return self.eval_strategy, self.save_strategy, self.logging_strategy
-
 
 @dataclass
 class GASPConfig(EpisodeKeys, TrainingArguments):
-    grid_size: int | None = key(None, "Cells along each side of an area. By default, the data's.", least=2)
-    budget: int = key(10, "Moves in an episode.", least=1)
-    hidden_size: int = key(64, "Width of the transformer.", least=2)
-    num_hidden_layers: int = key(2, "Of the transformer.", least=1)
-    num_attention_heads: int = key(2, "Of the transformer.", least=1)
-    state_size: int | None = key(None, "Project the transformer's output to this size for the heads.", least=1)
-    head_size: int = key(128, "Width of the actor and of the critic.", least=1)
-    sight_size: int = key(32, "Width of the part that compares each patch with the goal. 0 leaves it out.", least=0)
-    action_tokens: bool = key(False, "Whether a token for each action stands between the patches, as in the paper.")
+    """Settings of `GASPTrainer`. A recipe builds its agent from the keys below; a script builds the agent itself."""
+
+    grid_size: int | None = key(None, "An area is this many cells wide. By default, the data decides.", least=2)
+    budget: int = key(10, "An episode ends after this many moves.", least=1)
+    hidden_size: int = key(64, "The transformer is this wide.", least=2)
+    num_hidden_layers: int = key(2, "The transformer has this many layers.", least=1)
+    num_attention_heads: int = key(2, "Each layer has this many attention heads.", least=1)
+    state_size: int | None = key(None, "The transformer's output is projected to this size for the heads.", least=1)
+    head_size: int = key(128, "The actor and the critic are this wide.", least=1)
+    sight_size: int = key(32, "The network that compares patches with the goal is this wide. 0 omits it.", least=0)
+    action_tokens: bool = key(False, "If true, a token for each action stands between patches, as in the paper.")
 
     validation_metrics = {"loss": LOWER, "success_ratio": HIGHER}  # noqa: RUF012
 
@@ -65,28 +69,40 @@ class GASPConfig(EpisodeKeys, TrainingArguments):
             raise ValueError("`hidden_size` must be a multiple of twice `num_attention_heads`.")
         super().__post_init__()
 
+    @property
+    def agent_settings(self) -> dict[str, Any]:
+        """The keys that describe the agent, for `GeoAgent.from_dataset`."""
+        return {name: getattr(self, name) for name in GASPConfig.__annotations__}
+
 
 @dataclass
 class GeoPPOConfig(EpisodeKeys, TrainingArguments):
-    reward: str = key("dense", "The paper's `dense` one, `sparse`, or `module:function`.")
-    learning_rate: float = key(1e-3, "Of the backbone. 0 freezes it.", least=0)
-    actor_learning_rate: float | None = key(None, "By default, `learning_rate`.", least=0)
-    critic_learning_rate: float | None = key(None, "By default, `learning_rate`.", least=0)
-    learning_rate_decay: float | None = key(None, "A factor for each round, in place of `lr_scheduler_type`.", least=0)
+    """Settings of `GeoPPOTrainer`. A round is a set of episodes that are played together and then learnt from."""
+
+    reward: str = key("dense", "Moves are scored by `dense` (the paper's reward), `sparse` or a `module:function`.")
+    learning_rate: float = key(1e-3, "The backbone learns at this rate. 0 freezes it.", least=0)
+    actor_learning_rate: float | None = key(None, "The actor uses this in place of `learning_rate`.", least=0)
+    critic_learning_rate: float | None = key(None, "The critic uses this in place of `learning_rate`.", least=0)
+    learning_rate_decay_per_round: float | None = key(
+        None,
+        "The learning rates are multiplied by this after each round, in place of `lr_scheduler_type`.",
+        least=0,
+        formerly="learning_rate_decay",
+    )
     num_mini_batches: int = key(1, "A round plays the episodes of this many optimiser steps.", least=1)
-    num_ppo_epochs: int = key(1, "Passes over each round.", least=1)
-    gamma: float = key(0.93, "The discount.", least=0)
-    lam: float = key(0.9, "GAE's λ. 1 gives Monte Carlo returns.", least=0)
-    whiten: str = key("advantages", "What is standardised over a round.", choices=["advantages", "returns", "none"])
-    cliprange: float = key(0.2, "How far the probability ratio may move from 1.", least=0)
-    cliprange_value: float | None = key(None, "How far a value may move. By default, freely.", least=0)
-    vf_coef: float = key(0.5, "Weight of half the critic's squared error.", least=0)
-    entropy_coef: float = key(0.01, "Weight of the entropy bonus.", least=0)
+    num_ppo_epochs: int = key(1, "Training passes over each round this many times.", least=1)
+    gamma: float = key(0.93, "Later rewards are discounted by this factor for each move.", least=0)
+    lam: float = key(0.9, "GAE uses this λ. 1 gives Monte Carlo returns.", least=0)
+    whiten: str = key("advantages", "These are standardised over a round.", choices=["advantages", "returns", "none"])
+    cliprange: float = key(0.2, "The probability ratio is clipped at this distance from 1.", least=0)
+    cliprange_value: float | None = key(None, "A value is clipped at this distance from its old value.", least=0)
+    vf_coef: float = key(0.5, "Half the critic's squared error has this weight in the loss.", least=0)
+    entropy_coef: float = key(0.01, "The entropy bonus has this weight in the loss.", least=0)
 
     validation_metrics = {"success_ratio": HIGHER}  # noqa: RUF012
 
     def __post_init__(self) -> None:
-        for name in ("gamma", "lam", "learning_rate_decay"):
+        for name in ("gamma", "lam", "learning_rate_decay_per_round"):
             if (getattr(self, name) or 0) > 1:
                 raise ValueError(f"`{name}` must be at most 1, but is {getattr(self, name)}.")
         for name in ("actor_learning_rate", "critic_learning_rate"):
@@ -94,6 +110,8 @@ class GeoPPOConfig(EpisodeKeys, TrainingArguments):
                 setattr(self, name, self.learning_rate)
         if not (self.learning_rate or self.actor_learning_rate):
             raise ValueError("with `learning_rate: 0`, the policy would not learn. Set `actor_learning_rate`.")
+        if not isinstance(self.reward, str):
+            raise ValueError("`reward` must be a name here. Pass a function as `GeoPPOTrainer(reward=...)`.")
         find_reward(self.reward)
         super().__post_init__()
 
@@ -107,12 +125,12 @@ def _holds_episodes(path: Path) -> bool:
 
 @dataclass
 class EvaluationConfig(UserScoreKeys):
-    episodes: int = key(9600, "For each protocol, rounded up to as many for each image.", least=1)
-    distances: list[int] | None = key(None, "Of the main protocol. By default, the goal is uniform.")
-    paper_distances: list[int] | None = key(None, "Of the `paper_` metrics. By default 4 to 8, if those fit. []: none.")
-    by_distance: bool = key(True, "Whether to report each distance too.")
-    trajectories: str | None = key(None, "A JSONL file to write every episode to.", is_output=True)
-    batch_size: int = key(1024, "Episodes played at once.", least=1)
+    episodes: int = key(9600, "Each protocol plays at least this many episodes, as many on each image.", least=1)
+    distances: list[int] | None = key(None, "Goals lie one of these distances from the start. By default, anywhere.")
+    paper_distances: list[int] | None = key(None, "The `paper_` metrics use these distances: 4 to 8 by default.")
+    by_distance: bool = key(True, "If true, the metrics are also reported for each distance.")
+    trajectories: str | None = key(None, "Every episode is written to this JSONL file.", is_output=True)
+    batch_size: int = key(1024, "This many episodes are played at once.", least=1)
 
     def __post_init__(self) -> None:
         if self.trajectories and (path := Path(self.trajectories).expanduser()).exists() and not _holds_episodes(path):
@@ -135,17 +153,44 @@ class EvaluationConfig(UserScoreKeys):
 
 @dataclass
 class GenerateConfig:
-    row: int | None = key(None, "The area's top row, in patches of the image. By default, at random.", least=0)
-    column: int | None = key(None, "Its left column, likewise.", least=0)
-    start: int | None = key(None, "A cell: row × grid size + column, within the area. By default, at random.", least=0)
-    goal: int | None = key(None, "Likewise. With a photo or a text it may stay unknown.", least=0)
-    goal_photo: str | None = key(None, "A ground photo to show the agent, in place of the goal's patch.")
-    goal_text: str | None = key(None, "A description to show it instead.")
-    encoder: str | None = key(None, "Where the model's encoder is, if it has moved.")
-    goal_encoder: str | None = key(None, "The dual encoder for a photo or a text. By default, the data's.")
+    row: int | None = key(
+        None, "The area begins at this row of the image's patches. By default, it is random.", least=0
+    )
+    column: int | None = key(None, "The area begins at this column. By default, it is random.", least=0)
+    start: int | None = key(None, "The agent starts in this cell of the area: row × grid size + column.", least=0)
+    goal: int | None = key(None, "The goal is in this cell. With a photo or a text, it may stay unknown.", least=0)
+    goal_photo: str | None = key(None, "The agent is shown this ground photo in place of the goal's patch.")
+    goal_text: str | None = key(None, "The agent is shown this description in place of the goal's patch.")
+    encoder: str | None = key(None, "The model's vision encoder is loaded from here, if it has moved.")
+    goal_encoder: str | None = key(None, "This dual encoder embeds the photo or the text, in place of the data's.")
 
     def __post_init__(self) -> None:
         if self.goal_photo is not None and self.goal_text is not None:
             raise ValueError("give `goal_photo` or `goal_text`, but not both.")
         if self.start is not None and self.start == self.goal:
             raise ValueError(f"`start` and `goal` are both {self.goal}. Choose two cells.")
+
+    @property
+    def describes_goal(self) -> bool:
+        return self.goal_photo is not None or self.goal_text is not None
+
+
+def check(splits: DatasetDict, configs: dict[str, Any]) -> None:
+    """Refuse, before any training, a recipe that could not work on its data."""
+    embedding, prepared_for = settings_of(splits["train"])
+    grid_size, budget = configs["gasp"].grid_size or prepared_for, configs["gasp"].budget
+    for stage in ("gasp", "ppo"):
+        for name in ("distances", "validation_distances") if stage in configs else ():
+            check_distances(getattr(configs[stage], name), grid_size, budget, f"{stage}.{name}")
+    configs["evaluation"].check(grid_size, budget)
+    if embedding.goal_encoder:
+        try:
+            load_tokenizer(embedding.goal_encoder, "prepare.goal_encoder")
+        except InputError as error:
+            # The data holds its goals' embeddings, so it can be trained on where the encoder is not.
+            logger.warning("%s Training does not need it, but `generate --goal_text` will.", error)
+    for split, images in splits.items():
+        if len(images):
+            require_same_embedding(settings_of(images)[0], embedding, f"The {split} split", "the train split")
+            for name, blank in zip(images["id"], blanks_of(images), strict=True):
+                find_areas(name, blank, grid_size)

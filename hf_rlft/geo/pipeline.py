@@ -1,9 +1,11 @@
-"""Using a trained agent on a new image."""
+"""Using a trained agent on a new image, and saving the search as JSON or as a picture."""
 
+import io
 import json
 import logging
 import os
-from dataclasses import asdict, replace
+import textwrap
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,44 +14,135 @@ import numpy as np
 import torch
 from accelerate import PartialState
 from datasets import Dataset
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
 from hf_rlft.data.images import read_raster
+from hf_rlft.data.storage import write_output
 from hf_rlft.errors import InputError
-from hf_rlft.geo.acting import AgentPolicy
 from hf_rlft.geo.configs import GenerateConfig
-from hf_rlft.geo.data.atlas import Atlas, Tasks
-from hf_rlft.geo.data.config import EmbeddingConfig, GeoDataConfig
-from hf_rlft.geo.data.drawn import DRAWN, FIRST_UNUSED_SEED, draw_landscape
+from hf_rlft.geo.data.atlas import Atlas, Tasks, fixed_tasks
 from hf_rlft.geo.data.embedding import Embedder
-from hf_rlft.geo.data.images import Lattice, bands_left_out, clear_windows, read_goal_photo, to_rgb
-from hf_rlft.geo.data.rows import read_preview
-from hf_rlft.geo.data.tasks import fixed_tasks
-from hf_rlft.geo.evaluation.rows import atlas_for
-from hf_rlft.geo.modeling.agent import GeoAgent
-from hf_rlft.geo.modeling.saving import load_agent
-from hf_rlft.geo.search import Search, output_format
+from hf_rlft.geo.data.images import Lattice, bands_left_out, clear_windows, draw_landscape, read_goal_photo, to_rgb
+from hf_rlft.geo.data.loading import DRAWN, FIRST_UNUSED_SEED
+from hf_rlft.geo.data.settings import GeoDataConfig
+from hf_rlft.geo.modeling import AgentPolicy, GeoAgent
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.system import Samples
 
 logger = logging.getLogger(__name__)
 
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".gif": "GIF", ".json": "JSON"}
+_MAP, _PANEL, _MARGIN, _CAPTION = 480, 144, 12, 28
+_PATH, _START, _GOAL, _INK = "#ffd400", "#00c8ff", "#ff2d55", "#1f2933"
+_MILLISECONDS_A_MOVE = 600
 _SAMPLES = 4
 _NOWHERE = -1
 _MAY_BE_DEEP = ("PNG", "TIFF", "JPEG2000")
 
 
-class GeoSearch:
-    """Searches an area of an aerial image for a goal."""
+def output_format(path: Path) -> str:
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"{path}: a search cannot be saved as '{path.suffix}'. Choose from: {', '.join(_FORMATS)}.")
+    return _FORMATS[path.suffix.lower()]
 
-    def __init__(self, folder: Path) -> None:
-        self.agent = load_agent(folder).to(PartialState().device)
-        self.embedding = EmbeddingConfig(**self.agent.config.embedding)
+
+@dataclass
+class Search:
+    """Cells are `row · size + column` within the area.
+
+    Attributes:
+        area: The patches that could be visited.
+        corner: The row and column of the area's top left patch in its image.
+        goal: Its cell, if that is known.
+        shown: What the agent was given of the goal: a picture or a text.
+        beliefs: Shape `(moves, C)`: the chance that the agent gave each cell before each move.
+    """
+
+    area: Lattice
+    corner: tuple[int, int]
+    path: list[int]
+    goal: int | None
+    shown: Image.Image | str
+    beliefs: np.ndarray
+
+    @property
+    def found(self) -> bool | None:
+        return None if self.goal is None else self.path[-1] == self.goal
+
+    def as_dict(self) -> dict[str, Any]:
+        place = {"row": self.corner[0], "column": self.corner[1], "start": self.path[0], "goal": self.goal}
+        return {**place, "path": self.path, "moves": len(self.path) - 1, "found": self.found}
+
+    def save(self, path: str | Path) -> None:
+        """The extension picks the format: `.png` or `.jpg`, `.gif` for move by move, or `.json`."""
+        write_output(Path(path), self.encode(output_format(Path(path))))
+
+    def encode(self, kind: str) -> bytes:
+        if kind == "JSON":
+            return (json.dumps(self.as_dict()) + "\n").encode()
+        file = io.BytesIO()
+        if kind == "GIF":
+            first, *rest = map(self.draw, range(len(self.path)))
+            durations = [_MILLISECONDS_A_MOVE] * len(rest) + [4 * _MILLISECONDS_A_MOVE]
+            first.save(file, kind, save_all=True, append_images=rest, duration=durations, loop=0)
+        else:
+            self.draw(len(self.path) - 1).save(file, kind)
+        return file.getvalue()
+
+    def draw(self, moves: int) -> Image.Image:
+        """Draw the path after some moves, beside the goal and the agent's belief."""
+        page = Image.new("RGB", (_MAP + _PANEL + 2 * _MARGIN, _MAP + _CAPTION), "white")
+        page.paste(self._map(self.path[: moves + 1]))
+        pen, font, left = ImageDraw.Draw(page), ImageFont.load_default(14), _MAP + _MARGIN
+        pen.text((left, 4), "goal", _INK, font)
+        if isinstance(self.shown, str):
+            pen.text((left, _CAPTION), textwrap.fill(self.shown, 18, max_lines=8), _INK, font)
+        else:
+            page.paste(ImageOps.fit(self.shown, (_PANEL, _PANEL)), (left, _CAPTION))
+        step = min(moves, len(self.beliefs) - 1)
+        pen.text((left, _PANEL + 2 * _CAPTION + 4), f"belief before move {step + 1}", _INK, font)
+        grey = Image.fromarray((255 * self.beliefs[step] ** 0.5).astype(np.uint8).reshape(self.area.shape))
+        belief = ImageOps.colorize(grey, "#eef1f4", _GOAL).resize((_PANEL, _PANEL), Image.Resampling.NEAREST)
+        page.paste(belief, (left, _PANEL + 3 * _CAPTION))
+        endings = {True: ": found", False: ": out of moves", None: ": out of moves; the goal's cell was not given"}
+        pen.text((4, _MAP + 5), f"move {moves}{endings[self.found] * (moves == len(self.path) - 1)}", _INK, font)
+        return page
+
+    def _map(self, path: list[int]) -> Image.Image:
+        size = self.area.shape[0]
+        side, is_seen = _MAP / size, np.isin(np.arange(size**2), path).reshape(size, size, 1, 1, 1)
+        dimmed = Lattice(np.where(is_seen, self.area.pixels, self.area.pixels // 2))
+        image = dimmed.image().resize((_MAP, _MAP), Image.Resampling.BICUBIC)
+        pen = ImageDraw.Draw(image)
+        for line in side * np.arange(1, size):
+            pen.line([line, 0, line, _MAP], "white")
+            pen.line([0, line, _MAP, line], "white")
+        if self.goal is not None:
+            top, left = (side * place for place in divmod(self.goal, size))
+            pen.rectangle([left, top, left + side, top + side], outline=_GOAL, width=4)
+        # Each point sits a little further along the diagonal, so that a way back does not hide the way out.
+        shifts = 0.35 + 0.3 * np.arange(len(path)) / len(self.path)
+        points = [(side * (at % size + by), side * (at // size + by)) for at, by in zip(path, shifts, strict=True)]
+        pen.line(points, _INK, width=7, joint="curve")
+        pen.line(points, _PATH, width=3, joint="curve")
+        for number, point in enumerate(points):
+            pen.circle(point, 9, _PATH if number else _START, _INK)
+            pen.text(point, str(number), _INK, ImageFont.load_default(11), anchor="mm")
+        return image
+
+
+class GeoSearch:
+    """Searches an area of an aerial image for a goal. `model` is an agent, or a name for `from_pretrained`."""
+
+    def __init__(self, model: GeoAgent | str | Path) -> None:
+        self.agent = model if isinstance(model, GeoAgent) else GeoAgent.from_pretrained(model).to(PartialState().device)
+        self.embedding = self.agent.embedding
         self._embedder = cache(self._load_embedder)
 
     def __call__(self, image: str | Path | Image.Image, seed: int | None = None, **settings: Any) -> Search:
-        """
+        """Search one area.
+
         Args:
             image: An image, its path, or `drawn` for a made-up one.
             seed: Picks whatever `settings` leave open.
@@ -61,12 +154,12 @@ class GeoSearch:
         lattice = Lattice.cut(self._open(image, generator), self.embedding.patch_size, self.embedding.image_size)
         lattice.require_area(size, name)
         row, column = _choose_area(lattice, size, config, generator, name)
-        area = Lattice(lattice.pixels[row : row + size, column : column + size].copy())
+        area = lattice.window(row, column, size)
         start, goal = _choose_cells(size, config, generator)
 
-        embedder = self._embedder(config.encoder, config.goal_encoder if _is_described(config) else None)
-        shown, description = _described_goal(embedder, config) if _is_described(config) else (None, None)
-        atlas = Atlas([str(name)], [np.zeros(area.shape, bool)], embedder(area.patches), size)
+        embedder = self._embedder(config.encoder, config.goal_encoder if config.describes_goal else None)
+        shown, description = _described_goal(embedder, config) if config.describes_goal else (None, None)
+        atlas = Atlas([str(name)], [np.zeros(area.shape, bool)], embedder(area.patches), size, self.embedding)
         if atlas.features.size(1) != self.agent.config.encoder_size + self.embedding.num_edge_features:
             raise InputError(
                 f"encoder: '{embedder.config.encoder}' is not the one that the model trained on. Name that."
@@ -100,10 +193,6 @@ class GeoSearch:
         except ValueError as error:
             raise InputError(f"This model cannot take such a goal: {error} Train one on data prepared so.") from None
         return Embedder(config)
-
-
-def _is_described(config: GenerateConfig) -> bool:
-    return config.goal_photo is not None or config.goal_text is not None
 
 
 def _described_goal(embedder: Embedder, config: GenerateConfig) -> tuple[Image.Image | str, Tensor]:
@@ -141,16 +230,11 @@ def _choose_cells(size: int, config: GenerateConfig, generator: np.random.Genera
             raise InputError(f"{flag}: a {size}×{size} grid has the cells 0 to {size**2 - 1}, but not {cell}.")
     free = [cell for cell in generator.permutation(size**2).tolist() if cell not in (config.start, config.goal)]
     start = free[0] if config.start is None else config.start
-    return start, (_NOWHERE if _is_described(config) else free[1]) if config.goal is None else config.goal
+    return start, (_NOWHERE if config.describes_goal else free[1]) if config.goal is None else config.goal
 
 
 def _search(
-    agent: GeoAgent,
-    atlas: Atlas,
-    task: Tasks,
-    area: Lattice,
-    corner: tuple[int, int],
-    shown: Image.Image | str | None = None,
+    agent: GeoAgent, atlas: Atlas, task: Tasks, area: Lattice, corner: tuple[int, int], shown: Any = None
 ) -> Search:
     policy, goal = AgentPolicy(agent, atlas, task), int(task.goals)
     (path,) = policy.play().paths()
@@ -170,14 +254,15 @@ def generate(folder: Path, image: str, output: Path | None, seed: int | None, co
 
 def samples(models: dict[str, Path], images: Dataset) -> Samples:
     """Draw each model's search on one task in each of a few images."""
-    agents = {name: load_agent(folder) for name, folder in models.items()}
+    agents = {name: GeoAgent.from_pretrained(folder) for name, folder in models.items()}
     images = images.select(np.unique(np.linspace(0, len(images) - 1, _SAMPLES).astype(int)))
-    atlas = atlas_for(list(agents.values())[-1], images)
+    atlas = list(agents.values())[-1].atlas_of(images)
     tasks, size, drawn = fixed_tasks(atlas, None, len(images), seed=0), atlas.grid.size, Samples()
     for index, image in enumerate(images.select_columns(["id", "rows", "preview"])):
         task = tasks[index : index + 1]
         row, column = atlas.corners[task.areas[0]].tolist()
-        area = Lattice(read_preview(image["preview"], image["rows"]).pixels[row : row + size, column : column + size])
+        preview = Image.open(io.BytesIO(image["preview"]), formats=["JPEG"])
+        area = Lattice.cut(preview, preview.height // image["rows"]).window(row, column, size)
         searches = {name: _search(agent, atlas, task, area, (row, column)) for name, agent in agents.items()}
         drawn.append((image["id"], {name: search.encode("PNG") for name, search in searches.items()}))
     return drawn

@@ -2,18 +2,15 @@
 
 import copy
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import CLIPConfig, CLIPModel, PreTrainedTokenizerFast
 
+from hf_rlft.geo import GeoAgent, draw_landscape, load_data
 from hf_rlft.geo.data.atlas import Atlas
-from hf_rlft.geo.data.config import EmbeddingConfig
-from hf_rlft.geo.data.drawn import draw_landscape
-from hf_rlft.geo.data.embedding import Embedder
-from hf_rlft.geo.data.images import Lattice
-from hf_rlft.geo.modeling.agent import GeoAgent, GeoAgentConfig
 
 PATCH = 8
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "head_size": 16, "sight_size": 4}
@@ -54,17 +51,23 @@ EXAMPLE = ("drawn", "search.png")
 
 
 @cache
-def atlas(grid_size=5, images=2):
-    lattices = [Lattice.cut(landscape(seed, 12 * PATCH), PATCH, None) for seed in range(images)]
-    features = torch.cat([Embedder(EmbeddingConfig(patch_size=PATCH))(lattice.patches) for lattice in lattices])
-    return Atlas([f"image-{seed}" for seed in range(images)], [np.zeros((12, 12), bool)] * images, features, grid_size)
+def images(first=0):
+    """Return a split of two images, each of 12×12 patches."""
+    with TemporaryDirectory() as folder:
+        (train := Path(folder, "train")).mkdir()
+        for seed in (first, first + 1):
+            landscape(seed, 12 * PATCH).save(train / f"{seed}.png")
+        return load_data(folder, patch_size=PATCH)["train"]
+
+
+@cache
+def atlas(grid_size=5):
+    return Atlas.from_dataset(images(), grid_size)
 
 
 def agent(**settings):
     torch.manual_seed(0)
-    model = GeoAgent(GeoAgentConfig(**{**SIZES, "edge_bins": PATCH, **settings}))
-    model.fit_statistics(atlas().features)
-    return model
+    return GeoAgent.from_dataset(images(), **{**SIZES, **settings})
 
 
 def save_encoder(model, folder):

@@ -2,10 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hf_rlft.geo.acting import AgentPolicy
-from hf_rlft.geo.data.atlas import Tasks
-from hf_rlft.geo.data.tasks import draw_tasks, episode_draws
-from hf_rlft.geo.modeling.sight import FeatureSeams, Seams
+from hf_rlft.geo.data.atlas import Tasks, draw_tasks, episode_draws
+from hf_rlft.geo.modeling import AgentPolicy, FeatureSeams, Seams
 from tests.geo import scenes
 
 

@@ -9,13 +9,12 @@ import rasterio
 from PIL import Image, ImageOps
 from rasterio.enums import ColorInterp
 
-from hf_rlft.dialog.data.encoder import read_image as read_dialog_picture
+from hf_rlft.data.images import read_photo
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.atlas import Atlas
-from hf_rlft.geo.data.config import EmbeddingConfig, GeoDataConfig
-from hf_rlft.geo.data.embedding import describe, settings_of
 from hf_rlft.geo.data.images import read_image
-from hf_rlft.geo.data.sources import read_raw
+from hf_rlft.geo.data.loading import read_raw
+from hf_rlft.geo.data.settings import EmbeddingConfig, GeoDataConfig, describe, settings_of
 from hf_rlft.geo.pipeline import GeoSearch
 from tests.geo import scenes
 
@@ -175,14 +174,14 @@ def test_ground_that_two_splits_share_is_refused_though_each_is_stretched_differ
         prepare(tmp_path)
 
 
-def test_a_search_reads_as_its_model_says_even_from_an_image_that_pillow_opened(tmp_path, monkeypatch):
-    agent = scenes.agent(embedding={"patch_size": scenes.PATCH, "bands": [3, 2, 1]})
-    monkeypatch.setattr("hf_rlft.geo.pipeline.load_agent", lambda folder: agent)
+def test_a_search_reads_as_its_model_says_even_from_an_image_that_pillow_opened(tmp_path):
+    agent = scenes.agent()
+    agent.config.embedding["bands"] = [3, 2, 1]
     path = write(tmp_path / "a.tif", BGRN, photometric="RGB")
 
     with Image.open(path) as opened:
         for image in (path, opened):
-            assert np.array_equal(GeoSearch(tmp_path)(image, 0, row=0, column=0).area.image(), SHOWN[:40, :40])
+            assert np.array_equal(GeoSearch(agent)(image, 0, row=0, column=0).area.image(), SHOWN[:40, :40])
 
 
 def test_a_file_cannot_bring_in_another(tmp_path):
@@ -218,6 +217,6 @@ def test_a_dialogs_deep_picture_is_stretched_only_if_it_would_be_dark(tmp_path, 
     dark = write(tmp_path / "dark.png", DEEP[..., bands], "PNG")
     exposed = write(tmp_path / "exposed.png", (SHOWN[..., bands] // 2).astype(np.uint16) * 257, "PNG")
 
-    assert (np.asarray(read_dialog_picture(dark)) == SHOWN[..., bands]).all()
+    assert (np.asarray(read_photo(dark)) == SHOWN[..., bands]).all()
     monkeypatch.setitem(sys.modules, "rasterio", None)
-    assert (np.asarray(read_dialog_picture(exposed)) == SHOWN[..., bands] // 2).all()
+    assert (np.asarray(read_photo(exposed)) == SHOWN[..., bands] // 2).all()

@@ -18,15 +18,12 @@ from transformers import (
 )
 
 from hf_rlft.errors import InputError
-from hf_rlft.geo.data.atlas import Atlas
-from hf_rlft.geo.data.config import EmbeddingConfig, GeoDataConfig
-from hf_rlft.geo.data.embedding import Embedder, settings_of
-from hf_rlft.geo.data.encoders import four_sides
-from hf_rlft.geo.data.goals import read_goals
+from hf_rlft.geo.data.atlas import Atlas, described_tasks
+from hf_rlft.geo.data.embedding import Embedder, four_sides
 from hf_rlft.geo.data.images import Lattice, read_image
-from hf_rlft.geo.data.layout import ImageNames
-from hf_rlft.geo.data.sources import read_raw
-from hf_rlft.geo.data.tasks import described_tasks
+from hf_rlft.geo.data.layout import ImageNames, read_goals
+from hf_rlft.geo.data.loading import read_raw
+from hf_rlft.geo.data.settings import EmbeddingConfig, GeoDataConfig, settings_of
 from tests.geo.scenes import PATCH, landscape, save_clip, save_encoder, write_folder
 
 PATCHES = Lattice.cut(landscape(0), PATCH, None).patches

@@ -11,15 +11,12 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from hf_rlft.errors import InputError
-from hf_rlft.geo.data.atlas import Tasks
-from hf_rlft.geo.data.tasks import draw_tasks, episode_draws, fixed_tasks
-from hf_rlft.geo.episodes import Episodes, draw_actions
+from hf_rlft.geo.data.atlas import Tasks, draw_tasks, episode_draws, fixed_tasks, grid_of
 from hf_rlft.geo.evaluation import baselines
 from hf_rlft.geo.evaluation.baselines import best_sweeps, blind, random_walk
 from hf_rlft.geo.evaluation.metric import GeoMetrics
-from hf_rlft.geo.evaluation.outcomes import Outcomes
-from hf_rlft.geo.grid import grid_of
-from hf_rlft.geo.rewards import dense, find_reward, sparse
+from hf_rlft.geo.evaluation.results import Outcomes
+from hf_rlft.geo.rewards import Episodes, dense_reward, draw_actions, find_reward, sparse_reward
 from hf_rlft.objectives.ppo import generalized_advantages
 from hf_rlft.runs.results import summarize
 from tests.geo import scenes
@@ -31,7 +28,7 @@ GRID = grid_of(5)
 def scripted(starts, goals, actions, budget=10):
     actions = torch.tensor(actions)
     episodes = Episodes(GRID, budget, torch.tensor(starts), torch.tensor(goals))
-    return episodes.play(lambda own: actions[own.active, own.step])
+    return episodes.play(lambda playing: actions[playing.active, playing.step])
 
 
 def exact_success(policy, distances, budget=10, grid=GRID, repeats=1):
@@ -63,10 +60,10 @@ def test_distances_and_labels_follow_the_grid_size(size, cell, goal):
 
 def test_the_rewards_and_returns_of_a_known_episode():
     episodes = scripted([0], [6], [[RIGHT, LEFT, DOWN, RIGHT]])
-    rewards = episodes.rewards(dense)
+    rewards = episodes.rewards(dense_reward)
 
     assert rewards.tolist() == [[1, -1, 1, 2, 0, 0, 0, 0, 0, 0]]
-    assert episodes.rewards(sparse)[0, :5].tolist() == [0, 0, 0, 2, 0]
+    assert episodes.rewards(sparse_reward)[0, :5].tolist() == [0, 0, 0, 2, 0]
     _, returns = generalized_advantages(rewards, torch.zeros(1, 10), episodes.mask, gamma=0.93, lam=1)
     assert_close(returns[0, :4], torch.tensor([2.543614, 1.6598, 2.86, 2]))
     metrics = GeoMetrics().compute(predictions=[*episodes.paths(), [3, 4]], references=[6, 9])
@@ -74,7 +71,7 @@ def test_the_rewards_and_returns_of_a_known_episode():
 
 
 def test_a_step_towards_a_far_goal_earns_one_unless_it_is_a_revisit():
-    assert scripted([0], [24], [[RIGHT, LEFT, RIGHT]], budget=3).rewards(dense).tolist() == [[1, -1, -1]]
+    assert scripted([0], [24], [[RIGHT, LEFT, RIGHT]], budget=3).rewards(dense_reward).tolist() == [[1, -1, -1]]
 
 
 def test_arriving_with_the_last_move_is_not_running_out():
@@ -156,7 +153,7 @@ def test_the_sweep_is_the_best_of_all_action_sequences_on_another_grid():
     grid, chances = grid_of(4), grid_of(4).pair_probabilities([2, 5])
     ways, best = grid.neighbours.tolist(), 0.0
     for start in range(16):
-        walks = (itertools.accumulate(own, lambda at, to: ways[at][to], initial=start) for own in np.ndindex((4,) * 4))
+        walks = (itertools.accumulate(way, lambda at, to: ways[at][to], initial=start) for way in np.ndindex((4,) * 4))
         best += max(chances[start, list(set(walk))].sum() for walk in walks)
 
     assert exact_success(blind([2, 5]), [2, 5], budget=4, grid=grid) == pytest.approx(best)

@@ -2,9 +2,7 @@
 
 import json
 import shutil
-import sys
 import warnings
-from importlib import import_module
 
 import pytest
 import torch
@@ -17,7 +15,7 @@ from torch.testing import assert_close
 from hf_rlft import load
 from hf_rlft.cli import main
 from hf_rlft.errors import InputError
-from hf_rlft.geo.system import SYSTEM
+from hf_rlft.geo.stages import SYSTEM
 from hf_rlft.runs.configs import build_configs
 from hf_rlft.runs.recipe import read_recipe
 from tests.geo.scenes import PATCH, SIZES, TINY_RECIPE, landscape, save_clip, write_folder
@@ -71,14 +69,14 @@ def test_validation_plays_the_same_pairs_each_time_and_the_best_checkpoint_is_ke
     assert best != 5, "the test needs a run whose last step is not its best"
     kept = load_file(home / f"run/ppo/checkpoint-{best}/model.safetensors")
     assert_close(load_file(home / "run/model/model.safetensors"), kept, atol=0, rtol=0)
-    tasks = [[(own["image"], own["row"], own["start"], own["goal"]) for own in played] for played in (first, last)]
+    tasks = [[(one["image"], one["row"], one["start"], one["goal"]) for one in played] for played in (first, last)]
     assert tasks[0] == tasks[1] and len(first) == 32 and first[0]["image"].startswith("validation/")
 
 
 def test_a_new_image_is_embedded_and_searched_as_the_prepared_one_was(home):
     searcher = load(home / "run")
 
-    for episode in [own for own in lines(home / "all.jsonl") if own["policy"] == "ppo"][::100]:
+    for episode in [line for line in lines(home / "all.jsonl") if line["policy"] == "ppo"][::100]:
         task = {name: episode[name] for name in ("row", "column", "start", "goal")}
         search = searcher(home / "images" / episode["image"], **task)
         assert (search.path, search.found) == (episode["path"], episode["terminated"])
@@ -202,11 +200,3 @@ def test_the_environment_follows_the_same_rules(make_env):
     assert (observation["cell"], observation["moves_left"], outcome) == (0, 0, [-1, False, True])
     with pytest.raises(Exception, match="Call `reset`"):
         env.step(0)
-
-
-def test_a_missing_gymnasium_names_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gymnasium", None)
-    monkeypatch.delitem(sys.modules, "hf_rlft.geo.environment", raising=False)
-
-    with pytest.raises(ModuleNotFoundError, match=r"pip install 'hf-rlft\[geo\]'"):
-        import_module("hf_rlft.geo.environment")

@@ -5,10 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from hf_rlft.geo.configs import GASPConfig, GeoPPOConfig
-from hf_rlft.geo.data.tasks import fixed_tasks
-from hf_rlft.geo.evaluation.outcomes import play_agent
-from hf_rlft.geo.trainer.gasp import GASPTrainer
-from hf_rlft.geo.trainer.ppo import GeoPPOTrainer
+from hf_rlft.geo.data.atlas import fixed_tasks
+from hf_rlft.geo.evaluation.results import play_agent
+from hf_rlft.geo.trainer import GASPTrainer, GeoPPOTrainer
 from tests.geo import scenes
 
 _QUIET = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
@@ -19,8 +18,7 @@ _PLAIN_SGD = {"optim": "sgd", "max_grad_norm": 0, "lr_scheduler_type": "constant
 def ppo(tmp_path):
     def make(agent=None, **settings):
         agent, settings = agent or scenes.agent(), {"per_device_train_batch_size": 32, **_QUIET, **settings}
-        atlas = scenes.atlas(agent.config.grid_size)
-        return GeoPPOTrainer(agent, GeoPPOConfig(str(tmp_path), **settings), atlas, atlas)
+        return GeoPPOTrainer(agent, GeoPPOConfig(str(tmp_path), **settings), train_dataset=scenes.images())
 
     return make
 
@@ -79,8 +77,12 @@ def test_actor_critic_and_backbone_each_move_at_their_own_rate(ppo):
 
 
 def test_a_backbone_rate_of_zero_trains_only_the_heads_and_decay_follows_rounds(ppo):
-    rates = {"learning_rate": 0, "actor_learning_rate": 0.1, "critic_learning_rate": 0.1, "learning_rate_decay": 0.5}
-    trainer = ppo(max_steps=4, num_ppo_epochs=2, **rates)
+    rates = {
+        "learning_rate": 0,
+        "actor_learning_rate": 0.1,
+        "critic_learning_rate": 0.1,
+    }
+    trainer = ppo(max_steps=4, num_ppo_epochs=2, learning_rate_decay_per_round=0.5, **rates)
 
     moved = {name.split(".")[0] for name, change in changes(trainer).items() if change.any()}
 
@@ -96,16 +98,17 @@ def test_accumulating_gives_the_update_of_one_large_batch(ppo):
 
 
 def test_gasp_and_then_ppo_learn_to_beat_any_blind_policy_on_unseen_images(ppo, tmp_path):
-    agent, atlas = scenes.agent(grid_size=3, budget=3, sight_size=8), scenes.atlas(3)
-    held_out = scenes.atlas(3, images=4)
-    tasks = fixed_tasks(held_out, None, 4 * 288, seed=0)[2 * 288 :]
+    agent = scenes.agent(grid_size=3, budget=3, sight_size=8)
+    held_out = agent.atlas_of(scenes.images(first=2))
+    tasks = fixed_tasks(held_out, None, 2 * 288, seed=0)
 
     def success():
         return play_agent(agent, held_out, tasks, 1024).measures()["success_ratio"].value
 
     steps = {"max_steps": 100, "per_device_train_batch_size": 64, "learning_rate": 2e-2}
     untrained = success()
-    GASPTrainer(agent, GASPConfig(str(tmp_path), **{**_QUIET, **steps, "logging_steps": 100}), atlas, atlas).train()
+    args = GASPConfig(str(tmp_path), **{**_QUIET, **steps, "logging_steps": 100})
+    GASPTrainer(agent, args, train_dataset=scenes.images()).train()
     pretrained = success()
     ppo(agent, reward="sparse", max_steps=50, per_device_train_batch_size=128, learning_rate=5e-3).train()
 

@@ -1,7 +1,12 @@
-"""A split's patches in memory, and the areas that they make."""
+"""The grid of a search area, the areas that a split's images make, and the tasks that are drawn on them.
 
+A cell is `row · size + column`, and `C` in a shape is the number of cells. No task is drawn by rejection.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,9 +14,70 @@ from datasets import Dataset
 from torch import Tensor
 
 from hf_rlft.errors import InputError
-from hf_rlft.geo.data.embedding import settings_of
 from hf_rlft.geo.data.images import clear_windows
-from hf_rlft.geo.grid import grid_of
+from hf_rlft.geo.data.settings import EmbeddingConfig, settings_of
+
+ACTIONS = ("up", "right", "down", "left")
+_SHIFTS = ((-1, 0), (0, 1), (1, 0), (0, -1))
+
+
+class Grid:
+    """Tables to look cells up in.
+
+    Attributes:
+        neighbours: Shape `(C, 4)`: where each action leads. One that would leave the grid stays put.
+        legal: Shape `(C, 4)`.
+        distances: Shape `(C, C)`: Manhattan distances.
+        offsets: Shape `(C, C)`: which of `num_offsets` displacements leads from the first cell to the second.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size, self.num_cells, self.num_offsets = size, size**2, (2 * size - 1) ** 2
+        cells = torch.arange(self.num_cells)
+        self.places = torch.stack([cells // size, cells % size], dim=1)
+        targets = self.places[:, None] + torch.tensor(_SHIFTS)
+        self.legal = ((targets >= 0) & (targets < size)).all(dim=-1)
+        self.neighbours = torch.where(self.legal, targets[..., 0] * size + targets[..., 1], cells[:, None])
+        shifts = self.places[None] - self.places[:, None]
+        self.distances = shifts.abs().sum(dim=-1)
+        self.offsets = (shifts[..., 0] + size - 1) * (2 * size - 1) + shifts[..., 1] + size - 1
+
+    def best_actions(self, cells: Tensor, goals: Tensor) -> Tensor:
+        """Return which of the four actions shorten the way from each cell to its goal."""
+        return self.distances[self.neighbours[cells], goals[..., None]] < self.distances[cells, goals][..., None]
+
+    def pair_probabilities(self, distances: Sequence[int] | None) -> np.ndarray:
+        """Return the chance of each start and goal, shape `(C, C)`.
+
+        Args:
+            distances: One is drawn, and then a pair that far apart. `None` draws the goal uniformly.
+        """
+        check_distances(distances, self.size)
+        apart = self.distances.numpy()
+        kinds = [apart > 0] if distances is None else [apart == distance for distance in distances]
+        return np.mean([kind / kind.sum() for kind in kinds], axis=0)
+
+
+@cache
+def grid_of(size: int) -> Grid:
+    return Grid(size)
+
+
+def check_distances(
+    distances: Sequence[int] | None, size: int, budget: int | None = None, name: str = "distances"
+) -> None:
+    if distances is not None and len(distances) == 0:
+        raise InputError(f"{name}: the list is empty. Name some distances, or leave it unset for a uniform goal.")
+    for distance in distances or ():
+        if not 1 <= distance <= 2 * (size - 1):
+            raise InputError(
+                f"{name}: a {size}×{size} grid holds distances from 1 to {2 * (size - 1)}, but not {distance}. "
+                "Leave it out, or change `grid_size`."
+            )
+        if budget is not None and distance > budget:
+            raise InputError(
+                f"{name}: a goal {distance} moves away is out of reach in {budget}. Leave it out, or raise `budget`."
+            )
 
 
 @dataclass
@@ -30,7 +96,7 @@ class Tasks:
     def __len__(self) -> int:
         return len(self.areas)
 
-    def __getitem__(self, rows: slice) -> "Tasks":
+    def __getitem__(self, rows: slice | Tensor) -> "Tasks":
         descriptions = None if self.descriptions is None else self.descriptions[rows]
         return Tasks(self.areas[rows], self.starts[rows], self.goals[rows], descriptions)
 
@@ -64,20 +130,29 @@ class Atlas:
         corners: Shape `(areas, 2)`: the row and column of its top left patch in that image.
     """
 
-    def __init__(self, names: Sequence[str], blanks: Sequence[np.ndarray], features: Tensor, grid_size: int) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        blanks: Sequence[np.ndarray],
+        features: Tensor,
+        grid_size: int,
+        embedding: EmbeddingConfig,
+    ) -> None:
         corners = [torch.from_numpy(find_areas(*image, grid_size)) for image in zip(names, blanks, strict=True)]
-        self.names, self.features, self.grid = list(names), features, grid_of(grid_size)
+        self.names, self.features, self.grid, self.embedding = list(names), features, grid_of(grid_size), embedding
         self.corners = torch.cat(corners)
-        self.images = torch.repeat_interleave(torch.tensor([len(own) for own in corners]))
+        self.images = torch.repeat_interleave(torch.tensor([len(found) for found in corners]))
         self.widths = torch.tensor([blank.shape[1] for blank in blanks])
         self._first_patches = torch.tensor([0, *(blank.size for blank in blanks)]).cumsum(dim=0)
 
     @classmethod
     def from_dataset(cls, images: Dataset, grid_size: int | None = None) -> "Atlas":
-        blanks = blanks_of(images)
+        if "settings" not in getattr(images, "features", ()) or len(images) == 0:
+            raise InputError('Expected one split of geo data with an image in it, such as `load_data(...)["train"]`.')
+        blanks, (embedding, prepared_for) = blanks_of(images), settings_of(images)
         flat = [row["features"][0].values.to_numpy() for row in images.select_columns("features").with_format("arrow")]
         features = torch.from_numpy(np.concatenate(flat)).view(sum(blank.size for blank in blanks), -1)
-        return cls(list(images["id"]), blanks, features, grid_size or settings_of(images)[1])
+        return cls(list(images["id"]), blanks, features, grid_size or prepared_for, embedding)
 
     def look(self, areas: Tensor, cells: Tensor) -> Tensor:
         """Return the features `(B, T, features)` of cells `(B, T)` in areas `(B,)`."""
@@ -88,3 +163,57 @@ class Atlas:
 
     def goal_features(self, tasks: Tasks) -> Tensor:
         return self.look(tasks.areas, tasks.goals[:, None])[:, 0] if tasks.descriptions is None else tasks.descriptions
+
+
+def episode_draws(seed: int, numbers: Tensor, width: int) -> Tensor:
+    """Return `width` draws from [0, 1) for each numbered episode.
+
+    They depend on the seed and the number alone, so neither a resume nor the number of processes can change them.
+    """
+    first, last = int(numbers.min()), int(numbers.max())
+    generator = np.random.Generator(np.random.PCG64(seed).advance(first * width))
+    return torch.from_numpy(generator.random((last - first + 1, width)))[numbers - first]
+
+
+def draw_tasks(atlas: Atlas, distances: Sequence[int] | None, draws: Tensor) -> Tasks:
+    """Turn draws `(B, 2)` into a uniform area each, and a pair of cells."""
+    pairs = torch.from_numpy(_pick(atlas.grid.pair_probabilities(distances).flatten(), draws[:, 1].numpy()))
+    return Tasks((draws[:, 0] * len(atlas.images)).long(), pairs // atlas.grid.num_cells, pairs % atlas.grid.num_cells)
+
+
+def fixed_tasks(atlas: Atlas, distances: Sequence[int] | None, episodes: int, seed: int) -> Tasks:
+    """Return at least `episodes` tasks, as many for each image, with pairs as evenly spread as their number allows."""
+    generator, each = np.random.default_rng(seed), math.ceil(episodes / len(atlas.names))
+    chances, areas, pairs = atlas.grid.pair_probabilities(distances).flatten(), [], []
+    for image in range(len(atlas.names)):
+        areas.append(np.resize(generator.permutation(np.flatnonzero(atlas.images == image)), each))
+        order = generator.permutation(len(chances))
+        # Systematic sampling: 600 tasks with a uniform goal are each pair of a 5×5 grid once.
+        pairs.append(order[_pick(chances[order], (np.arange(each) + generator.random()) / each)])
+    chosen = torch.from_numpy(np.concatenate(pairs))
+    return Tasks(torch.from_numpy(np.concatenate(areas)), chosen // atlas.grid.num_cells, chosen % atlas.grid.num_cells)
+
+
+def described_tasks(atlas: Atlas, images: Dataset, kind: str, episodes: int, seed: int) -> Tasks | None:
+    """Return tasks for the goals of one kind that a table gave: a uniform area around each, and a uniform start."""
+    goals, grid = [], atlas.grid
+    for image, row in enumerate(images.select_columns(["goal_kinds", "goal_patches", "goal_features"])):
+        features = torch.tensor(row["goal_features"]).view(len(row["goal_kinds"]), atlas.features.size(1))
+        for goal_kind, patch, description in zip(row["goal_kinds"], row["goal_patches"], features, strict=True):
+            places = torch.tensor(divmod(patch, int(atlas.widths[image]))) - atlas.corners
+            around = ((atlas.images == image) & ((places >= 0) & (places < grid.size)).all(dim=1)).nonzero()[:, 0]
+            if goal_kind == kind and len(around):
+                goals.append((around, places[around, 0] * grid.size + places[around, 1], description))
+    if not goals:
+        return None
+    generator, each, parts = torch.Generator().manual_seed(seed), math.ceil(episodes / len(goals)), []
+    for around, cells, description in goals:
+        picks = torch.randint(len(around), (each,), generator=generator)
+        starts = (cells[picks] + torch.randint(1, grid.num_cells, (each,), generator=generator)) % grid.num_cells
+        parts.append((around[picks], starts, cells[picks], description.expand(each, -1)))
+    return Tasks(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+def _pick(chances: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    ladder = chances.cumsum()
+    return np.searchsorted(ladder, draws * ladder[-1], side="right")

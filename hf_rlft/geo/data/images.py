@@ -1,16 +1,19 @@
-"""Reading an image, and cutting it into a lattice of patches."""
+"""Reading an aerial image or drawing a made-up one, and cutting it into a lattice of patches."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFilter
 
 from hf_rlft.data.images import Raster, read_raster, stretch
 from hf_rlft.errors import InputError
-from hf_rlft.geo.data.config import EmbeddingConfig
+from hf_rlft.geo.data.settings import EmbeddingConfig
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".bmp", ".jp2")
+_FIELDS = np.array([(96, 128, 64), (140, 150, 80), (190, 170, 115), (60, 95, 55), (150, 120, 85)])
+_ROOFS = np.array([(175, 85, 65), (205, 200, 195), (110, 115, 125)])
+_WATER, _ROAD = (45, 85, 125), (80, 80, 85)
 
 
 def read_image(path: Path, config: EmbeddingConfig | None = None) -> Image.Image:
@@ -49,7 +52,7 @@ class Lattice:
     pixels: np.ndarray
 
     @classmethod
-    def cut(cls, image: Image.Image, patch_size: int, image_size: int | None) -> "Lattice":
+    def cut(cls, image: Image.Image, patch_size: int, image_size: int | None = None) -> "Lattice":
         if image_size:
             image = image.resize((image_size, image_size), Image.Resampling.BICUBIC)
         rows, columns = image.height // patch_size, image.width // patch_size
@@ -64,6 +67,9 @@ class Lattice:
     def patches(self) -> np.ndarray:
         """Shape `(rows · columns, side, side, 3)`."""
         return self.pixels.reshape(-1, *self.pixels.shape[2:])
+
+    def window(self, row: int, column: int, size: int) -> "Lattice":
+        return Lattice(self.pixels[row : row + size, column : column + size].copy())
 
     def require_area(self, grid_size: int, name: object) -> None:
         if min(self.shape) < grid_size:
@@ -87,3 +93,28 @@ class Lattice:
 def clear_windows(blank: np.ndarray, grid_size: int) -> np.ndarray:
     """Return, for each window of a lattice by its top left patch, whether it has no blank patch."""
     return np.asarray(~np.lib.stride_tricks.sliding_window_view(blank, (grid_size, grid_size)).any(axis=(2, 3)))
+
+
+def draw_landscape(seed: int, side: int = 384) -> Image.Image:
+    """Return a made-up aerial image of fields, water, roads and roofs."""
+    generator = np.random.default_rng(seed)
+
+    def noise(scale: int) -> np.ndarray:
+        coarse = generator.normal(size=(side // scale + 2,) * 2).astype(np.float32)
+        return np.asarray(Image.fromarray(coarse).resize((side, side), Image.Resampling.BICUBIC))
+
+    land = _FIELDS[np.argmax([noise(56) for _ in _FIELDS], axis=0)]
+    image = Image.fromarray(np.where((noise(128) + 0.15 * noise(16) > 1.1)[..., None], _WATER, land).astype(np.uint8))
+    pen = ImageDraw.Draw(image)
+    for _ in range(max(1, side // 64)):
+        centre, angle = generator.uniform(0, side, 2), generator.uniform(0, np.pi)
+        along, across = np.array([np.cos(angle), np.sin(angle)]), np.array([-np.sin(angle), np.cos(angle)])
+        pen.line([*(centre - side * along), *(centre + side * along)], fill=_ROAD, width=4)
+        for distance in generator.normal(0, side / 4, side // 16):
+            house = centre + distance * along + generator.choice([-11, 11]) * across
+            corners = [house + 6 * a * along + 4 * b * across for a, b in ((-1, -1), (-1, 1), (1, 1), (1, -1))]
+            pen.polygon([tuple(corner) for corner in corners], fill=tuple(generator.choice(_ROOFS).tolist()))
+    shade = (9 * noise(24) + 5 * noise(4))[..., None] + generator.normal(0, 3, (side, side, 3))
+    return Image.fromarray(
+        (np.asarray(image.filter(ImageFilter.GaussianBlur(0.7))) + shade).clip(1, 254).astype(np.uint8)
+    )

@@ -1,20 +1,26 @@
-"""Finding the images in a folder, and the split of each."""
+"""Finding the images in a folder, the split of each, and the goals that a table places on them."""
 
 import os
 import random
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from hf_rlft.data.splits import SPLIT_NAMES, SPLITS
+from hf_rlft.data.splits import SPLIT_NAMES, SPLITS, assign_splits
 from hf_rlft.data.tables import read_table
-from hf_rlft.data.textfiles import name_key
+from hf_rlft.data.textfiles import name_key, plain_phrase
 from hf_rlft.errors import InputError, first_few, suggest
-from hf_rlft.geo.data.config import GeoDataConfig
 from hf_rlft.geo.data.images import SUFFIXES
+from hf_rlft.geo.data.settings import GeoDataConfig
 
 # Notes, tables and georeferencing, which nobody expects to be searched.
 _COMPANIONS = ("", ".md", ".txt", ".csv", ".tsv", ".json", ".yaml", ".xml", ".tfw", ".jgw", ".pgw", ".prj", ".db")
+GOAL_KINDS = ("photo", "text")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")
+_THOUSANDS_SPACE = re.compile(r"(?<=\d)[ \xa0\u202f](?=\d{3}(?!\d))")
+# 1,200 and 1.200 each mean two things, by the writer's country.
+_AMBIGUOUS = re.compile(r"[1-9]\.\d{3}|\d+,\d{3}")
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ class ImageNames:
         return min(names)
 
 
-def assign_splits(source: Path, images: dict[str, Path], config: GeoDataConfig) -> tuple[list[Source], list[str]]:
+def split_images(source: Path, images: dict[str, Path], config: GeoDataConfig) -> tuple[list[Source], list[str]]:
     """Split by a table, or else by folders, or else at random. Also returns a line about images in no split."""
     if config.split_table:
         splits = _from_table(find_table(config.split_table, source), ImageNames(images))
@@ -115,14 +121,52 @@ def _partition(cell: str) -> str | None:
 
 def _at_random(images: dict[str, Path], config: GeoDataConfig) -> list[Source]:
     held_out = {"test": config.test_share, "validation": config.validation_share}
-    counts = {split: max(1, round(share * len(images))) for split, share in held_out.items() if share}
-    if sum(counts.values()) < len(images):
+    if sum(max(1, round(share * len(images))) for share in held_out.values() if share) < len(images):
         names = random.Random(config.split_seed).sample(sorted(images), len(images))
-        chosen = dict(zip(names, (split for split, count in counts.items() for _ in range(count)), strict=False))
-        return [Source(path, name, chosen.get(name, "train")) for name, path in images.items()]
+        chosen = dict(zip(names, assign_splits(len(images), held_out, least=1), strict=True))
+        return [Source(path, name, chosen[name]) for name, path in images.items()]
     # Too few to share out whole.
     cuts = [0.0, 1 - config.test_share - config.validation_share, 1 - config.test_share, 1.0]
     strips = [
         (split, (cuts[at], cuts[at + 1])) for at, split in enumerate(SPLITS) if split == "train" or held_out[split]
     ]
     return [Source(path, name, split, strip) for name, path in images.items() for split, strip in strips]
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`content` is a text or a photo's path. `point` is in pixels from the top left, or `None` for the centre."""
+
+    kind: str
+    content: str
+    point: tuple[float, float] | None
+    where: str
+
+
+def read_goals(path: Path, names: ImageNames) -> dict[str, list[Goal]]:
+    """Return the goals of each image, by its name."""
+    goals: dict[str, list[Goal]] = defaultdict(list)
+    for line, row in read_table(path, ("image", "image_id", "x", "y", *GOAL_KINDS)):
+        where = f"{path}, line {line}"
+        if (image := row.get("image", row.get("image_id"))) is None or row.keys().isdisjoint(GOAL_KINDS):
+            raise InputError(f"{path}: has the columns {', '.join(row)}. It needs `image`, and `photo` or `text`.")
+        if not (contents := {kind: row[kind] for kind in GOAL_KINDS if row.get(kind)}):
+            raise InputError(f"{where}: has neither a photo nor a text. Add one, or delete the line.")
+        if "photo" in contents:
+            contents["photo"] = str(path.parent / contents["photo"].replace("\\", "/"))
+        if "text" in contents:
+            contents["text"] = plain_phrase(contents["text"], where)
+        point = _point(row.get("x", ""), row.get("y", ""), where)
+        goals[names.find(image, where)] += [Goal(kind, content, point, where) for kind, content in contents.items()]
+    if not goals:
+        raise InputError(f"{path}: has no rows. Write a line for each goal.")
+    return goals
+
+
+def _point(x: str, y: str, where: str) -> tuple[float, float] | None:
+    if not x and not y:
+        return None
+    x, y = (_THOUSANDS_SPACE.sub("", cell) for cell in (x, y))
+    if not all(_NUMBER.fullmatch(cell) and not _AMBIGUOUS.fullmatch(cell) for cell in (x, y)):
+        raise InputError(f"{where}: x is '{x[:40]}' and y is '{y[:40]}'. Write both in pixels, such as 1200 or 37.5.")
+    return float(x.replace(",", ".")), float(y.replace(",", "."))

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_rlft.geo.episodes import Episodes, Policy, draw_actions
-from hf_rlft.geo.grid import Grid, grid_of
+from hf_rlft.geo.data.atlas import Grid, grid_of
+from hf_rlft.geo.rewards import Episodes, Policy, draw_actions
 
 logger = logging.getLogger(__name__)
 

@@ -1,10 +1,10 @@
-"""The search metrics as an `evaluate` module, which needs no network."""
+"""The search metrics as an `evaluate` module. It stands alone so that training need not import `evaluate`."""
 
 import datasets
 import evaluate
 import numpy as np
 
-from hf_rlft.geo.grid import grid_of
+from hf_rlft.geo.data.atlas import grid_of
 
 
 class GeoMetrics(evaluate.Metric):

@@ -47,7 +47,7 @@ stages:
     learning_rate: 0
     actor_learning_rate: 1e-4
     critic_learning_rate: 1e-4
-    learning_rate_decay: 0.9999
+    learning_rate_decay_per_round: 0.9999
     gamma: 0.93
     lam: 1
     whiten: returns

@@ -1,43 +1,77 @@
-"""Reading a folder of aerial images into prepared data."""
+"""From a folder of aerial images to a dataset with a row for each image."""
 
 import hashlib
+import io
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from datasets import DatasetDict
+from datasets import DatasetDict, Features, LargeList, List, Value
 from PIL import Image
 from torch import Tensor
 
 from hf_rlft.data.images import read_raster
 from hf_rlft.data.splits import SPLITS, stream_to_dataset
 from hf_rlft.errors import InputError, first_few, listing, unusable
-from hf_rlft.geo.data.config import GeoDataConfig
 from hf_rlft.geo.data.embedding import Embedder
-from hf_rlft.geo.data.goals import Goal, read_goals
-from hf_rlft.geo.data.images import Lattice, bands_left_out, clear_windows, read_goal_photo, read_image, to_rgb
-from hf_rlft.geo.data.layout import ImageNames, Source, assign_splits, find_images, find_table
-from hf_rlft.geo.data.rows import COLUMNS, image_row
+from hf_rlft.geo.data.images import (
+    Lattice,
+    bands_left_out,
+    clear_windows,
+    draw_landscape,
+    read_goal_photo,
+    read_image,
+    to_rgb,
+)
+from hf_rlft.geo.data.layout import Goal, ImageNames, Source, find_images, find_table, read_goals, split_images
+from hf_rlft.geo.data.settings import GeoDataConfig, describe
+from hf_rlft.runs.data import DataReader
 from hf_rlft.runs.processes import track
 from hf_rlft.runs.system import Data
 
 logger = logging.getLogger(__name__)
 
+DRAWN = "drawn"
+FIRST_UNUSED_SEED = 88
+_SEEDS = {"train": range(64), "validation": range(64, 72), "test": range(72, 88)}
+# Patches are numbered row by row, and features are flattened. The preview is only for pictures in the report.
+COLUMNS = Features(
+    id=Value("string"),
+    rows=Value("int32"),
+    columns=Value("int32"),
+    features=LargeList(Value("float16")),
+    blank=List(Value("bool")),
+    goal_kinds=List(Value("string")),
+    goal_patches=List(Value("int32")),
+    goal_features=List(Value("float32")),
+    preview=Value("large_binary"),
+    settings=Value("string"),
+)
+_PREVIEW_PATCH_SIZE = 32
 # Water and sand can match pixel for pixel by chance. Patches whose brightness spans less than this are not compared.
 _LEAST_CONTRAST = 32
+
+
+def load_data(source: str | Path, **options: Any) -> DatasetDict:
+    """Return the splits of some aerial images, with a row of embedded patches for each image.
+
+    Args:
+        source: A folder of images, one image, prepared data, a Hub dataset, or `drawn` for made-up landscapes.
+        options: `skip_invalid`, and the fields of `GeoDataConfig`, such as `patch_size` and `encoder`.
+    """
+    return READER.load(source, **options)
 
 
 def read_raw(source: Path, skip_invalid: bool, config: GeoDataConfig) -> Data:
     """Check every image first, since embedding can take long, and then embed each patch once."""
     images, left_out = find_images(source)
     goals = read_goals(find_table(config.goals, source), ImageNames(images)) if config.goals else {}
-    photos = {Path(goal.content).resolve() for own in goals.values() for goal in own if goal.kind == "photo"}
-    sources, unused = assign_splits(
-        source, {name: at for name, at in images.items() if at.resolve() not in photos}, config
-    )
+    photos = {Path(goal.content).resolve() for listed in goals.values() for goal in listed if goal.kind == "photo"}
+    aerial = {name: path for name, path in images.items() if path.resolve() not in photos}
+    sources, unused = split_images(source, aerial, config)
     sources, lines = _usable(sources, goals, skip_invalid, config)
     left_out += unused + lines
     if not sources:
@@ -46,20 +80,51 @@ def read_raw(source: Path, skip_invalid: bool, config: GeoDataConfig) -> Data:
     embedder, placed = Embedder(config.embedding), set[Goal]()
 
     def rows(split: str) -> Iterator[dict[str, Any]]:
-        for own in track([own for own in sources if own.split == split], f"Embedding {split}"):
-            lattice, patches = _cut(own, read_image(own.path, config), goals.get(own.name, []), config)
+        for image in track([image for image in sources if image.split == split], f"Embedding {split}"):
+            lattice, patches = _cut(image, read_image(image.path, config), goals.get(image.name, []), config)
             blank = lattice.blank(config.max_blank_share)
             patches = {goal: at for goal, at in patches.items() if _in_an_area(at, blank, config.grid_size)}
             placed.update(patches)
             embedded = [(goal.kind, at, _embed_goal(goal, embedder)) for goal, at in patches.items()]
-            yield image_row(own.name, lattice, blank, embedder, config.grid_size, embedded)
+            yield _image_row(image.name, lattice, embedder, config, embedded)
 
-    counts = Counter(own.split for own in sources)
+    counts = Counter(image.split for image in sources)
     logger.info("Embedding %s images.", ", ".join(f"{counts[split]} {split}" for split in SPLITS))
     splits = DatasetDict({split: stream_to_dataset(rows(split), COLUMNS) for split in SPLITS if counts[split]})
-    if lost := [goal.where for own in goals.values() for goal in own if goal not in placed]:
+    if lost := [goal.where for listed in goals.values() for goal in listed if goal not in placed]:
         left_out.append(f"{len(lost)} goals in no area: {first_few(lost)}")
     return Data(splits, left_out)
+
+
+def _drawn_images() -> DatasetDict:
+    config = GeoDataConfig()
+    embedder = Embedder(config.embedding)
+
+    def row(seed: int) -> dict[str, Any]:
+        return _image_row(f"{DRAWN}-{seed}", Lattice.cut(draw_landscape(seed), config.patch_size), embedder, config)
+
+    return DatasetDict({split: stream_to_dataset(map(row, seeds), COLUMNS) for split, seeds in _SEEDS.items()})
+
+
+def _image_row(
+    name: str, lattice: Lattice, embedder: Embedder, config: GeoDataConfig, goals: Sequence[Any] = ()
+) -> dict[str, Any]:
+    """Embed an image. Each of `goals` is a kind, a patch, and features."""
+    rows, columns = lattice.shape
+    side = min(_PREVIEW_PATCH_SIZE, embedder.config.patch_size)
+    lattice.image().resize((columns * side, rows * side)).save(preview := io.BytesIO(), "JPEG", quality=80)
+    return {
+        "id": name,
+        "rows": rows,
+        "columns": columns,
+        "features": embedder(lattice.patches).flatten().numpy(),
+        "blank": lattice.blank(config.max_blank_share).flatten(),
+        "goal_kinds": [kind for kind, _, _ in goals],
+        "goal_patches": [patch for _, patch, _ in goals],
+        "goal_features": [number for _, _, features in goals for number in features.tolist()],
+        "preview": preview.getvalue(),
+        "settings": describe(embedder.config, config.grid_size),
+    }
 
 
 def _usable(
@@ -103,9 +168,8 @@ def _usable(
     if all_blank:
         lines.append(f"{len(all_blank)} with a blank patch in every area: {first_few(all_blank)}")
     if trimmed:
-        lines.append(
-            f"the right or bottom edge of {len(trimmed)}, which fills no whole patch: {first_few(sorted(trimmed))}"
-        )
+        examples = first_few(sorted(trimmed))
+        lines.append(f"the right or bottom edge of {len(trimmed)}, which fills no whole patch: {examples}")
     for bands, names in narrowed.items():
         lines.append(f"{bands} (`bands` chooses others) of {len(names)}: {first_few(sorted(names))}")
     return usable, lines
@@ -148,9 +212,8 @@ def _cut(
 
 def _in_an_area(patch: int, blank: np.ndarray, size: int) -> bool:
     row, column = divmod(patch, blank.shape[1])
-    return bool(
-        clear_windows(blank, size)[max(0, row - size + 1) : row + 1, max(0, column - size + 1) : column + 1].any()
-    )
+    top, left = max(0, row - size + 1), max(0, column - size + 1)
+    return bool(clear_windows(blank, size)[top : row + 1, left : column + 1].any())
 
 
 def _embed_goal(goal: Goal, embedder: Embedder) -> Tensor:
@@ -177,3 +240,6 @@ class _Ground:
                     f"{owner.path} ({owner.split}) and {source.path} ({source.split}) share ground: {count} patches "
                     "are the same. Delete one, or put both in the same one of train/, validation/ and test/."
                 )
+
+
+READER = DataReader("geo", GeoDataConfig, {DRAWN: _drawn_images}, read_raw, tuple(COLUMNS))

@@ -1,23 +1,33 @@
-"""Playing a policy on fixed tasks, and measuring how it went."""
+"""Playing policies on fixed tasks, and the results: the baselines, each stage's agent, and one with zeroed images."""
 
 import json
+import logging
 import math
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from accelerate import PartialState
+from datasets import DatasetDict
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_rlft.geo.acting import AgentPolicy
-from hf_rlft.geo.data.atlas import Atlas, Tasks
-from hf_rlft.geo.episodes import move_rewards
-from hf_rlft.geo.modeling.agent import GeoAgent
-from hf_rlft.geo.rewards import MoveReward
+from hf_rlft.data.storage import write_output
+from hf_rlft.geo.configs import EvaluationConfig
+from hf_rlft.geo.data.atlas import Atlas, Tasks, described_tasks, episode_draws, fixed_tasks
+from hf_rlft.geo.data.layout import GOAL_KINDS
+from hf_rlft.geo.evaluation.baselines import blind, random_walk
+from hf_rlft.geo.modeling import AgentPolicy, GeoAgent
+from hf_rlft.geo.rewards import Episodes, MoveReward, move_rewards
 from hf_rlft.runs.processes import map_batches
-from hf_rlft.runs.results import RATE, Measure
+from hf_rlft.runs.results import RATE, Measure, Results, summarize
 from hf_rlft.runs.user_scores import Scorers, score_rows
+
+logger = logging.getLogger(__name__)
+
+_FEW_IMAGES = 5
 
 
 @dataclass
@@ -72,7 +82,7 @@ class Outcomes:
             return scores.sum(dim=1).nan_to_num(math.inf, math.inf, -math.inf).tolist()
 
         episodes = {"prompts": self.tasks.goals.tolist(), "completions": self.paths}
-        return score_rows({name: partial(summed, own) for name, own in rewards.items()}, episodes, as_trl=False)
+        return score_rows({name: partial(summed, reward) for name, reward in rewards.items()}, episodes, as_trl=False)
 
     def record(self, index: int) -> dict[str, Any]:
         area, path, goal = self.tasks.areas[index], self.paths[index], int(self.tasks.goals[index])
@@ -108,3 +118,50 @@ def play_agent(agent: GeoAgent, atlas: Atlas, tasks: Tasks, batch_size: int, zer
 def _mean(values: np.ndarray, counted: np.ndarray, units: np.ndarray, bounds: tuple[float, float]) -> EpisodeMeasure:
     ratio = Measure.ratio(np.bincount(units, values * counted), np.bincount(units, counted))
     return EpisodeMeasure(ratio.statistic, ratio.n, bounds, episodes=int(counted.sum()))
+
+
+def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
+    agents = {name: GeoAgent.from_pretrained(folder).to(PartialState().device) for name, folder in models.items()}
+    last = list(agents.values())[-1]
+    budget = last.config.budget
+    config.check(last.config.grid_size, budget)
+    atlas = last.atlas_of(splits[split])
+    if len(atlas.names) < _FEW_IMAGES:
+        logger.warning("The %s split has under %d images, so the intervals may be too narrow.", split, _FEW_IMAGES)
+
+    # By what their metrics' names begin with: fixed tasks, and the distances that they were drawn at.
+    protocols = {"": (fixed_tasks(atlas, config.distances, config.episodes, seed), config.distances)}
+    if far := config.paper_distances_on(atlas.grid.size, budget):
+        protocols["paper_"] = fixed_tasks(atlas, far, config.episodes, seed), far
+    for kind in GOAL_KINDS:
+        if described := described_tasks(atlas, splits[split], kind, config.episodes, seed):
+            protocols[f"{kind}_"] = described, None
+
+    def play(name: str, tasks: Tasks, distances: list[int] | None) -> Outcomes:
+        if name not in ("random", "blind"):
+            return play_agent(agents.get(name, last), atlas, tasks, config.batch_size, zeroed=name == "images_zeroed")
+        draws = episode_draws(seed + 1, torch.arange(len(tasks)), budget)
+        policy = random_walk(draws) if name == "random" else blind(distances)
+        return Outcomes(atlas, tasks, Episodes(atlas.grid, budget, tasks.starts, tasks.goals).play(policy).paths())
+
+    rows: dict[str, dict[str, EpisodeMeasure]] = {name: {} for name in ("random", "blind", *agents, "images_zeroed")}
+    trajectories, rewards = [], config.user_scorers(models)
+    for name, row in rows.items():
+        for prefix, protocol in protocols.items():
+            outcomes = play(name, *protocol)
+            row |= {prefix + metric: value for metric, value in outcomes.measures(config.by_distance, rewards).items()}
+            if config.trajectories:
+                trajectories.append(outcomes.trajectories(policy=name, protocol=prefix[:-1] or "main"))
+    if config.trajectories and PartialState().is_main_process:
+        write_output(Path(config.trajectories).expanduser(), "".join(trajectories).encode())
+    return {name: _summarize_row(row, rows.get("gasp", {}) if name == "ppo" else {}) for name, row in rows.items()}
+
+
+def _summarize_row(measures: dict[str, EpisodeMeasure], start: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    row: dict[str, dict[str, Any]] = {}
+    # Totals before the breakdowns.
+    for name in sorted(measures, key=lambda name: "_distance_" in name):
+        row |= summarize({name: measures[name]}, start if name in start else None)
+        for cell in (row[name], row[name].get("gain", {})):
+            cell["n"] = measures[name].episodes
+    return row

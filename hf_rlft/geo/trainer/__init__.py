@@ -1,1 +1,0 @@
-"""Pretraining on random walks, and PPO."""

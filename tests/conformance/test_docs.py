@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from hf_rlft import api as systems
+from hf_rlft import api
 from hf_rlft.cli import main
-from hf_rlft.runs import pipeline
 from hf_rlft.runs.configs import build_configs
 from hf_rlft.tokens.text import learn_tokenizer
 from tests import tiny
@@ -70,7 +69,7 @@ def commands(block):
             yield shlex.split(found[1], comments=True)
 
 
-def check_only(recipe, system, output_dir, overwrite):
+def check_only(recipe, system, output_dir, *options):
     build_configs(recipe, system, output_dir)
 
 
@@ -83,7 +82,7 @@ def test_the_snippets_of_a_page_work(page, cases, tmp_path, monkeypatch):
         for name in set(re.findall(pattern, "".join(block for _, block in snippets))):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             make(tmp_path / name, case)
-    monkeypatch.setattr(pipeline, "run_recipe", check_only)
+    monkeypatch.setattr(api, "run_recipe", check_only)
 
     names = {"__name__": "__main__"}
     for language, block in snippets:
@@ -102,6 +101,6 @@ def test_a_page_links_only_to_what_is_there(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], path
 
 
-@pytest.mark.parametrize("system", systems.SYSTEMS)
+@pytest.mark.parametrize("system", api.SYSTEMS)
 def test_the_readme_leads_to_each_systems_page(system):
     assert f"(docs/{system}.md)" in Path(PAGES[0]).read_text()

@@ -10,7 +10,7 @@ from datasets import Dataset, DatasetDict
 from safetensors.torch import load_file, save_file
 from transformers import Trainer, TrainingArguments
 
-from hf_rlft import api as systems
+from hf_rlft import api
 from hf_rlft.data.storage import MANIFEST, write_json, write_output
 from hf_rlft.runs.folder import find_model
 from hf_rlft.runs.results import Measure, summarize
@@ -95,8 +95,8 @@ SYSTEM = System(
 
 
 def install(monkeypatch):
-    get_system = systems.get_system
-    monkeypatch.setattr(systems, "get_system", lambda name: SYSTEM if name == "toy" else get_system(name))
+    get_system = api.get_system
+    monkeypatch.setattr(api, "get_system", lambda name: SYSTEM if name == "toy" else get_system(name))
     # The curves take longer than the training.
     monkeypatch.setattr("hf_rlft.runs.report.page.curves_by_stage", lambda records: {})
 

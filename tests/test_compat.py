@@ -1,15 +1,17 @@
-"""When TRL moves a private name that we rely on, one of these fails with that name."""
+"""When TRL or transformers moves a private name that we rely on, one of these fails with that name."""
 
 import inspect
 import re
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 import trl
 
 import hf_rlft
-from hf_rlft.trainers import trl_seams
+from hf_rlft.compat import trl as trl_seams
+from tests import tiny
 from tests.trainers.setups import make_trainer
 
 SIGNATURES = {
@@ -26,6 +28,10 @@ SIGNATURES = {
     "_load_optimizer_and_scheduler": "checkpoint",
     "_get_train_sampler": "dataset",
     "_get_output_dir": "trial",
+    "_load_from_checkpoint": "resume_from_checkpoint",
+    "_load_best_model": "",
+    "_run_epoch": "model epoch",
+    "_get_grad_norm": "model grad_norm",
 }
 ATTRIBUTES = [
     "_buffered_inputs",
@@ -37,9 +43,12 @@ ATTRIBUTES = [
     "_tokenizer",
     "_total_train_tokens",
 ]
-OF_TRANSFORMERS = {
-    "extra_parts.py": {"_load_from_checkpoint", "_load_best_model"},
-    "extra_state.py": {"_save_rng_state", "_load_optimizer_and_scheduler"},
+# Where each of these must still be set.
+NAMES_IN_SOURCE = {
+    transformers.Trainer: ["_tr_loss", "_globalstep_last_logged", "_internal_call"],
+    transformers.PreTrainedModel: ["_init_weights", "_gradient_checkpointing_func", "_hf_hook"],
+    transformers.PreTrainedConfig: ["_attn_implementation_internal"],
+    transformers.GenerationConfig: ["_commit_hash", "_from_model_config"],
 }
 
 
@@ -78,12 +87,22 @@ def test_the_sft_trainer_still_prepares_each_dataset_in_one_method():
     assert names[1:4] == ["dataset", "processing_class", "args"]
 
 
-def test_no_other_trainer_file_uses_a_private_name_of_trl(stock):
-    private = {name for name in dir(stock) if re.match("_[a-z]", name)}
+@pytest.mark.parametrize("kind", NAMES_IN_SOURCE, ids=lambda kind: kind.__name__)
+def test_transformers_still_has_the_names(kind):
+    source = Path(inspect.getfile(kind)).read_text()
 
-    for path in set((Path(hf_rlft.__file__).parent / "trainers").glob("*.py")) - {Path(trl_seams.__file__)}:
-        of_transformers = OF_TRANSFORMERS.get(path.name, set())
-        assert all(hasattr(transformers.Trainer, name) for name in of_transformers)
-        assert not (private - of_transformers) & set(
-            re.findall(r"(?:self\.|trainer\.|def )(_\w+)", path.read_text())
-        ), path.name
+    assert [name for name in NAMES_IN_SOURCE[kind] if name not in source] == []
+
+
+def test_no_file_outside_compat_uses_a_private_name_of_a_trainer_or_a_model(stock):
+    theirs = {*dir(stock), *dir(tiny.with_lora(tiny.model())), *dir(tiny.model()), *dir(tiny.tokenizer())}
+    theirs |= {name for names in NAMES_IN_SOURCE.values() for name in names}
+    private = {name for name in theirs - set(dir(torch.nn.Linear(1, 1))) if re.match("_[a-z]", name)}
+    package = Path(hf_rlft.__file__).parent
+
+    for path in set(package.rglob("*.py")) - set(package.glob("compat/*.py")):
+        text = path.read_text()
+        # A class of ours that subclasses nothing of theirs may use any name for itself.
+        of_self = r"|self\.|    def " if re.search(r"class \w+\(.*(Trainer|Model|Seams)", text) else ""
+        used = re.findall(rf"(?:(?<!self)\.|\"{of_self})(_[a-z]\w+)", text)
+        assert not private & set(used), path.relative_to(package)

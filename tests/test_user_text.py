@@ -14,20 +14,18 @@ import transformers
 import yaml
 
 import hf_rlft
-from hf_rlft.dialog import checks as dialog_checks
-from hf_rlft.dialog.modeling.vocabulary import Vocabulary
-from hf_rlft.dialog.pipeline import DialogGame
+from hf_rlft.dialog import DialogGame, Vocabulary
+from hf_rlft.dialog import check_recipe as check_dialog
 from hf_rlft.errors import InputError
-from hf_rlft.geo import checks as geo_checks
-from hf_rlft.geo.data.encoders import GoalEncoder
-from hf_rlft.motion.evaluation.sampling import measure_user_scores
+from hf_rlft.geo import configs as geo_checks
+from hf_rlft.geo.data.embedding import GoalEncoder
+from hf_rlft.motion.evaluation.motions import measure_user_scores
 from hf_rlft.motion.modeling.language import Layout, split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM
 from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity
 from hf_rlft.rollouts.paths import Rollouts
-from hf_rlft.summarization.answers import Answerability
-from hf_rlft.summarization.data.entities import tagger
-from hf_rlft.summarization.modeling.summarizer import Summarizer
+from hf_rlft.summarization import Answerability, Summarizer
+from hf_rlft.summarization.data.text import tagger
 from hf_rlft.tokens.text import learn_tokenizer
 from tests import tiny
 from tests.dialog import worlds
@@ -239,7 +237,7 @@ def test_dialog_tries_its_tokenizer_before_it_trains(tmp_path):
     name = str(without_tokenizer(tmp_path, transformers.GPT2Config()))
 
     with pytest.raises(InputError, match=r"sft\.model_name_or_path: the tokenizer"):
-        dialog_checks.check(worlds.splits(), {"sft": SimpleNamespace(model_name_or_path=name, num_hidden_layers=None)})
+        check_dialog(worlds.splits(), {"sft": SimpleNamespace(model_name_or_path=name, num_hidden_layers=None)})
 
 
 def test_geo_warns_of_a_goal_tokenizer_that_only_generate_will_need(tmp_path, monkeypatch):

@@ -3,3 +3,19 @@
 INPUT is a text, a file of them, or - for stdin, to .txt or .jsonl. It takes --length N (in words), --length_bin N,
 --abstractiveness N, --entities 'A, B' and --style NAME, as far as the model was trained with them.
 """
+
+from typing import TYPE_CHECKING
+
+from hf_rlft.catalog import lazy_exports
+
+if TYPE_CHECKING:
+    from hf_rlft.summarization.configs import ConstrainedSummarizationConfig, SummarizationSFTConfig, SummarizerConfig
+    from hf_rlft.summarization.data.controls import Controls, Request
+    from hf_rlft.summarization.data.reading import load_data, made_up_chats
+    from hf_rlft.summarization.evaluation import SummaryEvaluator
+    from hf_rlft.summarization.modeling import Summarizer
+    from hf_rlft.summarization.pipeline import Summarization
+    from hf_rlft.summarization.rewards import Answerability, make_scorer
+    from hf_rlft.summarization.trainer import ConstrainedSummarizationTrainer, SummarizationSFTTrainer
+
+__getattr__, __dir__, __all__ = lazy_exports(__name__, __file__)

@@ -1,115 +1,186 @@
-"""The keys of each stage of a summarization recipe, beside those of transformers and TRL."""
+"""The settings of the model, of each trainer, of the evaluation and of `generate`."""
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from transformers import Seq2SeqTrainingArguments
 
 from hf_rlft.compat.trl import allowing_one_generation
-from hf_rlft.errors import suggest
+from hf_rlft.errors import InputError, suggest
+from hf_rlft.models.pretrained import lm_config
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, keeping_the_best, key
 from hf_rlft.runs.scorers import ScorerKeys
 from hf_rlft.runs.user_scores import UserScoreKeys
-from hf_rlft.summarization.controls import LENGTH, LENGTH_BIN, NAMES
-from hf_rlft.summarization.rewards import COSTS, REWARDS
+from hf_rlft.summarization.data.controls import LENGTH, LENGTH_BIN, NAMES, STYLE, Controls
+from hf_rlft.summarization.rewards import CONTROL_OF, COSTS, REWARDS
+from hf_rlft.tokens.text import UNTRAINED, load_tokenizer
 from hf_rlft.trainers.configs import GRPOConfig
 
 _OF_SUMMARIES = {"control_accuracy": HIGHER, "rouge_l": HIGHER, "repeated_trigrams": LOWER}
+_BEAMS = "Beam search keeps this many beams. A model with a countdown takes only 1."
+_BATCH = "This many summaries are written at once."
+
+
+@dataclass
+class SummarizerConfig:
+    """What `Summarizer.from_data` makes. Lengths are in words, and an edge belongs to the bin below it."""
+
+    model_name_or_path: str = key("google/flan-t5-small", "The base is an encoder-decoder, a causal LM or `untrained`.")
+    dtype: str = key("float32", "The model's weights have this type.", choices=["float32", "bfloat16", "float16"])
+    lora_r: int = key(0, "A LoRA adapter of this rank is trained. At 0, the model itself is.", least=0)
+    lora_alpha: int = key(32, "The adapter is scaled by this number over its rank.", least=1)
+    disable_dropout: bool = key(False, "The base model's dropout is turned off if this is true.")
+    controls: list[str] = key([LENGTH_BIN], f"A request can set these controls, out of {', '.join(NAMES)}.")
+    request_input: str = key(
+        "countdown",
+        "A request is text in the prompt (`prefix`), or also a `countdown` of the words left in the decoder's input.",
+        choices=["countdown", "prefix"],
+    )
+    length_bins: int = key(4, "The training summaries are cut by length into this many equal bins.", least=2)
+    length_edges: list[int] = key([], "These numbers of words end the length bins, in place of `length_bins`.")
+    length_targets: list[int] = key([], "A countdown aims for these words in each bin. The default is its median.")
+    abstractiveness_bins: int = key(3, "The training summaries are cut by copying into this many equal bins.", least=2)
+    density_edges: list[float] = key([], "These densities of copied fragments replace `abstractiveness_bins`.")
+    max_source_length: int = key(512, "A prompt has at most this many tokens. A longer document is cut.", least=32)
+    max_summary_length: int = key(128, "A summary has at most this many tokens. A longer reference is cut.", least=4)
+
+    def __post_init__(self) -> None:
+        for name in set(self.controls) - set(NAMES):
+            raise InputError(f"`controls` has no control '{name}'. {suggest(name, NAMES)}")
+        if not self.controls or {LENGTH, LENGTH_BIN} <= set(self.controls):
+            raise InputError(f"name some `controls`, and of `{LENGTH}` and `{LENGTH_BIN}` only one.")
+        for edges in (self.length_edges, self.density_edges):
+            if list(edges) != sorted(set(edges)) or min(edges, default=1) <= 0:
+                raise InputError(f"the edges {edges} must be above 0, and rise.")
+        if self.dtype != "float32" and not self.lora_r:
+            raise InputError("small steps round away in half-precision weights. Set `lora_r`, or use `bf16: true`.")
+        if self.model_name_or_path == UNTRAINED and self.lora_r:
+            raise InputError("an untrained model has nothing to adapt. Set `lora_r` to 0.")
+
+    def check_base_model(self, section: str = "", max_completion_length: int | None = None) -> None:
+        """Refuse a base model that could not work, without loading its weights. `section` begins each message."""
+        if (name := self.model_name_or_path) == UNTRAINED:
+            return
+        config, setting = lm_config(name, encoder_decoders=True), f"{section}model_name_or_path"
+        load_tokenizer(name, setting, needs_offsets=True)
+        lengths = (self.max_source_length, max(self.max_summary_length, max_completion_length or 0))
+        needed = max(lengths) if config.is_encoder_decoder else sum(lengths)
+        if needed > (room := getattr(config, "max_position_embeddings", None) or needed):
+            raise InputError(f"{setting}: '{name}' has {room} positions, not {needed}. Lower `max_source_length`.")
 
 
 @dataclass
 class SharedKeys(BestCheckpointKeys):
-    freeze_embeddings: bool = key(False, "Whether the token embeddings and the head stay as they are.")
-    frozen_layers: int = key(0, "How many of the lowest layers of each stack stay as they are.", least=0)
-    countdown_learning_rate: float = key(0.03, "Of the countdown's weights, which start from zero.", least=0)
-    validation_examples: int = key(200, "The most documents that each validation summarizes.", least=1)
-    omit_share: float = key(0.05, "How often each control is left out of a request, so that a user can.", least=0)
+    freeze_embeddings: bool = key(False, "The token embeddings and the head are frozen if this is true.")
+    frozen_layers: int = key(0, "This many of the lowest layers of each stack are frozen.", least=0)
+    countdown_learning_rate: float = key(0.03, "The countdown starts from zero, and learns at this rate.", least=0)
+    validation_examples: int = key(200, "Each validation summarizes at most this many documents.", least=1)
+    omit_share: float = key(0.05, "This share of requests leaves each control out, so that a user can too.", least=0)
+
+    def check_metric_applies(self: Any, controls: Controls, section: str = "") -> None:
+        if list(controls.names) == [STYLE] and "control_accuracy" in str(self.metric_for_best_model):
+            raise InputError(f"{section}metric_for_best_model: nothing measures a style. Set it to `rouge_l`.")
 
 
 @dataclass
-class SFTStageConfig(SharedKeys, Seq2SeqTrainingArguments):
-    model_name_or_path: str = key("google/flan-t5-small", "An encoder-decoder, a causal LM, or `untrained`.")
-    dtype: str = key("float32", "Of the model's weights.", choices=["float32", "bfloat16", "float16"])
-    lora_r: int = key(0, "Rank of an adapter. 0 trains the model itself.", least=0)
-    lora_alpha: int = key(32, "The adapter is scaled by this over its rank.", least=1)
-    disable_dropout: bool = key(False, "Whether to turn off the model's own dropout.")
-    controls: list[str] = key([LENGTH_BIN], f"Any of {', '.join(NAMES)}. Lengths are in words.")
-    request_input: str = key(
-        "countdown", "Text alone, or a countdown in the decoder too.", choices=["countdown", "prefix"]
-    )
-    length_bins: int = key(4, "Of about equal share in the training split.", least=2)
-    length_edges: list[int] = key([], "In words, in place of `length_bins`. An edge belongs to the bin below it.")
-    length_targets: list[int] = key([], "For each bin, the words that a countdown aims for. By default, its median.")
-    abstractiveness_bins: int = key(3, "Of about equal share in the training split.", least=2)
-    density_edges: list[float] = key([], "Fragment densities, in place of `abstractiveness_bins`.")
-    max_source_length: int = key(512, "Tokens of a prompt. A longer document is cut.", least=32)
-    max_summary_length: int = key(
-        128, "Tokens of a summary. A longer reference is cut, and teaches no ending.", least=4
-    )
-    remove_unused_columns: bool = key(False, "The stage makes only the columns that it needs.", choices=[False])
-    prediction_loss_only: bool = key(True, "Validation measures summaries its own way.", choices=[True])
+class SummarizationSFTConfig(SharedKeys, Seq2SeqTrainingArguments):
+    remove_unused_columns: bool = key(False, "The trainer makes only the columns that it needs.", choices=[False])
+    prediction_loss_only: bool = key(True, "Validation writes summaries, and needs no logits.", choices=[True])
 
     def __post_init__(self) -> None:
-        for name in set(self.controls) - set(NAMES):
-            raise ValueError(f"`controls` has no control '{name}'. {suggest(name, NAMES)}")
-        if not self.controls or {LENGTH, LENGTH_BIN} <= set(self.controls):
-            raise ValueError(f"name some `controls`, and of `{LENGTH}` and `{LENGTH_BIN}` only one.")
-        for edges in (self.length_edges, self.density_edges):
-            if list(edges) != sorted(set(edges)) or min(edges, default=1) <= 0:
-                raise ValueError(f"the edges {edges} must be above 0, and rise.")
-        if self.dtype != "float32" and not self.lora_r:
-            raise ValueError(
-                "small steps round away in half-precision weights. Set `lora_r`, or use `bf16: true` instead."
-            )
         if self.label_smoothing_factor or self.predict_with_generate:
-            raise ValueError("`label_smoothing_factor` and `predict_with_generate` do not apply to this stage.")
+            raise InputError("`label_smoothing_factor` and `predict_with_generate` do not apply to this trainer.")
         with keeping_the_best(self, {"loss": LOWER, **_OF_SUMMARIES}):
             super().__post_init__()
 
 
 @dataclass
-class ConstrainedStageConfig(SharedKeys, ScorerKeys, GRPOConfig):
-    reward_funcs: list[str] = key(["rouge_l"], "`rouge_l`, `bertscore` or `module:function`.")
-    countdown_learning_rate: float = key(0.0, "Of the countdown's weights.", least=0)
-    num_generations: int = key(8, "Summaries of each document. The greedy baseline needs only one.", least=1)
-    baseline: str = key("group", "The group's mean, or the greedy summary's reward.", choices=["group", "greedy"])
-    requests: str = key(
-        "random", "Drawn at random, or those that the references obey.", choices=["random", "reference"]
+class ConstrainedSummarizationConfig(SharedKeys, ScorerKeys, GRPOConfig):
+    reward_funcs: list[str] = key([], "Rewards are `rouge_l`, `bertscore` or `module:function`. With none, ROUGE-L is.")
+    countdown_learning_rate: float = key(0.0, "The countdown learns at this rate.", least=0)
+    num_generations: int = key(8, "Each document gets this many samples. The greedy baseline needs only 1.", least=1)
+    advantage_baseline: str = key(
+        "group",
+        "A sample's reward is compared with the mean of its `group`, or with that of the `greedy` summary.",
+        choices=["group", "greedy"],
+        formerly="baseline",
     )
-    likelihood_weight: float = key(0.0, "γ in (1 − γ) · policy loss + γ · the references' likelihood loss.", least=0)
-    token_blame: float = key(0.0, "Added to a cost's z-score at the very token that causes it.", least=0)
-    max_completion_length: int | None = key(None, "By default, the `max_summary_length` of `sft`.", least=4)
-    loss_type: str = key("dapo", "TRL's normalisation of the loss.", choices=LOSS_TYPES)
-    temperature: float = key(1.0, "Of the rollouts.", least=1e-3)
+    requests: str = key(
+        "random", "Requests are `random`, or what each `reference` is.", choices=["random", "reference"]
+    )
+    likelihood_weight: float = key(0.0, "This is γ in (1 − γ) · policy loss + γ · the references' SFT loss.", least=0)
+    token_blame: float = key(0.0, "This is added to a cost's z-score at the very token that causes the cost.", least=0)
+    max_completion_length: int | None = key(None, "The default is the model's `max_summary_length`.", least=4)
+    loss_type: str = key("dapo", "TRL normalises the loss in this way.", choices=LOSS_TYPES)
+    temperature: float = key(1.0, "Rollouts are sampled at this temperature.", least=1e-3)
     disable_dropout: bool = key(True, "The policy that is scored must be the one that was sampled.", choices=[True])
 
     def __post_init__(self) -> None:
+        is_greedy = self.advantage_baseline == "greedy"
         if self.use_vllm or self.use_transformers_continuous_batching or self.sync_ref_model:
-            raise ValueError("this stage does not take vLLM, continuous batching or `sync_ref_model`.")
-        if self.likelihood_weight > 1:
-            raise ValueError("`likelihood_weight` must be at most 1.")
-        if self.baseline == "greedy" and self.reward_normalization:
-            raise ValueError("`reward_normalization` needs the group baseline.")
-        self.check_scorers(REWARDS, COSTS)
-        one_is_enough = allowing_one_generation(self) if self.baseline == "greedy" else nullcontext()
-        with keeping_the_best(self, _OF_SUMMARIES | self.reward_metrics()), one_is_enough:
+            raise InputError("this trainer does not take vLLM, continuous batching or `sync_ref_model`.")
+        if self.advantage_baseline not in ("group", "greedy") or self.requests not in ("random", "reference"):
+            raise InputError("`advantage_baseline` must be group or greedy, and `requests` random or reference.")
+        if not 0 <= self.likelihood_weight <= 1:
+            raise InputError("`likelihood_weight` must be at least 0 and at most 1.")
+        if is_greedy and self.reward_normalization:
+            raise InputError("`reward_normalization` needs the group baseline.")
+        if self.bf16 is None and not torch.accelerator.is_available():
+            # TRL turns it on, and transformers then refuses a CPU.
+            self.bf16: bool | None = False
+        (named := self.named_scorers()).check_scorers(REWARDS, COSTS)
+        one_is_enough = allowing_one_generation(self) if is_greedy else nullcontext()
+        with keeping_the_best(self, _OF_SUMMARIES | named.reward_metrics()), one_is_enough:
             super().__post_init__()
+
+    def named_scorers(self, has_other_rewards: bool = False) -> ScorerKeys:
+        """Return the rewards and costs that are named here, and `rouge_l` if there would be no reward."""
+        names = self.reward_funcs or ([] if has_other_rewards else ["rouge_l"])
+        return ScorerKeys(names, self.reward_options, self.costs)
+
+    def check_fits(self, controls: Controls, has_adapter: bool, documents: int, section: str = "") -> None:
+        """Refuse the settings that could not work with such a model, or with so few documents."""
+        self.check_metric_applies(controls, section)
+        for setting, reason in (
+            ("frozen_layers", "PEFT thaws an adapter after each pass of its reference"),
+            ("countdown_learning_rate", "an adapter's reference shares the countdown"),
+        ):
+            if self.beta and has_adapter and getattr(self, setting):
+                raise InputError(f"{section}{setting}: {reason}. Set `{setting}` or `beta` to 0.")
+        if (needed := self.generation_batch_size // self.num_generations) > documents:
+            raise InputError(f"An RL batch needs {needed} documents, but there are {documents}. Lower the batch size.")
+        # A length bin has a length to aim for.
+        known = {None, *controls.names, LENGTH if LENGTH_BIN in controls.names else None}
+        for name in self.costs:
+            if (control := CONTROL_OF.get(name)) not in known:
+                raise InputError(f"{section}costs: '{name}' needs the control `{control}`. Add it to `sft.controls`.")
+
+
+@dataclass
+class SFTStageConfig(SummarizerConfig, SummarizationSFTConfig):
+    """A recipe's `sft`, which makes the model as well as training it."""
+
+    def __post_init__(self) -> None:
+        SummarizerConfig.__post_init__(self)
+        SummarizationSFTConfig.__post_init__(self)
 
 
 @dataclass
 class EvaluationConfig(UserScoreKeys):
-    max_examples: int | None = key(None, "Measure only this many documents, picked at random.", least=1)
-    num_beams: int = key(1, "Only for a model with no countdown.", least=1)
-    batch_size: int = key(32, "Summaries written at once.", least=1)
+    max_examples: int | None = key(None, "Only this many documents are measured, picked at random.", least=1)
+    num_beams: int = key(1, _BEAMS, least=1)
+    batch_size: int = key(32, _BATCH, least=1)
 
 
 @dataclass
 class GenerateConfig:
-    length: int | None = key(None, "In words.", least=1)
-    length_bin: int | None = key(None, "From 0, the shortest.")
-    abstractiveness: int | None = key(None, "From 0, which copies most.")
-    entities: list[str] | str = key([], "Names to mention: a list, or text with commas between them.")
-    style: str | int | None = key(None, "One of the training data's labels.")
-    temperature: float = key(0.0, "0 takes the likeliest token each time.", least=0)
-    num_beams: int = key(1, "Only for a model with no countdown.", least=1)
-    batch_size: int = key(32, "Summaries written at once.", least=1)
+    length: int | None = key(None, "The summary should have this many words.", least=1)
+    length_bin: int | None = key(None, "The summary's length should be in this bin. Bin 0 is the shortest.")
+    abstractiveness: int | None = key(None, "The summary should paraphrase at this level. Level 0 copies most.")
+    entities: list[str] | str = key([], "The summary should mention these names: a list, or text with commas.")
+    style: str | int | None = key(None, "The summary should have this style, which is a label of the training data.")
+    temperature: float = key(0.0, "Tokens are sampled at this temperature. At 0, the likeliest is taken.", least=0)
+    num_beams: int = key(1, _BEAMS, least=1)
+    batch_size: int = key(32, _BATCH, least=1)

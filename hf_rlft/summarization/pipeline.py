@@ -18,11 +18,10 @@ from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.system import Samples
 from hf_rlft.summarization.configs import GenerateConfig
-from hf_rlft.summarization.controls import Request
+from hf_rlft.summarization.data.controls import Request
 from hf_rlft.summarization.data.files import SUFFIXES
-from hf_rlft.summarization.data.pairs import read_documents
-from hf_rlft.summarization.examples import some
-from hf_rlft.summarization.modeling.summarizer import Summarizer
+from hf_rlft.summarization.data.reading import read_documents, sample_pairs
+from hf_rlft.summarization.modeling import Summarizer
 
 logger = logging.getLogger(__name__)
 
@@ -30,11 +29,11 @@ _REPORT_SAMPLES = 8
 
 
 class Summarization:
-    """What `hf_rlft.load` returns for a summarization model."""
+    """What `hf_rlft.load` returns for a summarization model. It also takes a `Summarizer` that is in memory."""
 
-    def __init__(self, folder: Path) -> None:
-        self.model = Summarizer.from_pretrained(folder)
-        self.model.lm.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    def __init__(self, model: Summarizer | str | Path) -> None:
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        self.model = model if isinstance(model, Summarizer) else Summarizer.from_pretrained(model).to(device)
 
     def __call__(self, text: str | Sequence[str], *, seed: int | None = None, **settings: Any) -> Any:
         """Return a summary for a text, or a list of them for a list.
@@ -47,7 +46,7 @@ class Summarization:
         config = build_config(GenerateConfig, settings, "generate", {})
         documents = [text] if isinstance(text, str | Path) else list(text)
         # Among real documents, a short one that looks like a name is a document too.
-        if documents and all(looks_like_file(str(own), is_document=True) for own in documents):
+        if documents and all(looks_like_file(str(given), is_document=True) for given in documents):
             refuse_file_name(str(documents[0]), "The document")
         summaries = self.generate(documents, config, seed)
         return summaries[0] if isinstance(text, str) else summaries
@@ -57,25 +56,25 @@ class Summarization:
             if not isinstance(document, str) or not document.strip():
                 which = "The document" if len(documents) == 1 else f"Document {number}"
                 raise InputError(f"{which} is empty, or is not text. Give the text to summarize.")
-        model, seed = self.model, secrets.randbits(31) if seed is None else seed
+        model, seed = self.model.eval(), secrets.randbits(31) if seed is None else seed
         texts = [document.replace("\r\n", "\n").strip() for document in documents]
-        request = model.controls.checked(_request(config))
+        names = config.entities.split(",") if isinstance(config.entities, str) else config.entities
+        entities = [name.strip() for name in names if name.strip()]
+        style = None if config.style is None else str(config.style)
+        asked = Request(config.length_bin, config.length, config.abstractiveness, entities, style)
+        request = model.controls.checked(asked)
         for entity in request.entities:
             if has_file_ending(entity) and not any(entity in text for text in texts):
                 refuse_file_name(entity, "entities")
         prompts, cut = model.write_prompts(texts, [request] * len(texts))
         model.report_cuts(cut, len(texts))
-        outputs = [
-            output
-            for start in range(0, len(prompts), config.batch_size)
-            for output in model.decode(
-                prompts[start : start + config.batch_size], config.temperature, (seed + start) % 2**32, config.num_beams
-            )
-        ]
+        outputs = []
+        for start in range(0, len(prompts), config.batch_size):
+            batch = prompts[start : start + config.batch_size]
+            outputs += model.decode(batch, config.temperature, (seed + start) % 2**32, config.num_beams)
         if unended := sum(not output.has_ended for output in outputs):
-            logger.warning(
-                "%d of the summaries stopped at the limit of %d tokens.", unended, model.settings.max_summary_length
-            )
+            limit = model.settings.max_summary_length
+            logger.warning("%d of the summaries stopped at the limit of %d tokens.", unended, limit)
         return [output.text for output in outputs]
 
 
@@ -87,9 +86,7 @@ def generate(folder: Path, text: str, output: Path | None, seed: int | None, con
     summaries = Summarization(folder).generate(documents, config, seed)
     lines = "\n".join(" ".join(summary.split()) for summary in summaries)
     if output is not None and output.suffix.lower() == ".jsonl":
-        rows = (
-            {"document": document, "summary": summary} for document, summary in zip(documents, summaries, strict=True)
-        )
+        rows = ({"document": given, "summary": summary} for given, summary in zip(documents, summaries, strict=True))
         write_output(output, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
     elif output is not None:
         write_output(output, f"{lines}\n".encode())
@@ -98,7 +95,7 @@ def generate(folder: Path, text: str, output: Path | None, seed: int | None, con
 
 def samples(models: dict[str, Path], pairs: Dataset) -> Samples:
     """Show a few documents, picked at random, beside each model's summary under the next request in the rotation."""
-    pairs = some(pairs, _REPORT_SAMPLES)
+    pairs = sample_pairs(pairs, _REPORT_SAMPLES)
     columns = {"document": list(pairs["document"]), "reference": list(pairs["summary"])}
     for name, folder in models.items():
         model = Summarization(folder).model
@@ -106,13 +103,6 @@ def samples(models: dict[str, Path], pairs: Dataset) -> Samples:
         columns[name] = [output.text for output in model.decode(model.write_prompts(columns["document"], requests)[0])]
     labels = [model.prompts.describe(request) for request in requests]
     return [(label, {name: column[row] for name, column in columns.items()}) for row, label in enumerate(labels)]
-
-
-def _request(config: GenerateConfig) -> Request:
-    names = config.entities.split(",") if isinstance(config.entities, str) else config.entities
-    entities = [name.strip() for name in names if name.strip()]
-    style = None if config.style is None else str(config.style)
-    return Request(config.length_bin, config.length, config.abstractiveness, entities, style)
 
 
 def _documents(given: str) -> list[str]:

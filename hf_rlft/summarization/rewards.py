@@ -1,67 +1,125 @@
-"""Rewards and costs, as TRL reward functions. A cost is `None` where its control was not asked for.
+"""Rewards and costs, as TRL reward functions, and the tokens that each cost blames.
 
-They read the columns `document` and `summary`, and the fields of `Request`.
+A cost is `None` where its control was not asked for. A missed length is no token's fault: blaming an early end teaches
+a model to add filler.
 """
 
-from collections.abc import Callable, Collection, Mapping
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForQuestionAnswering, PreTrainedTokenizerBase
+
+from hf_rlft.errors import InputError, suggest
 from hf_rlft.rewards.reward import Reward, Scores
 from hf_rlft.rewards.rouge import rouge
-from hf_rlft.rewards.text_models import BERTScore
-from hf_rlft.runs.scorers import Makers, Options
-from hf_rlft.summarization import controls as names
-from hf_rlft.summarization.answers import Answerability
-from hf_rlft.summarization.controls import Controls
-from hf_rlft.summarization.faults import Finder, breaks, copies, padding, repeats
-from hf_rlft.summarization.text import (
+from hf_rlft.rewards.text_models import BERTScore, TextModel
+from hf_rlft.runs.scorers import Makers, Options, build_scorer
+from hf_rlft.summarization.data.controls import ABSTRACTIVENESS, ENTITIES, LENGTH, LENGTH_BIN, Controls
+from hf_rlft.summarization.data.text import (
+    copied_runs,
     count_mentions,
     count_words,
     fragment_density,
     is_finished,
+    mention_pattern,
     plain_words,
     repeated_trigram_share,
     sentences,
 )
 
+# Takes a summary and its row of the data, and gives the blame at each character. Below 0, that is credit.
+Finder = Callable[[str, Mapping[str, Any]], Mapping[int, float]]
+
 # Each name, with the options that it takes beside the common ones.
 REWARDS: dict[str, tuple[str, ...]] = {"rouge_l": (), "bertscore": ("model", "layer", "baseline", "max_length")}
 # Each cost, with the control that it needs, if any.
 CONTROL_OF = {
-    "length_bin": names.LENGTH_BIN,
-    "length": names.LENGTH,
-    "abstractiveness": names.ABSTRACTIVENESS,
-    **dict.fromkeys(["missing_entities", "repeated_entities", "qa"], names.ENTITIES),
+    **{control: control for control in (LENGTH_BIN, LENGTH, ABSTRACTIVENESS)},
+    **dict.fromkeys(["missing_entities", "repeated_entities", "qa"], ENTITIES),
     **dict.fromkeys(["repeated_trigrams", "conjunction", "unfinished", "fragments", "filler"]),
 }
 COSTS: dict[str, tuple[str, ...]] = {**dict.fromkeys(CONTROL_OF, ()), "qa": ("model", "max_length")}
 _BERTSCORE_WORDS = 200
 # Less than that of a repeat, since many words share it.
 _COPYING_BLAME = 0.25
+_FEWEST_WORDS_IN_A_SENTENCE = 3
+# So many letters stand for a word in any of its forms. A shorter word tells little, unless it is a number.
+_STEM_LETTERS = 4
+_MOST_ANSWER_TOKENS = 15
+_MASK = "[MASK]"
+
+
+def make_scorer(name: str, controls: Controls, **options: Any) -> Callable[..., Scores]:
+    """Return a built-in reward or cost, such as `rouge_l` or `length_bin`, for a model with these `controls`.
+
+    It reads the columns `document` and `summary`, and the fields of `Request`. The options are those of a recipe.
+    """
+    if name not in (known := makers(controls)):
+        raise InputError(f"There is no reward or cost '{name}'. {suggest(name, known)}")
+    return build_scorer(name, Options(**options), known, torch.get_default_device())
+
+
+def makers(controls: Controls) -> Makers:
+    """Return what makes each reward and cost. A model is loaded only if it is asked for."""
+    open_words = set(controls.open_words)
+    # A function of one summary, and the further columns that it takes.
+    of_rows: dict[str, tuple[Any, ...]] = {
+        "rouge_l": (rouge, "summary"),
+        "length_bin": (partial(length_bin_distance, controls), "length_bin"),
+        "length": (lambda text, asked: None if asked is None else abs(count_words(text) - asked) / asked, "length"),
+        "abstractiveness": (partial(abstractiveness_distance, controls), "document", "abstractiveness"),
+        # It is 1 under three words, so that saying nothing is no way to avoid repeats.
+        "repeated_trigrams": (lambda text: 1 if (share := repeated_trigram_share(text)) is None else share,),
+        "missing_entities": (missing_entities, "entities"),
+        "repeated_entities": (repeated_entities, "entities"),
+        # Joining two copied clauses with "but" is a cheap way to look abstractive, and often untrue.
+        "conjunction": (lambda text, summary: "but" in {*plain_words(text)} - {*plain_words(summary)}, "summary"),
+        "unfinished": (lambda text: not is_finished(text),),
+        # A full stop in mid-sentence is the cheapest way to meet a length.
+        "fragments": (lambda text: bool(breaks(open_words, text)),),
+        # Once repeats are charged, a stock sentence is the cheapest way to meet a length.
+        "filler": (lambda text, document: bool(padding(open_words, document, text)), "document"),
+    }
+    return {
+        **{name: partial(_row_by_row, name, function, columns) for name, (function, *columns) in of_rows.items()},
+        "bertscore": _bertscore,
+        "qa": lambda options: Answerability(**options.of_model()),
+    }
+
+
+def _row_by_row(name: str, function: Callable[..., float | None], columns: list[str], options: Options) -> Reward:
+    def score(**given: list[Any]) -> Scores:
+        return [function(*row) for row in zip(*given.values(), strict=True)]
+
+    # These take less time than a cache would.
+    return Reward(score, name=name, columns=["completions", *columns], cache_size=0)
+
+
+def _bertscore(options: Options) -> Reward:
+    model = BERTScore(**options.of_model())
+
+    def score(completions: list[str], summary: list[str]) -> list[float]:
+        return model(*([" ".join(text.split()[:_BERTSCORE_WORDS]) for text in side] for side in (completions, summary)))
+
+    return Reward(score, name="bertscore", columns=["completions", "summary"])
 
 
 def length_bin_distance(controls: Controls, text: str, asked: int | None) -> float | None:
-    return (
-        None
-        if asked is None
-        else abs(controls.length_bin(count_words(text)) - asked) / (len(controls.length_edges) + 1)
-    )
-
-
-def length_distance(text: str, asked: int | None) -> float | None:
-    return None if asked is None else abs(count_words(text) - asked) / asked
+    bins = len(controls.length_edges) + 1
+    return None if asked is None else abs(controls.length_bin(count_words(text)) - asked) / bins
 
 
 def abstractiveness_distance(controls: Controls, text: str, document: str, asked: int | None) -> float | None:
     if asked is None or not text.strip():
         return None if asked is None else 1.0
     return abs(controls.abstractiveness(fragment_density(document, text)) - asked) / (len(controls.density_edges) + 1)
-
-
-def repeated_trigrams(text: str) -> float:
-    """1 under three words, so that saying nothing is no way to avoid repeats."""
-    return 1.0 if (share := repeated_trigram_share(text)) is None else share
 
 
 def missing_entities(text: str, entities: list[str]) -> float | None:
@@ -74,23 +132,109 @@ def repeated_entities(text: str, entities: list[str]) -> float | None:
     return sum(twice) / max(len(twice), 1) if entities else None
 
 
-def conjunction(text: str, reference: str) -> float:
-    """Joining two copied clauses with "but" is a cheap way to look abstractive, and often untrue."""
-    return float("but" in plain_words(text) and "but" not in plain_words(reference))
+class Answerability(Reward):
+    """The cost `qa`: can the reference's facts about each entity be read out of the summary?
+
+    It is minus the mean F1 of an extractive model's answers, 0 for an empty summary, and `None` with no questions.
+    """
+
+    DEFAULT = "distilbert/distilbert-base-cased-distilled-squad"
+
+    def __init__(self, model: str = DEFAULT, max_length: int = 256, device: str | None = None) -> None:
+        super().__init__(name="qa", columns=["completions", "summary", "entities"])
+        self.reader = TextModel(AutoModelForQuestionAnswering, model, max_length, device)
+
+    def score(self, completions: list[str], summary: list[str], entities: list[list[str]]) -> Scores:  # type: ignore[override]
+        mask = self.reader.text_tokenizer.markup(_MASK)
+        quizzes = [cloze_questions(*pair, mask) for pair in zip(summary, entities, strict=True)]
+        asked = [(question, text) for text, quiz in zip(completions, quizzes, strict=True) for question, _ in quiz]
+        answers = iter(self.answer([question for question, _ in asked], [text for _, text in asked]))
+        f1s = ([answer_f1(next(answers), truth) for _, truth in quiz] for quiz in quizzes)
+        return [-float(np.mean(of_quiz)) if of_quiz else None for of_quiz in f1s]
+
+    def answer(self, questions: list[str], contexts: list[str]) -> list[str]:
+        """Return the likeliest span of each context."""
+        answers = [""] * len(questions)
+        for rows, tokens in self.reader.batches(questions, contexts):
+            output = self.reader.model(**tokens)
+            for index, row in enumerate(rows):
+                places = [place for place, side in enumerate(tokens.sequence_ids(index)) if side == 1]
+                if not places:
+                    continue
+                scores = output.start_logits[index, places, None] + output.end_logits[index, None, places]
+                is_span = torch.ones_like(scores, dtype=torch.bool).triu().tril(_MOST_ANSWER_TOKENS - 1)
+                first, last = divmod(int(scores.masked_fill(~is_span, -torch.inf).argmax()), len(places))
+                start, end = (tokens.token_to_chars(index, places[token]) for token in (first, last))
+                answers[row] = contexts[row][start.start : end.end]
+        return answers
 
 
-def unfinished(text: str) -> float:
-    return float(not is_finished(text))
+def cloze_questions(reference: str, entities: Sequence[str], mask: str = _MASK) -> list[tuple[str, str]]:
+    """Return each sentence of the reference with one entity masked, and that entity."""
+    pairs = ((sentence, entity) for sentence in sentences(reference) for entity in entities)
+    masked = ((mention_pattern(entity).subn(mask, sentence, count=1), entity) for sentence, entity in pairs)
+    return [(question, entity) for (question, count), entity in masked if count]
 
 
-def fragments(open_words: Collection[str], text: str) -> float:
-    """A full stop in mid-sentence is the cheapest way to meet a length."""
-    return float(bool(breaks(open_words, text)))
+def answer_f1(answer: str, truth: str) -> float:
+    """SQuAD's F1 of words, which ignores case, punctuation and articles."""
+    got, wanted = (Counter(w for w in plain_words(text) if w not in ("a", "an", "the")) for text in (answer, truth))
+    return 2 * (got & wanted).total() / max(got.total() + wanted.total(), 1)
 
 
-def filler(open_words: Collection[str], text: str, document: str) -> float:
-    """Once repeats are charged, a stock sentence is the cheapest way to meet a length."""
-    return float(bool(padding(open_words, document, text)))
+def repeats(summary: str) -> list[int]:
+    """Return the place of each word that completes a trigram which was there before."""
+    found, seen, places = _placed_words(summary), set(), []
+    for (first, _), (second, _), (third, place) in zip(found, found[1:], found[2:], strict=False):
+        places += [place] * ((first, second, third) in seen)
+        seen.add((first, second, third))
+    return places
+
+
+def breaks(open_words: Collection[str], summary: str) -> list[int]:
+    """Return the place of each full stop that comes too early, and the summary's length if it lacks its last."""
+    places, end = [], 0
+    words: list[str] = []
+    for sentence in sentences(summary):
+        end, words = summary.index(sentence, end) + len(sentence), words + plain_words(sentence)
+        # An initial or a "p.m." need not end its sentence.
+        if re.search(r"(?<![\w'’])[^\W\d]\.$", sentence) and summary[end:].strip():
+            continue
+        if is_finished(sentence) and (len(words) < _FEWEST_WORDS_IN_A_SENTENCE or words[-1] in open_words):
+            places.append(end - 1)
+        words = []
+    return places if is_finished(summary) else [*places, len(summary)]
+
+
+def padding(open_words: Collection[str], document: str, summary: str) -> list[int]:
+    """Return the place of each word of a later sentence that tells nothing more of the document.
+
+    A sentence's first word is left out: a new name there tells nothing yet, and blame there would end a summary early.
+    """
+
+    def stems(words: Iterable[str]) -> set[str]:
+        telling = (word for word in words if len(word) >= _STEM_LETTERS or any(map(str.isdigit, word)))
+        return {word[:_STEM_LETTERS] for word in telling if word not in open_words}
+
+    untold, places, end = stems(plain_words(document)), [], 0
+    for number, sentence in enumerate(sentences(summary)):
+        start = summary.index(sentence, end)
+        end, rest = start + len(sentence), _placed_words(sentence)[1:]
+        if number and not untold & stems(word for word, _ in rest):
+            places += [start + place for _, place in rest]
+        untold -= stems(plain_words(sentence))
+    return places
+
+
+def copies(document: str, summary: str) -> list[int]:
+    """Return the place of each word that goes on with a run of copied words."""
+    found = _placed_words(summary)
+    runs = copied_runs(plain_words(document), [word for word, _ in found])
+    return [found[number][1] for run in runs for number in run[1:]]
+
+
+def _placed_words(summary: str) -> list[tuple[str, int]]:
+    return [(plain[0], word.start()) for word in re.finditer(r"\S+", summary) if (plain := plain_words(word[0]))]
 
 
 def copying_blame(controls: Controls, text: str, row: Mapping[str, Any]) -> dict[int, float]:
@@ -117,40 +261,17 @@ def fault_finders(controls: Controls, costs: list[str]) -> list[Finder]:
     return [known.get(name, lambda text, row: {}) for name in costs]
 
 
-def makers(controls: Controls) -> Makers:
-    """Return what makes each reward and cost. A model is loaded only if it is asked for."""
-    of_rows: dict[str, tuple[Any, ...]] = {
-        "rouge_l": (rouge, "summary"),
-        "length_bin": (partial(length_bin_distance, controls), "length_bin"),
-        "length": (length_distance, "length"),
-        "abstractiveness": (partial(abstractiveness_distance, controls), "document", "abstractiveness"),
-        "repeated_trigrams": (repeated_trigrams,),
-        "missing_entities": (missing_entities, "entities"),
-        "repeated_entities": (repeated_entities, "entities"),
-        "conjunction": (conjunction, "summary"),
-        "unfinished": (unfinished,),
-        "fragments": (partial(fragments, set(controls.open_words)),),
-        "filler": (partial(filler, set(controls.open_words)), "document"),
-    }
-    return {
-        **{name: partial(_row_by_row, name, function, columns) for name, (function, *columns) in of_rows.items()},
-        "bertscore": _bertscore,
-        "qa": lambda options: Answerability(**options.of_model()),
-    }
-
-
-def _row_by_row(name: str, function: Callable[..., float | None], columns: list[str], options: Options) -> Reward:
-    def score(**given: list[Any]) -> Scores:
-        return [function(*row) for row in zip(*given.values(), strict=True)]
-
-    # These take less time than a cache would.
-    return Reward(score, name=name, columns=["completions", *columns], cache_size=0)
-
-
-def _bertscore(options: Options) -> Reward:
-    model = BERTScore(**options.of_model())
-
-    def score(completions: list[str], summary: list[str]) -> list[float]:
-        return model(*([" ".join(text.split()[:_BERTSCORE_WORDS]) for text in side] for side in (completions, summary)))
-
-    return Reward(score, name="bertscore", columns=["completions", "summary"])
+def tokens_at_fault(
+    tokenizer: PreTrainedTokenizerBase, ids: Tensor, mask: Tensor, rows: Sequence[Any], finders: Sequence[Finder]
+) -> Tensor:
+    """Return `(B, T, K)`: each finder's blame, at the token that wrote the character or ended the text."""
+    faults = torch.zeros(*ids.shape, len(finders))
+    for number, (tokens, count, row) in enumerate(zip(ids.tolist(), mask.sum(dim=1).tolist(), rows, strict=True)):
+        text = tokenizer.decode(tokens[:count], skip_special_tokens=True)
+        found = [(column, *fault) for column, find in enumerate(finders) for fault in find(text, row).items()]
+        if found and count:
+            starts = tokenizer.batch_decode([tokens[: n + 1] for n in range(count)], skip_special_tokens=True)
+            ends = [len(start) for start in starts]
+            for column, place, blame in found:
+                faults[number, min(bisect_right(ends, place), count - 1), column] = blame
+    return faults.to(ids.device)

@@ -1,99 +1,87 @@
 """The method, stage by stage: learn the references under the requests that they obey, then learn to obey any."""
 
-import math
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig
-from transformers import AutoTokenizer
+from datasets import DatasetDict
 
-from hf_rlft.runs.results import Measure
+from hf_rlft.errors import InputError
+from hf_rlft.models.pretrained import read_config
+from hf_rlft.rewards.text_models import BERTScore, bertscore_layer
 from hf_rlft.runs.run import Run
-from hf_rlft.summarization import rewards
-from hf_rlft.summarization.configs import ConstrainedStageConfig, SFTStageConfig
-from hf_rlft.summarization.controls import Controls, Request
-from hf_rlft.summarization.evaluation import Judge
-from hf_rlft.summarization.examples import rl_examples, some, supervised_examples
-from hf_rlft.summarization.modeling.base import freeze, load_base, untrained_base
-from hf_rlft.summarization.modeling.prompts import Prompts
-from hf_rlft.summarization.modeling.summarizer import Settings, Summarizer, with_adapter
-from hf_rlft.summarization.trainer import ConstrainedTrainer, LikelihoodTrainer
-from hf_rlft.tokens.text import UNTRAINED
-from hf_rlft.trainers.sharding import whole_copies
+from hf_rlft.runs.system import Stage, System
+from hf_rlft.summarization import (
+    Answerability,
+    ConstrainedSummarizationConfig,
+    ConstrainedSummarizationTrainer,
+    Controls,
+    SummarizationSFTTrainer,
+    Summarizer,
+    configs,
+    evaluation,
+    pipeline,
+)
+from hf_rlft.summarization.data.reading import READER
+from hf_rlft.tokens.text import load_tokenizer
 
-_VALIDATION_BATCH_SIZE = 32
-# TRL's own evaluation gives the held-out rewards and costs of samples, for which a few prompts are enough.
-_HELD_OUT_PROMPTS = 32
 
-
-def sft(run: Run, config: SFTStageConfig) -> None:
+def sft(run: Run, config: configs.SFTStageConfig) -> None:
     """Teach a model each reference, with the request taken from that reference."""
-    model = _new_summarizer(run, config)
-    freeze(model.lm, config.freeze_embeddings, config.frozen_layers)
-    held_out = some(run.data["validation"], config.validation_examples)
-    trainer = LikelihoodTrainer(
-        model,
-        args=config,
-        train_dataset=supervised_examples(model, run.data["train"], config.omit_share, config.seed),
-        eval_dataset=supervised_examples(model, held_out, 0.0, config.seed),
-        measure=_validation(run, model, config),
+    model = Summarizer.from_data(run.data["train"], config)
+    trainer = SummarizationSFTTrainer(
+        model, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"]
     )
     run.train(trainer)
-    _save(run, model, trainer)
+    run.save_model(trainer)
 
 
-def constrained(run: Run, config: ConstrainedStageConfig) -> None:
+def constrained(run: Run, config: ConstrainedSummarizationConfig) -> None:
     """Raise the reward on the model's own summaries, while each cost's multiplier holds it to its limit."""
-    model = Summarizer.from_pretrained(run.output_of("sft"), is_trainable=True)
-    freeze(model.lm, config.freeze_embeddings, config.frozen_layers)
-    config.max_completion_length = config.max_completion_length or model.settings.max_summary_length
-    reward_funcs, costs = config.build_scorers(rewards.makers(model.controls), config.device)
-
-    at_random, held_out = config.requests == "random", some(run.data["validation"], _HELD_OUT_PROMPTS)
-    trainer = ConstrainedTrainer(
-        model,
-        args=config,
-        reward_funcs=reward_funcs,
-        costs=costs,
-        train_dataset=rl_examples(model, run.data["train"], at_random, config.omit_share, config.seed),
-        eval_dataset=rl_examples(model, held_out, at_random, 0.0, config.seed),
-        measure=_validation(run, model, config),
-    )
+    model = Summarizer.from_pretrained(run.output_of("sft"))
+    trainer = ConstrainedSummarizationTrainer(model, config, run.data["train"], run.data["validation"])
     run.train(trainer)
-    means = zip(config.cost_limits().items(), trainer.multipliers.recent_means(), strict=True)
-    model.settings.costs = {
-        name: {**own, "in_training": None if math.isnan(mean) else mean} for (name, own), mean in means
-    }
-    _save(run, model, trainer)
+    run.save_model(trainer)
 
 
-def _new_summarizer(run: Run, config: SFTStageConfig) -> Summarizer:
-    train, name = run.data["train"], config.model_name_or_path
-    controls = Controls.fit(train, config)
-    if name == UNTRAINED:
-        prompts = (
-            Prompts(controls, True, True).write(row["document"], Request()) + " " + row["summary"] for row in train
+def check(data: DatasetDict, settings: dict[str, Any]) -> None:
+    """Refuse now what would otherwise fail after a stage has trained."""
+    sft, rl = settings["sft"], settings.get("constrained")
+    controls = Controls.fit(data["train"], sft)
+    sft.check_metric_applies(controls, "sft.")
+    sft.check_base_model("sft.", rl and rl.max_completion_length)
+    if settings["evaluation"].num_beams > 1 and sft.request_input == "countdown":
+        raise InputError(
+            "evaluation.num_beams: a countdown cannot follow beams. Use 1, or `sft.request_input: prefix`."
         )
-        lm, tokenizer = untrained_base(prompts)
-    else:
-        name = str(Path(name).resolve()) if Path(name).exists() else name
-        lm, tokenizer = load_base(name, config.dtype, config.disable_dropout), AutoTokenizer.from_pretrained(name)
-    scale = (
-        float(lm.get_input_embeddings().weight.detach().float().std()) if config.request_input == "countdown" else None
-    )
-    if config.lora_r:
-        lm = with_adapter(lm, LoraConfig(r=config.lora_r, lora_alpha=config.lora_alpha, target_modules="all-linear"))
-    return Summarizer(
-        lm, tokenizer, controls, Settings(config.max_source_length, config.max_summary_length, scale, config.dtype)
-    )
+    if rl is None:
+        return
+    rl.check_fits(controls, bool(sft.lora_r), len(data["train"]), "constrained.")
+    named = rl.named_scorers()
+    for setting in ("reward_weights", "reward_normalization"):
+        if len(getattr(rl, setting) or named.reward_funcs) != len(named.reward_funcs):
+            raise InputError(f"constrained: `{setting}` needs an entry for each of `reward_funcs`.")
+    for name, options in named.scorer_options():
+        if name == "bertscore":
+            load_tokenizer(model := options.model or BERTScore.DEFAULT, "constrained.reward_options.bertscore.model")
+            bertscore_layer(model, options.layer)
+        elif name == "qa":
+            model = options.model or Answerability.DEFAULT
+            load_tokenizer(model, "constrained.costs.qa.model", needs_offsets=True)
+            read_config(model)
 
 
-def _validation(run: Run, model: Summarizer, config: Any) -> Callable[[], dict[str, Measure]]:
-    judge = Judge(model.controls, some(run.data["validation"], config.validation_examples), _VALIDATION_BATCH_SIZE)
-    return lambda: judge.measure(*judge.summarize(model))
-
-
-def _save(run: Run, model: Summarizer, trainer: Any) -> None:
-    weights = whole_copies(trainer, model.own_weights())
-    run.save(lambda folder: model.save_pretrained(folder, run.stage, weights))
+SYSTEM = System(
+    **vars(READER),
+    stages={
+        "sft": Stage(configs.SFTStageConfig, sft, makes_model=True, shards=True),
+        "constrained": Stage(ConstrainedSummarizationConfig, constrained, ("sft",), makes_model=True, shards=True),
+    },
+    evaluation_config=configs.EvaluationConfig,
+    generate_config=configs.GenerateConfig,
+    check=check,
+    evaluate=evaluation.evaluate,
+    load=pipeline.Summarization,
+    generate=pipeline.generate,
+    samples=pipeline.samples,
+    higher_is_better={"control_accuracy": True, "rouge_l": True, "repeated_trigrams": False, "fragments": False},
+    usage='from hf_rlft import load\n\nprint(load("{model}")("Ada: Shall we meet at the park?\\nBen: Yes."))',
+)

@@ -1,71 +1,166 @@
-"""The trainers of both stages: likelihood, and the constrained policy gradient (Chan et al., arXiv 2108.03405)."""
+"""The trainers of both stages: likelihood, and the constrained policy gradient (Chan et al., arXiv 2108.03405).
+
+Each takes a `Summarizer`, and splits from `load_data`. Its `model` is then the summarizer's language model.
+"""
 
 import copy
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
+from accelerate.utils import send_to_device
+from datasets import Dataset, Features, List, Value
+from peft import PeftModel
 from torch import Tensor, nn
-from transformers import Seq2SeqTrainer
+from transformers import Seq2SeqTrainer, TrainerCallback
 
 from hf_rlft.compat.trl import EXTRA_PREFIX, Batch, batch_of
 from hf_rlft.data.batches import RolloutBatch
+from hf_rlft.data.splits import stream_to_dataset
+from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import constrained_advantages, self_critical_advantages
+from hf_rlft.rewards.cost import Cost
 from hf_rlft.rollouts.settings import ScoringSettings
-from hf_rlft.summarization.faults import tokens_at_fault
-from hf_rlft.summarization.modeling.summarizer import COUNTDOWN, Summarizer
-from hf_rlft.summarization.rewards import fault_finders
-from hf_rlft.trainers.base import ExtraPart
+from hf_rlft.runs.results import Measure
+from hf_rlft.summarization.configs import ConstrainedSummarizationConfig, SummarizationSFTConfig
+from hf_rlft.summarization.data.controls import ENTITIES
+from hf_rlft.summarization.data.reading import sample_pairs
+from hf_rlft.summarization.data.text import count_words, focus_on, fragment_density
+from hf_rlft.summarization.evaluation import SummaryEvaluator
+from hf_rlft.summarization.modeling import COUNTDOWN, Summarizer
+from hf_rlft.summarization.rewards import fault_finders, makers, tokens_at_fault
+from hf_rlft.trainers.base import BaseTrainer, ExtraPart
 from hf_rlft.trainers.checks import trainer_obstacle
 from hf_rlft.trainers.grpo import GRPOTrainer
-from hf_rlft.trainers.measuring import MeasuringTrainer
+from hf_rlft.trainers.sharding import whole_copies
+
+logger = logging.getLogger(__name__)
 
 _REFERENCE_KEYS = [f"{EXTRA_PREFIX}reference_{name}" for name in RolloutBatch._fields]
+_REFERENCE_TOKENS = f"{EXTRA_PREFIX}reference_tokens"
+# TRL's own evaluation gives the held-out rewards and costs of samples, for which a few prompts are enough.
+_HELD_OUT_PROMPTS = 32
+_SFT_COLUMNS = Features(dict.fromkeys(["prompt_ids", "completion_ids"], List(Value("int32"))))
+_RL_COLUMNS = Features(
+    dict.fromkeys(["prompt", "reference_prompt", "id", "document", "summary", "style"], Value("string"))
+    | dict.fromkeys(["length_bin", "length", "abstractiveness"], Value("int32"))
+    | {"entities": List(Value("string"))}
+)
 
 
-class _SummarizerTrainer(MeasuringTrainer):
-    def __init__(self, summarizer: Summarizer, **kwargs: Any) -> None:
-        self.summarizer = summarizer
-        super().__init__(model=summarizer.lm, processing_class=summarizer.tokenizer, **kwargs)
+class SummarizationSFTTrainer(BaseTrainer):
+    """Teaches each reference under the request that it obeys, scored just as RL scores samples.
 
-    def extra_parts(self) -> dict[str, ExtraPart]:
-        countdown = self.summarizer.countdown
-        return {} if countdown is None else {COUNTDOWN: ExtraPart(countdown, self.args.countdown_learning_rate)}
+    Args:
+        data_collator: Turns rows of `prompt_ids` and `completion_ids` into the fields of a `RolloutBatch`.
+    """
 
-
-class LikelihoodTrainer(_SummarizerTrainer, Seq2SeqTrainer):
-    """Scores the references just as the next stage scores samples, for an encoder-decoder or a causal LM alike."""
-
-    def __init__(self, summarizer: Summarizer, **kwargs: Any) -> None:
-        super().__init__(summarizer, data_collator=_collate, **kwargs)
-        self.label_names, self.model_accepts_loss_kwargs = ["labels"], True
-        self.rollouts = summarizer.rollouts
+    def __init__(
+        self,
+        model: Summarizer,
+        args: SummarizationSFTConfig | None = None,
+        data_collator: Callable[[list[Batch]], Batch] | None = None,
+        train_dataset: Dataset | None = None,
+        eval_dataset: Dataset | dict[str, Dataset] | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        **kwargs: Any,
+    ) -> None:
+        self.summarizer, args = model, _prepare(model, args, SummarizationSFTConfig)
+        args.check_metric_applies(model.controls)
+        examples = train_dataset and sft_examples(model, train_dataset, args.omit_share, args.seed)
+        kwargs |= {"processing_class": model.tokenizer, "callbacks": callbacks, "optimizers": optimizers}
+        super().__init__(model.lm, args, data_collator or _collate, examples, eval_dataset, **kwargs)
+        self.model_accepts_loss_kwargs, self.rollouts, model.is_as_saved = True, model.rollouts, False
         self.rollouts.fall_back(trainer_obstacle(self))
+        if args.generation_config is not None:
+            self.model.generation_config = Seq2SeqTrainer.load_generation_config(args.generation_config)
 
-    def _get_num_items_in_batch(self, batches: list[Batch], device: torch.device) -> Tensor:
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Batch], Tensor]:
+        batches, _ = super().get_batch_samples(*args, **kwargs)
+        return batches, self._count_tokens(batches)
+
+    def _count_tokens(self, batches: list[Batch]) -> Tensor:
         count = sum(batch["completion_mask"].sum() for batch in batches)
-        return self.accelerator.reduce(torch.as_tensor(count, device=device), "sum")
+        return self.accelerator.reduce(torch.as_tensor(count, device=self.args.device), "sum")
 
     def compute_loss(
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        rows = batch_of(inputs)
-        with self.accelerator.autocast():
-            scores = self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, ScoringSettings())
-        count = (
-            rows.completion_mask.sum()
-            if num_items_in_batch is None
-            else num_items_in_batch / self.accelerator.num_processes
-        )
-        loss = -scores.log_probs.sum() / count
+        rows, total = batch_of(inputs), num_items_in_batch
+        count = rows.completion_mask.sum() if total is None else total / self.accelerator.num_processes
+        loss = _negative_log_likelihood(self, model, rows) / count
         return (loss, {}) if return_outputs else loss
 
+    @torch.no_grad()
+    def prediction_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> tuple[Tensor, None, None]:
+        inputs = send_to_device(inputs, self.args.device)
+        return self.compute_loss(model, inputs, num_items_in_batch=self._count_tokens([inputs])), None, None
 
-class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
-    """`GRPOTrainer`, with the paper's greedy baseline and its likelihood term as options."""
+    def get_eval_dataloader(self, eval_dataset: str | Dataset | None = None) -> Any:
+        self._validated = sample_pairs(_eval_split(self, eval_dataset), self.args.validation_examples)
+        return super().get_eval_dataloader(sft_examples(self.summarizer, self._validated, 0, self.args.seed, False))
 
-    def __init__(self, summarizer: Summarizer, **kwargs: Any) -> None:
-        starting_countdown = copy.deepcopy(summarizer.countdown) if kwargs["args"].beta else None
-        super().__init__(summarizer, **kwargs)
+    def measure(self) -> dict[str, Measure]:
+        return SummaryEvaluator(self.summarizer.controls, self._validated)(self.summarizer)
+
+    def extra_parts(self) -> dict[str, ExtraPart]:
+        return _countdown_part(self)
+
+    def save_final_model(self, folder: Path) -> None:
+        _save_summarizer(self, folder)
+
+
+class ConstrainedSummarizationTrainer(GRPOTrainer):
+    """`GRPOTrainer` on requests for summaries, with the paper's greedy baseline and its likelihood term as options.
+
+    Args:
+        reward_funcs: As in TRL. They follow those that `args` names. With no reward in either, it is ROUGE-L.
+        costs: These follow those that `args` names.
+    """
+
+    def __init__(
+        self,
+        model: Summarizer,
+        args: ConstrainedSummarizationConfig | None = None,
+        train_dataset: Dataset | None = None,
+        eval_dataset: Dataset | dict[str, Dataset] | None = None,
+        reward_funcs: Any = None,
+        costs: Cost | Sequence[Cost] | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        **kwargs: Any,
+    ) -> None:
+        self.summarizer, args = model, _prepare(model, args, ConstrainedSummarizationConfig)
+        if train_dataset is None:
+            raise InputError("The trainer needs a `train_dataset`. Pass the 'train' split of `load_data`.")
+        has_adapter = isinstance(model.lm, PeftModel)
+        args.check_fits(model.controls, has_adapter, len(train_dataset))
+        args.max_completion_length = args.max_completion_length or model.settings.max_summary_length
+        named = args.named_scorers(has_other_rewards=bool(reward_funcs))
+        named_rewards, named_costs = named.build_scorers(makers(model.controls), args.device)
+        self._limits = named.cost_limits() | {f"own {cost.name}": {"limit": cost.limit} for cost in _listed(costs)}
+        starting_countdown = copy.deepcopy(model.countdown) if args.beta else None
+        with _named_for_its_weights(model) if args.beta and not (has_adapter or model.is_as_saved) else nullcontext():
+            super().__init__(
+                model=model.lm,
+                reward_funcs=named_rewards + _listed(reward_funcs),
+                costs=named_costs + _listed(costs),
+                args=args,
+                train_dataset=rl_examples(model, train_dataset, args.requests == "random", args.omit_share, args.seed),
+                eval_dataset=eval_dataset,
+                processing_class=model.tokenizer,
+                callbacks=callbacks,
+                optimizers=optimizers,
+                **kwargs,
+            )
+        model.is_as_saved = False
         if self.ref_model is not None and starting_countdown is not None:
             reference = self.accelerator.unwrap_model(self.ref_model)
             # Not as a submodule, which DeepSpeed and FSDP would miss among those that they have prepared.
@@ -77,7 +172,7 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
     def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
         if self.args.likelihood_weight:
             self._add_references(self.rollout_batch)
-        if self.args.baseline == "group":
+        if self.args.advantage_baseline == "group":
             advantages = super().compute_advantages(advantages, extra_scores)
         else:
             advantages = self._against_greedy(extra_scores)
@@ -85,7 +180,7 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
 
     def _with_blame(self, advantages: Tensor) -> Tensor:
         """Return `(B, T)`. Spread over a whole summary, the blame for one word is lost in noise."""
-        ids, mask = self.rollout_batch["completion_ids"], self.rollout_batch["completion_mask"]
+        *_, ids, mask = batch_of(self.rollout_batch)
         controls, multipliers = self.summarizer.controls, self.multipliers.values.to(advantages)
         finders = fault_finders(controls, self.multipliers.names)
         faults = tokens_at_fault(self.text_tokenizer, ids, mask, self.rollout_inputs, finders).to(advantages)
@@ -93,22 +188,17 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
         return (advantages[:, None] + blame) * mask
 
     def _against_greedy(self, extra_scores: Tensor) -> Tensor:
-        batch, rewards = self.rollout_batch, self.rollout_rewards
-        prompts = [
-            tuple(ids[mask.bool()].tolist())
-            for ids, mask in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)
-        ]
+        prompts, rewards = [row["prompt"] for row in self.rollout_inputs], self.rollout_rewards
         distinct = list(dict.fromkeys(prompts))
-        greedy = dict(zip(distinct, self.sample_completions(list(map(list, distinct)), greedy=True) or [], strict=True))
-        weights = self.reward_weights.to(rewards)
+        written = self.sample_completions(self.tokenize_prompts(distinct), greedy=True) or []
+        greedy = dict(zip(distinct, written, strict=True))
         sampled, baselines = (
-            (own * weights).nansum(dim=1).masked_fill(own.isnan().all(dim=1), torch.nan)
-            for own in (rewards, self.rewards_of([greedy[p] for p in prompts]))
+            (scores * self.reward_weights.to(scores)).nansum(dim=1).masked_fill(scores.isnan().all(dim=1), torch.nan)
+            for scores in (rewards, self.rewards_of([greedy[prompt] for prompt in prompts]))
         )
         self.record_metrics(greedy_reward=float(baselines.nanmean()))
-        return self.local_rows(
-            self_critical_advantages(sampled, baselines, extra_scores, self.multipliers.values.to(rewards))
-        )
+        multipliers = self.multipliers.values.to(rewards)
+        return self.local_rows(self_critical_advantages(sampled, baselines, extra_scores, multipliers))
 
     def _add_references(self, batch: Batch) -> None:
         """Give the first row of each group its reference, under the request that the reference obeys."""
@@ -117,13 +207,10 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
         completions = [ids[:limit] for ids in self.summarizer.completion_ids([row["summary"] for row in inputs])]
         rows = RolloutBatch.from_lists(prompts, completions, self.accelerator.device)
         places = self.accelerator.process_index * len(inputs) + torch.arange(len(inputs))
-        rows.completion_mask[
-            places % (self.num_generations if self.model.training else self.num_generations_eval) > 0
-        ] = False
+        group_size = self.num_generations if self.model.training else self.num_generations_eval
+        rows.completion_mask[places % group_size > 0] = False
         batch.update(zip(_REFERENCE_KEYS, rows, strict=True))
-        batch[f"{EXTRA_PREFIX}reference_tokens"] = self.accelerator.reduce(rows.completion_mask.sum(), "sum").repeat(
-            len(inputs)
-        )
+        batch[_REFERENCE_TOKENS] = self.accelerator.reduce(rows.completion_mask.sum(), "sum").repeat(len(inputs))
 
     def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         loss = super().compute_loss(model, inputs, *args, **kwargs)
@@ -133,19 +220,132 @@ class ConstrainedTrainer(_SummarizerTrainer, GRPOTrainer):
         # At least one row, so that every process makes the pass.
         kept = rows.completion_mask.any(dim=1)
         kept[0] |= ~kept.any()
-        with self.accelerator.autocast():
-            scores = self.rollouts.score(
-                model,
-                self.accelerator.unwrap_model(model),
-                RolloutBatch(*(part[kept] for part in rows)),
-                ScoringSettings(),
+        total = _negative_log_likelihood(self, model, RolloutBatch(*(part[kept] for part in rows)))
+        return (1 - weight) * loss + weight * (total / self.tokens_in_a_step(inputs[_REFERENCE_TOKENS][0]))
+
+    def get_eval_dataloader(self, eval_dataset: str | Dataset | None = None) -> Any:
+        pairs, args = _eval_split(self, eval_dataset), self.args
+        self._validated, few = sample_pairs(pairs, args.validation_examples), sample_pairs(pairs, _HELD_OUT_PROMPTS)
+        return super().get_eval_dataloader(rl_examples(self.summarizer, few, args.requests == "random", 0, args.seed))
+
+    def measure(self) -> dict[str, Measure]:
+        return SummaryEvaluator(self.summarizer.controls, self._validated)(self.summarizer)
+
+    def extra_parts(self) -> dict[str, ExtraPart]:
+        return _countdown_part(self)
+
+    def save_final_model(self, folder: Path) -> None:
+        self.summarizer.settings.costs = {
+            name: {**settings, "in_training": None if math.isnan(mean) else mean}
+            for (name, settings), mean in zip(self._limits.items(), self.multipliers.recent_means(), strict=True)
+        }
+        _save_summarizer(self, folder)
+
+
+def sft_examples(model: Summarizer, pairs: Dataset, omit_share: float, seed: int, warn: bool = True) -> Dataset:
+    """Return each reference, under the request that it obeys, as `prompt_ids` and `completion_ids`."""
+    controls, limit = model.controls, model.settings.max_summary_length
+
+    def examples() -> Iterator[Batch]:
+        cut_documents = cut_summaries = 0
+        for rows in _in_batches(model, pairs, seed):
+            requests = [controls.omitting(row["reference_request"], omit_share, row["generator"]) for row in rows]
+            prompts, cut = model.write_prompts([row["document"] for row in rows], requests)
+            cut_documents += cut
+            completions = model.completion_ids([row["summary"] for row in rows])
+            for prompt, completion in zip(model.text_tokenizer.ids(prompts), completions, strict=True):
+                cut_summaries += len(completion) > limit
+                yield {"prompt_ids": prompt, "completion_ids": completion[:limit]}
+        model.report_cuts(cut_documents if warn else 0, len(pairs))
+        if warn and cut_summaries:
+            logger.warning(
+                "%d of %d references are over `max_summary_length`, so cut there.", cut_summaries, len(pairs)
             )
-        likelihood_loss = -scores.log_probs.sum() / self.tokens_in_a_step(inputs[f"{EXTRA_PREFIX}reference_tokens"][0])
-        return (1 - weight) * loss + weight * likelihood_loss
+
+    return stream_to_dataset(examples(), _SFT_COLUMNS)
+
+
+def rl_examples(model: Summarizer, pairs: Dataset, at_random: bool, omit_share: float, seed: int) -> Dataset:
+    """Return each document's `prompt` and request, with its reference and the prompt that the reference obeys."""
+    controls = model.controls
+
+    def examples() -> Iterator[Batch]:
+        for rows in _in_batches(model, pairs, seed):
+            documents, requests = [row["document"] for row in rows], []
+            for row in rows:
+                request = controls.at_random(row, row["generator"]) if at_random else controls.of_reference(row)
+                requests.append(controls.omitting(request, omit_share, row["generator"]))
+            prompts, _ = model.write_prompts(documents, requests)
+            of_references, _ = model.write_prompts(documents, [row["reference_request"] for row in rows])
+            for row, request, prompt, of_reference in zip(rows, requests, prompts, of_references, strict=True):
+                kept = {name: row[name] for name in ("id", "document", "summary")}
+                yield {"prompt": prompt, "reference_prompt": of_reference, **kept, **request.columns()}
+
+    return stream_to_dataset(examples(), _RL_COLUMNS)
+
+
+def _in_batches(model: Summarizer, pairs: Dataset, seed: int, size: int = 1024) -> Iterator[list[Batch]]:
+    """Yield rows, each with its `reference_request` and a random `generator`. `Dataset.map` would hash the model."""
+    for start in range(0, len(pairs), size):
+        batch = pairs[start : start + size]
+        rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+        for place, row in enumerate(rows, start):
+            if ENTITIES in model.controls.names:
+                # A reference keeps only the sentences about its entities.
+                kept = focus_on(row["entities"], row["summary"])
+                row.update(summary=kept, length=count_words(kept), density=fragment_density(row["document"], kept))
+            row["reference_request"] = model.controls.of_reference(row, exact=True)
+            row["generator"] = np.random.default_rng([seed, place])
+        yield rows
 
 
 def _collate(examples: list[Batch]) -> Batch:
-    prompts, completions = ([example[key] for example in examples] for key in ("prompt_ids", "completion_ids"))
-    rows = RolloutBatch.from_lists(prompts, completions, torch.device("cpu"))
-    # `Trainer` takes a loss in validation only for a batch with labels.
-    return {**rows._asdict(), "labels": rows.completion_ids}
+    prompts, completions = ([example[key] for example in examples] for key in _SFT_COLUMNS)
+    return RolloutBatch.from_lists(prompts, completions, torch.device("cpu"))._asdict()
+
+
+def _prepare(model: Summarizer, args: Any, kind: type) -> Any:
+    """Return the trainer's config, having frozen what it says."""
+    if not isinstance(model, Summarizer) or not isinstance(args := args or kind(), kind):
+        raise InputError(f"The trainer takes a `Summarizer` as `model`, and a `{kind.__name__}` as `args`.")
+    model.freeze(args.freeze_embeddings, args.frozen_layers)
+    return args
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+
+
+@contextmanager
+def _named_for_its_weights(model: Summarizer) -> Iterator[None]:
+    """TRL loads the reference by the model's name, which would give the base model and not what SFT made of it."""
+    config, name = model.lm.config, model.lm.config.name_or_path
+    with TemporaryDirectory() as config.name_or_path:
+        try:
+            model.save_pretrained(config.name_or_path)
+            yield
+        finally:
+            config.name_or_path = name
+
+
+def _eval_split(trainer: Any, given: str | Dataset | None) -> Dataset:
+    pairs = trainer.eval_dataset[given] if isinstance(given, str) else given or trainer.eval_dataset
+    if not pairs:
+        raise InputError("There is nothing to evaluate. Pass a split of `load_data` as `eval_dataset`.")
+    return pairs
+
+
+def _negative_log_likelihood(trainer: Any, model: nn.Module, rows: RolloutBatch) -> Tensor:
+    with trainer.accelerator.autocast():
+        scores = trainer.rollouts.score(model, trainer.accelerator.unwrap_model(model), rows, ScoringSettings())
+    return -scores.log_probs.sum()
+
+
+def _countdown_part(trainer: Any) -> dict[str, ExtraPart]:
+    countdown = trainer.summarizer.countdown
+    return {} if countdown is None else {COUNTDOWN: ExtraPart(countdown, trainer.args.countdown_learning_rate)}
+
+
+def _save_summarizer(trainer: Any, folder: Path) -> None:
+    weights = whole_copies(trainer, trainer.summarizer.stored_weights())
+    trainer.summarizer.save_pretrained(folder, trainer.args.should_save, weights)

@@ -4,7 +4,7 @@ import copy
 import json
 from functools import cache
 
-from hf_rlft.summarization.data.notes import made_up_chats
+from hf_rlft.summarization import made_up_chats
 
 _STEPS = {"max_steps": 5, "per_device_train_batch_size": 4, "logging_steps": 2, "save_steps": 3, "disable_tqdm": True}
 _STEPS |= {"eval_strategy": "steps", "eval_steps": 3, "validation_examples": 4}
@@ -43,8 +43,10 @@ def write_folder(folder):
 def conformance_recipe(home):
     """With a reference model, a likelihood term, a countdown that trains, and a checkpoint amid a batch of rollouts."""
     recipe = copy.deepcopy({**TINY_RECIPE, "data": str(write_folder(home / "chats"))})
-    recipe["stages"]["sft"].update(learning_rate=1e-2)
+    recipe["evaluation"] = {"max_examples": 4}
+    recipe["stages"]["sft"].update(learning_rate=1e-2, max_summary_length=6, validation_examples=2)
     recipe["stages"]["constrained"].update(
+        validation_examples=2,
         steps_per_generation=2,
         beta=0.05,
         likelihood_weight=0.2,

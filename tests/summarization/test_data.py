@@ -7,8 +7,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from hf_rlft.errors import InputError
-from hf_rlft.summarization.data.config import SummaryDataConfig
-from hf_rlft.summarization.data.pairs import convert, read_raw
+from hf_rlft.summarization.data.reading import SummaryDataConfig, convert, read_raw
 
 ROWS = [
     {"document": 'Ada: Café at "noon", Ben?\nBen: Yes; fine.', "summary": "Ada meets Ben at noon."},
@@ -99,7 +98,7 @@ def test_a_lone_file_is_split_with_a_documents_repeats_together(tmp_path):
     splits = read(path, document_column="Body", summary_column="gist", validation_share=0.1, test_share=0.2).splits
 
     assert splits.num_rows == {"train": 28, "validation": 4, "test": 8}
-    assert sum(len(set(own["document"])) for own in splits.values()) == 20
+    assert sum(len(set(split["document"])) for split in splits.values()) == 20
     with pytest.raises(InputError, match=r"line 2: there is no column 'document'.*--prepare.document_column"):
         read(path, skip_invalid=True)
 

@@ -5,11 +5,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_rlft.runs.scorers import Options
-from hf_rlft.summarization.controls import Controls
-from hf_rlft.summarization.faults import breaks, copies, find_open_words, padding, repeats, tokens_at_fault
-from hf_rlft.summarization.rewards import copying_blame, fault_finders, makers
-from hf_rlft.summarization.text import repeated_trigram_share
+from hf_rlft.summarization import Controls, make_scorer
+from hf_rlft.summarization.data.text import find_open_words, repeated_trigram_share
+from hf_rlft.summarization.rewards import (
+    breaks,
+    copies,
+    copying_blame,
+    fault_finders,
+    padding,
+    repeats,
+    tokens_at_fault,
+)
 from hf_rlft.tokens.text import learn_tokenizer
 
 CHAT = "Ada: I will be hiking at 5.\nBenjamin: Take water!"
@@ -83,7 +89,7 @@ def test_copying_is_credited_or_blamed_towards_the_requested_bin(asked, blame):
 @given(st.lists(st.sampled_from(["Ada", "will", "water.", "glad.", "5", "\n"]), max_size=10).map(" ".join))
 def test_words_are_blamed_just_when_the_cost_finds_filler(text):
     controls = Controls([], open_words=["will"])
-    cost, (find,) = makers(controls)["filler"](Options()), fault_finders(controls, ["filler"])
+    cost, (find,) = make_scorer("filler", controls), fault_finders(controls, ["filler"])
 
     assert cost([CHAT], [text], document=[CHAT]) == [bool(padded(text))]
     assert find(text, {"document": CHAT}) == dict.fromkeys(padded(text), 1)

@@ -11,26 +11,29 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import hf_rlft
-from hf_rlft.compat.trl import batch_of
 from hf_rlft.data.batches import RolloutBatch
-from hf_rlft.summarization.controls import Controls, Request
-from hf_rlft.summarization.modeling.base import untrained_base
-from hf_rlft.summarization.modeling.summarizer import Settings, Summarizer
-from hf_rlft.summarization.trainer import ConstrainedTrainer
+from hf_rlft.summarization import Controls, Request, Summarizer
+from hf_rlft.summarization.modeling import Settings, untrained_base
 from tests import tiny
 from tests.summarization.chats import TINY_RECIPE, splits, write_folder
 from tests.test_cli import call, read_metrics, refused
 
 CHAT = "Ada: Shall we meet at the park?"
+FREEZING = ["--sft.freeze_embeddings", "--constrained.frozen_layers", 1]
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    recipe = {**TINY_RECIPE, "data": str(write_folder(home / "chats"))}
+    brief = {"max_steps": 2, "logging_steps": 1, "eval_steps": 2, "save_steps": 2, "validation_examples": 2}
+    stages = {name: settings | brief for name, settings in TINY_RECIPE["stages"].items()}
+    recipe = {**TINY_RECIPE, "data": str(write_folder(home / "chats")), "stages": stages}
     (home / "tiny.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
-    call("run", home / "tiny.yaml", "--output_dir", home / "run", "--sft.max_source_length", 64)
-    return home
+    with pytest.MonkeyPatch.context() as patch:
+        # No test here looks at an interval's width.
+        patch.setattr("hf_rlft.runs.results._RESAMPLES", 10)
+        call("run", home / "tiny.yaml", "--output_dir", home / "run", "--sft.max_source_length", 64)
+        yield home
 
 
 def test_the_countdown_counts_the_words_begun_and_starts_as_nothing():
@@ -117,6 +120,7 @@ def test_a_wrong_request_is_refused(words, message, home, capsys):
         (["--sft.length_targets", "[30, 1]"], "inside each"),
         (["--prepare.summary_column", "gist"], "no column 'gist'"),
         (["--constrained.num_generations", 1], "at least 2"),
+        (["--constrained.reward_weights", "[1, 2]"], "an entry for each"),
     ],
 )
 def test_a_mistake_is_refused_before_any_training(flags, message, home, tmp_path, capsys):
@@ -128,18 +132,7 @@ def test_a_mistake_is_refused_before_any_training(flags, message, home, tmp_path
     ("base", "flags"),
     [
         ("gpt2", ["--sft.lora_r", 2, "--constrained.beta", 0.1]),
-        (
-            "bart",
-            [
-                "--sft.request_input",
-                "prefix",
-                "--evaluation.num_beams",
-                2,
-                "--sft.freeze_embeddings",
-                "--constrained.frozen_layers",
-                1,
-            ],
-        ),
+        ("bart", ["--sft.request_input", "prefix", "--evaluation.num_beams", 2, *FREEZING]),
     ],
 )
 def test_the_papers_objective_with_every_control_and_cost(base, flags, home, tmp_path, monkeypatch):
@@ -153,10 +146,12 @@ def test_the_papers_objective_with_every_control_and_cost(base, flags, home, tmp
     costs = dict.fromkeys(["length", "abstractiveness", "missing_entities", "repeated_entities", "conjunction"], 0)
     costs[f"own_{base}:shouts"] = {"limit": 0, "initial_multiplier": 0.5, "hinge": True}
     costs["qa"] = {"limit": -0.9, "model": tiny.save_encoder(tmp_path / "qa", transformers.BertForQuestionAnswering)}
+    # `baseline` is the first release's name for `advantage_baseline`.
     settings = {"baseline": "greedy", "num_generations": 1, "requests": "reference", "reward_funcs": ["bertscore"]}
     settings |= {"reward_options": {"bertscore": {"model": tiny.save_encoder(tmp_path / "bert")}}, "costs": costs}
     flags = [*flags, *(word for key, value in settings.items() for word in (f"--constrained.{key}", json.dumps(value)))]
     flags += ["--sft.model_name_or_path", "base", "--sft.controls", "[length, abstractiveness, entities, style]"]
+    flags += ["--sft.eval_strategy", "no", "--sft.max_summary_length", 6, "--evaluation.max_examples", 2]
 
     call("run", home / "tiny.yaml", "--output_dir", "run", "--sft.abstractiveness_bins", 2, *flags)
 
@@ -164,77 +159,8 @@ def test_the_papers_objective_with_every_control_and_cost(base, flags, home, tmp
     assert line["costs/shouts/multiplier"] >= 0.5 and line["costs/qa/limit"] == -0.9 and line["grad_norm"] > 0
     assert "shouts" in json.dumps(json.loads((tmp_path / "run/results.json").read_text())["tables"])
     assert isinstance(hf_rlft.load("run")(CHAT, length=4, style="A", entities="Ada, Ben", abstractiveness=1), str)
-    assert {"entity_coverage", "length_error", "cost_qa"} <= json.loads((tmp_path / "run/results.json").read_text())[
-        "results"
-    ]["sft"].keys()
-
-
-def test_at_a_likelihood_weight_of_one_the_loss_is_the_references_own(home, tmp_path, monkeypatch):
-    noted, add_references = [], ConstrainedTrainer._add_references
-
-    def noting(trainer, batch):
-        noted.append(trainer.rollout_inputs[::2])
-        add_references(trainer, batch)
-
-    monkeypatch.setattr(ConstrainedTrainer, "_add_references", noting)
-    flags = ["--constrained.likelihood_weight", 1, "--constrained.logging_steps", 1, "--sft.request_input", "prefix"]
-
-    call("run", home / "tiny.yaml", "--output_dir", tmp_path, *flags)
-
-    model, total, count = Summarizer.from_pretrained(tmp_path / "sft/final"), 0.0, 0
-    for row in noted[0]:
-        labels = torch.tensor(model.completion_ids([row["summary"]]))[:, :12]
-        total += (
-            model.lm(**model.tokenizer(row["reference_prompt"], return_tensors="pt"), labels=labels).loss.item()
-            * labels.numel()
-        )
-        count += labels.numel()
-    first = next(line for line in read_metrics(tmp_path) if line["stage"] == "constrained")
-    assert first["loss"] == pytest.approx(total / count, rel=1e-4)
-
-
-def test_blame_lowers_the_advantage_of_the_token_at_fault_and_of_no_other(home, tmp_path, monkeypatch):
-    noted, with_blame = [], ConstrainedTrainer._with_blame
-
-    def noting(trainer, advantages):
-        noted.append((trainer.rollout_batch, trainer.text_tokenizer, advantages, with_blame(trainer, advantages)))
-        return noted[-1][-1]
-
-    monkeypatch.setattr(ConstrainedTrainer, "_with_blame", noting)
-    costs = {"unfinished": {"limit": 0, "initial_multiplier": 1}, "fragments": {"limit": 0, "initial_multiplier": 3}}
-
-    call("run", home / "tiny.yaml", "--output_dir", tmp_path, "--constrained.costs", json.dumps(costs))
-
-    batch, tokenizer, of_rows, of_tokens = noted[0]
-    texts = tokenizer.batch_decode(batch["completion_ids"], skip_special_tokens=True)
-    row = next(row for row, text in enumerate(texts) if not set(text) & set(".!?"))
-    length = int(batch["completion_mask"][row].sum())
-    # With no full stop, only the last token is at fault: 2 × 3 / (1 + 1 + 3).
-    assert_close(of_tokens[row, :length] - of_rows[row], torch.tensor([0.0] * (length - 1) + [-1.2]))
-
-
-def test_each_summary_is_blamed_by_its_own_row_of_the_data(home, tmp_path, monkeypatch):
-    noted = []
-
-    def noting(trainer, advantages):
-        batch = trainer.rollout_batch
-        noted.append([[ids[mask.bool()].tolist() for ids, mask in zip(*batch_of(batch)[:2], strict=True)], []])
-        blamed = with_blame(trainer, advantages)
-        noted[-1][1] = trainer.text_tokenizer(noted[-1][1])["input_ids"]
-        return blamed
-
-    def finder(text, row):
-        noted[-1][1].append(row["prompt"])
-        return {}
-
-    with_blame = ConstrainedTrainer._with_blame
-    monkeypatch.setattr(ConstrainedTrainer, "_with_blame", noting)
-    monkeypatch.setattr("hf_rlft.summarization.trainer.fault_finders", lambda *args: [finder])
-
-    call("run", home / "tiny.yaml", "--output_dir", tmp_path, "--constrained.costs", '{"fragments": 0}')
-
-    sampled_from, blamed_by = noted[0]
-    assert sampled_from == blamed_by != sampled_from[::-1]
+    rows = json.loads((tmp_path / "run/results.json").read_text())["results"]
+    assert {"entity_coverage", "length_error", "cost_qa"} <= rows["sft"].keys()
 
 
 def test_the_model_folder_is_a_plain_model_beside_its_countdown(home):

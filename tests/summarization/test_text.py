@@ -10,15 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_rlft.errors import InputError
-from hf_rlft.runs.scorers import Options
-from hf_rlft.summarization import rewards
-from hf_rlft.summarization.answers import Answerability, answer_f1, cloze_questions
-from hf_rlft.summarization.controls import Controls, Request
-from hf_rlft.summarization.data.entities import capitalized_names, focus_on
-from hf_rlft.summarization.evaluation import Judge
-from hf_rlft.summarization.modeling.prompts import Prompts
-from hf_rlft.summarization.modeling.summarizer import Output
-from hf_rlft.summarization.text import fragment_density, lead, sentences
+from hf_rlft.summarization import Answerability, Controls, Request, SummaryEvaluator, make_scorer, rewards
+from hf_rlft.summarization.data.controls import Prompts
+from hf_rlft.summarization.data.text import capitalized_names, focus_on, fragment_density, lead, sentences
+from hf_rlft.summarization.modeling import Output
+from hf_rlft.summarization.rewards import answer_f1, cloze_questions
 from tests import tiny
 from tests.summarization.chats import splits
 
@@ -58,7 +54,7 @@ def test_an_edge_belongs_to_the_bin_below_it():
     ],
 )
 def test_known_answers(name, text, columns, expected):
-    scorer = rewards.makers(PAPER)[name](Options())
+    scorer = make_scorer(name, PAPER)
 
     assert scorer([""], [text], **{key: [value] for key, value in columns.items()}) == [pytest.approx(expected)]
 
@@ -146,11 +142,11 @@ def test_a_request_is_read_back_whatever_the_document_says(length, level, is_enc
 def test_an_output_that_did_not_end_is_a_miss_and_rouge_is_under_the_references_request():
     controls, pairs = Controls(["length_bin"], [2, 4, 6], [1, 3, 5, 8]), splits()["test"].take(4)
     outputs = [Output("a.", True), Output("a b", True), Output(words(5), False), Output("a b c a b c d.", True)]
-    judge = Judge(controls, pairs, 4)
+    evaluator = SummaryEvaluator(controls, pairs, 4)
 
-    measures = judge.measure(outputs, [Output(text, True) for text in pairs["summary"]])
+    measures = evaluator.measure(outputs, [Output(text, True) for text in pairs["summary"]])
 
     values = {name: measures[name].value for name in ("control_accuracy", "repeated_trigrams", "finished", "rouge_l")}
     assert values == {"control_accuracy": 0.5, "repeated_trigrams": 0.25, "finished": 0.5, "rouge_l": 1}
-    [table] = judge.confusions("sft", outputs).values()
+    [table] = evaluator.confusions("sft", outputs).values()
     assert ["".join(line[1:]) for line in table[1:]] == ["10000", "10000", "00001", "00010"]

@@ -28,7 +28,7 @@ stages:
     reward_funcs: [bertscore]
     reward_options:
       bertscore: {model: google-bert/bert-base-uncased, baseline: 0.3522}
-    baseline: greedy
+    advantage_baseline: greedy
     requests: reference
     omit_share: 0
     num_generations: 1

@@ -1,1 +1,1 @@
-"""Documents and their summaries, from files to a `datasets.Dataset`."""
+"""Documents and their summaries: reading them, measuring their text, and the requests that they obey."""

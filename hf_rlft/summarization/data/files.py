@@ -25,20 +25,21 @@ def split_named(name: str) -> str | None:
     return found.pop() if len(found) == 1 else None
 
 
-def find_splits(path: Path) -> tuple[dict[str, list[Path]], list[Path]]:
-    """Return each split's files, and those of a known format that belong to no split."""
+def find_splits(path: Path) -> tuple[dict[str, list[Path]], list[str]]:
+    """Return each split's files, and a line about each file that looks like data but is left out."""
     if path.is_file():
         return {split_named(path.stem) or "train": [path]}, []
     splits: dict[str, list[Path]] = {}
-    others = []
+    others, unreadable = [], []
     for child in _in_order(path):
-        files = [own for own in _in_order(child) if _is_data(own)] if child.is_dir() else [child] * _is_data(child)
+        files = list(filter(_is_data, _in_order(child))) if child.is_dir() else [child] * _is_data(child)
         if files and (split := split_named(child.name)):
             splits.setdefault(split, []).extend(files)
         elif child.is_file():
             others += files
+            unreadable += [f"{child}, whose format cannot be read"] if split_named(child.name) else []
     if not splits and len(others) == 1:
-        return {"train": others}, []
+        return {"train": others}, unreadable
     if not splits:
         raise InputError(
             f"{path}: no file or folder is named for a split. Call them train, validation and test, "
@@ -48,13 +49,7 @@ def find_splits(path: Path) -> tuple[dict[str, list[Path]], list[Path]]:
         if len(kinds := {file.suffix.lower(): file for file in files}) > 1:
             first, second, *_ = kinds.values()
             raise InputError(f"{first} and {second} could both be the '{split}' split. Move one of them away.")
-    return splits, others
-
-
-def unreadable_splits(path: Path) -> list[Path]:
-    """Return the files that are named for a split but in no format of ours, such as `test.xlsx`."""
-    children = _in_order(path) if path.is_dir() else []
-    return [child for child in children if split_named(child.name) and child.is_file() and not _is_data(child)]
+    return splits, [f"{other}, whose name is of no split" for other in others] + unreadable
 
 
 def read_rows(path: Path, columns: Collection[str]) -> Iterator[Located]:

@@ -1,8 +1,9 @@
-"""What a user can ask of a summary, and whether a summary obeys."""
+"""What a user can ask of a summary, how that is written in a prompt, and whether a summary obeys."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import Any
 
@@ -10,19 +11,14 @@ import numpy as np
 from datasets import Dataset
 
 from hf_rlft.errors import InputError, suggest
-from hf_rlft.summarization.faults import find_open_words
-from hf_rlft.summarization.text import count_mentions, count_words, fragment_density
+from hf_rlft.summarization.data.text import count_mentions, count_words, find_open_words, fragment_density
 
-LENGTH_BIN, LENGTH, ABSTRACTIVENESS, ENTITIES, STYLE = NAMES = (
-    "length_bin",
-    "length",
-    "abstractiveness",
-    "entities",
-    "style",
-)
+NAMES = ("length_bin", "length", "abstractiveness", "entities", "style")
+LENGTH_BIN, LENGTH, ABSTRACTIVENESS, ENTITIES, STYLE = NAMES
 # A drawn request names at most this many entities.
 _MOST_ENTITIES = 3
 _REFERENCES_FOR_OPEN_WORDS = 20_000
+_ANY = "any"
 
 
 @dataclass(frozen=True)
@@ -39,6 +35,10 @@ class Request:
     abstractiveness: int | None = None
     entities: Sequence[str] = ()
     style: str | None = None
+
+    def columns(self) -> dict[str, Any]:
+        """Return the request as the cells of a dataset's row, where rewards and costs read it."""
+        return {**vars(self), "entities": list(self.entities)}
 
 
 @dataclass(frozen=True)
@@ -58,40 +58,38 @@ class Controls:
     length_targets: Sequence[int] = ()
     length_range: Sequence[int] = (1, 1)
     density_edges: Sequence[float] = ()
-    styles: Sequence[str] = field(default_factory=list)
+    styles: Sequence[str] = ()
     entity_window: int = 400
     open_words: Sequence[str] = ()
 
     @classmethod
     def fit(cls, train: Dataset, config: Any) -> "Controls":
-        """Cut bins of about equal share, where the stage's config gives no edges of its own."""
-        lengths, controls = (
-            np.array(train["length"]),
-            cls(list(config.controls), entity_window=config.max_source_length // 2),
-        )
+        """Cut bins of about equal share, where `config`, a `SummarizerConfig`, gives no edges."""
+        lengths, fitted = np.array(train["length"]), {}
         if LENGTH_BIN in config.controls:
             edges = config.length_edges or _edges(lengths, config.length_bins, "length_bins")
             bins = np.searchsorted(edges, lengths)
             # A bin that no reference falls in is aimed at by its nearest edge.
-            middles = [
-                np.median(lengths[bins == n]) if n in bins else edge for n, edge in enumerate([*edges, edges[-1] + 1])
-            ]
+            nearest = enumerate([*edges, edges[-1] + 1])
+            middles = [np.median(lengths[bins == n]) if n in bins else edge for n, edge in nearest]
             targets = config.length_targets or [int(middle) for middle in middles]
             if [bisect_left(edges, target) for target in targets] != list(range(len(edges) + 1)):
                 raise InputError(f"length_targets: give one length inside each of the bins with the edges {edges}.")
-            controls = replace(controls, length_edges=edges, length_targets=targets)
+            fitted |= {"length_edges": edges, "length_targets": targets}
         if ABSTRACTIVENESS in config.controls:
             densities = np.array(train["density"])
             edges = config.density_edges or _edges(densities, config.abstractiveness_bins, "abstractiveness_bins")
-            controls = replace(controls, density_edges=edges)
+            fitted["density_edges"] = edges
         styles = sorted({style for style in train["style"] if style}) if STYLE in config.controls else []
         if STYLE in config.controls and not styles:
             raise InputError("controls: `style` needs labels, and the data has none. Set `prepare.style_column`.")
         if ENTITIES in config.controls and not any(train["entities"]):
             raise InputError("controls: no summary names an entity. Set `prepare.entity_model` or `entities_column`.")
-        return replace(
-            controls,
+        return cls(
+            list(config.controls),
+            **fitted,
             styles=styles,
+            entity_window=config.max_source_length // 2,
             length_range=np.quantile(lengths, [0.05, 0.95], method="lower").tolist(),
             open_words=find_open_words(islice(train["summary"], _REFERENCES_FOR_OPEN_WORDS)),
         )
@@ -103,9 +101,8 @@ class Controls:
         return len(self.density_edges) - bisect_left(self.density_edges, density)
 
     def length_labels(self) -> list[str]:
-        return [f"{low + 1} to {high}" for low, high in pairwise([0, *self.length_edges])] + [
-            f"over {self.length_edges[-1]}"
-        ]
+        closed = [f"{low + 1} to {high}" for low, high in pairwise([0, *self.length_edges])]
+        return [*closed, f"over {self.length_edges[-1]}"]
 
     def of_reference(self, example: Mapping[str, Any], exact: bool = False) -> Request:
         """Return the request that an example's own summary obeys. With `exact`, a bin aims for its very length."""
@@ -117,9 +114,8 @@ class Controls:
             STYLE: example["style"] if example["style"] in self.styles else None,
         }
         request = Request(**{name: asked[name] for name in self.names})
-        return (
-            replace(request, length=example["length"]) if exact and LENGTH_BIN in self.names else self._aimed(request)
-        )
+        keeps_length = exact and LENGTH_BIN in self.names
+        return replace(request, length=example["length"]) if keeps_length else self._aimed(request)
 
     def in_rotation(self, example: Mapping[str, Any], turn: int) -> Request:
         """Return a request such that consecutive turns go evenly through every combination of bins."""
@@ -147,9 +143,7 @@ class Controls:
         for name in NAMES:
             is_known = name in self.names or (name == LENGTH and LENGTH_BIN in self.names)
             if getattr(request, name) not in (None, (), []) and not is_known:
-                raise InputError(
-                    f"This model cannot be asked for `{name}`. It was trained with: {', '.join(self.names)}."
-                )
+                raise InputError(f"This model takes no `{name}`. It was trained with: {', '.join(self.names)}.")
         for name, count in ((LENGTH_BIN, len(self.length_edges)), (ABSTRACTIVENESS, len(self.density_edges))):
             if not 0 <= (getattr(request, name) or 0) <= count:
                 raise InputError(f"`{name}` must be from 0 to {count}, but is {getattr(request, name)}.")
@@ -178,10 +172,15 @@ class Controls:
             met[ENTITIES] = all(count_mentions(entity, summary) for entity in request.entities)
         return met
 
+    def omitting(self, request: Request, share: float, generator: np.random.Generator) -> Request:
+        """Leave out each control with the probability `share`."""
+        omitted = [name for name in self.names if generator.random() < share]
+        omitted += [LENGTH] * (LENGTH_BIN in omitted)
+        return replace(request, **{name: getattr(Request(), name) for name in omitted})
+
     def _aimed(self, request: Request) -> Request:
-        return (
-            request if request.length_bin is None else replace(request, length=self.length_targets[request.length_bin])
-        )
+        asked = request.length_bin
+        return request if asked is None else replace(request, length=self.length_targets[asked])
 
 
 def _edges(values: np.ndarray, bins: int, setting: str) -> list[Any]:
@@ -189,3 +188,52 @@ def _edges(values: np.ndarray, bins: int, setting: str) -> list[Any]:
     if len({*edges, values.max()}) < bins:
         raise InputError(f"{setting}: the training summaries are too alike to fill {bins} bins. Ask for fewer.")
     return edges
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Writes and reads one model's prompts.
+
+    The request stands at the prompt's start for an encoder-decoder, and at its end for a causal LM, with the length
+    outermost. It names every control that the model has, so a countdown cannot take words of the document for it.
+
+    Attributes:
+        counts_down: Whether a length bin is written as one length to aim for, and not as its range.
+    """
+
+    controls: Controls
+    is_encoder_decoder: bool
+    counts_down: bool
+
+    def write(self, document: str, request: Request) -> str:
+        if self.is_encoder_decoder:
+            return " ".join([*self._fields(request), "Summarize:", document])
+        return f"{document}\n" + " ".join([*reversed(self._fields(request)), "TL;DR:"])
+
+    def describe(self, request: Request) -> str:
+        """Say what is asked for, with a length bin as its range."""
+        return " ".join(replace(self, counts_down=False)._fields(request))
+
+    def _fields(self, request: Request) -> list[str]:
+        names, words = self.controls.names, str(request.length or _ANY)
+        if request.length_bin is not None and not self.counts_down:
+            words = self.controls.length_labels()[request.length_bin]
+        level = _ANY if request.abstractiveness is None else request.abstractiveness
+        fields = {
+            f"Words: {words}.": LENGTH in names or LENGTH_BIN in names,
+            f"Paraphrase: {level}.": ABSTRACTIVENESS in names,
+            f"Style: {request.style or _ANY}.": STYLE in names,
+            f"Mention: {', '.join(request.entities) or _ANY}.": ENTITIES in names,
+        }
+        return [text for text, is_control in fields.items() if is_control]
+
+    def read(self, end_of_prompt: str) -> tuple[int | None, int | None]:
+        """Return the length and the abstractiveness that the request's end of a prompt asks for."""
+
+        def value(label: str, is_control: bool) -> int | None:
+            found = re.findall(rf"{label} ?: ?(\d+|{_ANY})", end_of_prompt, re.IGNORECASE) if is_control else []
+            text = found[0 if self.is_encoder_decoder else -1] if found else _ANY
+            return None if text == _ANY else int(text)
+
+        names = self.controls.names
+        return value("Words", LENGTH in names or LENGTH_BIN in names), value("Paraphrase", ABSTRACTIVENESS in names)

@@ -1,11 +1,14 @@
-"""A countdown of the words left, added to the decoder's input embeddings (after Kikuchi et al., arXiv 1609.09552)."""
+"""A countdown of the words left, added to the decoder's input embeddings (after Kikuchi et al., arXiv 1609.09552).
+
+It plugs in as the language model's attribute `steering`, and `request_input="prefix"` leaves it out.
+"""
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.data.batches import RolloutBatch
-from hf_rlft.summarization.modeling.prompts import Prompts
+from hf_rlft.summarization.data.controls import Prompts
 
 _SCALES = (0.5, 2.0, 4.0, 8.0, 16.0)
 # Enough for the length and the abstractiveness, even spelled in bytes.
@@ -13,7 +16,7 @@ _REQUEST_TOKENS = 48
 
 
 class Countdown(nn.Module):
-    """The model's `steering` (see `rollouts.steering`). It forces nothing: the model learns what to make of it.
+    """Gives an offset `(B, T, D)` for each completion token. It forces nothing: the model learns what to make of it.
 
     A requested abstractiveness adds a learned vector in the same way.
 
@@ -33,27 +36,20 @@ class Countdown(nn.Module):
 
     def forward(self, rows: RolloutBatch) -> Tensor:
         ids = rows.completion_ids
-        requests = [
-            self._request(row[mask.bool()])
-            for row, mask in zip(rows.prompt_ids.cpu(), rows.prompt_mask.cpu(), strict=True)
-        ]
-        words, levels = ids.new_tensor(requests).T
+        prompts = zip(rows.prompt_ids.cpu(), rows.prompt_mask.cpu().bool(), strict=True)
+        words, levels = ids.new_tensor([self._request(prompt[mask]) for prompt, mask in prompts]).T
         self._begins_word = self._begins_word.to(ids.device)
         left = (words[:, None] - self._begins_word[ids].cumsum(dim=1)).float()[..., None]
-        features = torch.cat(
-            [(-left.clamp(min=0) / left.new_tensor(_SCALES)).exp(), (left / 30).clamp(-0.3, 1.5)], dim=-1
-        )
+        nearness = (-left.clamp(min=0) / left.new_tensor(_SCALES)).exp()
+        features = torch.cat([nearness, (left / 30).clamp(-0.3, 1.5)], dim=-1)
         of_length = (features - 0.3) * (words >= 0)[:, None, None]
-        of_level = (levels[:, None] == torch.arange(self.levels, device=ids.device))[:, None].expand(
-            -1, ids.size(1), -1
-        )
+        of_level = (levels[:, None, None] == torch.arange(self.levels, device=ids.device)).expand(*ids.shape, -1)
         return self.scale * torch.cat([of_length, of_level], dim=-1).to(self.weight.dtype) @ self.weight
 
     def _request(self, prompt: Tensor) -> tuple[int, int]:
         """Return the words and the abstractiveness that a prompt asks for, each −1 if it does not."""
-        end = tuple(
-            (prompt[:_REQUEST_TOKENS] if self.prompts.is_encoder_decoder else prompt[-_REQUEST_TOKENS:]).tolist()
-        )
+        tokens = prompt[:_REQUEST_TOKENS] if self.prompts.is_encoder_decoder else prompt[-_REQUEST_TOKENS:]
+        end = tuple(tokens.tolist())
         if end not in self._requests:
             if len(self._requests) > 4096:
                 self._requests.clear()

@@ -2,25 +2,34 @@
 
 import hashlib
 import logging
+import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from datasets import DatasetDict, Features, List, Value
+from datasets import Dataset, DatasetDict, Features, List, Value
 
-from hf_rlft.data.splits import stream_to_dataset
+from hf_rlft.data.splits import assign_splits, check_shares, stream_to_dataset
 from hf_rlft.data.textfiles import composed, plain_phrase
 from hf_rlft.errors import InputError, listing, suggest, unusable
+from hf_rlft.runs.data import DataReader
+from hf_rlft.runs.keys import key
 from hf_rlft.runs.processes import track
 from hf_rlft.runs.system import Data
-from hf_rlft.summarization.data.config import SummaryDataConfig
-from hf_rlft.summarization.data.entities import capitalized_names, opening, tagger
-from hf_rlft.summarization.data.files import Located, find_splits, read_rows, split_named, unreadable_splits
-from hf_rlft.summarization.text import count_mentions, count_words, fragment_density
+from hf_rlft.summarization.data.files import Located, find_splits, read_rows, split_named
+from hf_rlft.summarization.data.text import (
+    capitalized_names,
+    count_mentions,
+    count_words,
+    fragment_density,
+    opening,
+    tagger,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -43,11 +52,50 @@ _USUAL_NAMES = {
     "style": ("style", "news_src"),
     "entities": ("entities", "reference_entity_list_non_numerical"),
 }
+_NAMES = ["Ada", "Ben", "Cleo", "Dev", "Eli", "Fay", "Gus", "Hana"]
+# For each matter, in the order of their weight: a turn, the sentence that sums it up, and what fills both.
+_MATTERS = [
+    ("Shall we meet at the {}?", "{name} suggests the {}.", ["park", "library", "station", "market", "harbour"]),
+    ("I can be there at {}.", "{name} can come at {}.", ["noon", "two", "four", "six", "eight"]),
+    ("I will bring some {}.", "{name} will bring {}.", ["bread", "apples", "tea", "cheese", "lemonade"]),
+    ("I am coming by {}.", "{name} plans to travel by {}.", ["bus", "bike", "train", "boat", "taxi"]),
+]
+_SIZES = {"train": 4000, "validation": 100, "test": 200}
+
+
+@dataclass
+class SummaryDataConfig:
+    document_column: str | None = key(None, "This column holds the documents. Usual names, such as `text`, are found.")
+    summary_column: str | None = key(None, "This column holds the summaries. Usual names, such as `target`, are found.")
+    style_column: str | None = key(None, "This column holds style labels. The default is `style` or `news_src`.")
+    entities_column: str | None = key(None, "This column holds lists of names, or names between semicolons.")
+    entity_model: str | None = key(None, "This Hub model tags named entities. Without it, capitals mark the names.")
+    hub_config: str | None = key(None, "This configuration of a Hub dataset is loaded, such as 3.0.0.")
+    validation_share: float = key(0.05, "This share of the documents validates if the data has no such split.", least=0)
+    test_share: float = key(0.05, "This share of the documents is for testing if the data has no such split.", least=0)
+
+    def __post_init__(self) -> None:
+        check_shares(self.validation_share, self.test_share)
+
+
+def load_data(source: str | Path, **options: Any) -> DatasetDict:
+    """Return the `train`, `validation` and `test` splits of documents and their summaries.
+
+    Args:
+        source: A file, a folder, prepared data, a Hub dataset's id, or `made_up_chats`.
+        options: `skip_invalid`, and the keys of a recipe's `prepare`, such as `summary_column`.
+    """
+    return READER.load(source, **options)
+
+
+def sample_pairs(pairs: Dataset, count: int | None) -> Dataset:
+    """Return at most `count` of the pairs, the same ones every time."""
+    return pairs if count is None or count >= len(pairs) else pairs.shuffle(0, keep_in_memory=True).take(count)
 
 
 def read_raw(path: Path, skip_invalid: bool, config: SummaryDataConfig) -> Data:
     """Read one file, a folder with a file for each split, or the paper's folders of numbered JSON files."""
-    splits, others = find_splits(path)
+    splits, left_out = find_splits(path)
     named = [_plain(name) for role in _USUAL_NAMES if (name := getattr(config, f"{role}_column"))]
     known = {*named, *(name for names in _USUAL_NAMES.values() for name in names)}
 
@@ -59,19 +107,17 @@ def read_raw(path: Path, skip_invalid: bool, config: SummaryDataConfig) -> Data:
     sizes: Counter[str] = Counter()
     for split, files in splits.items():
         checked = track(rows(files), f"Checking {split}")
-        counts = Counter((_own_split(*row) or split) if len(splits) == 1 else split for row in checked)
+        counts = Counter((_split_in_row(*row) or split) if len(splits) == 1 else split for row in checked)
         if not counts:
             raise InputError(f"{files[0]}: holds no row. Write a document and its summary on each.")
         by_split |= {name: _only(name, split, rows(files)) if len(counts) > 1 else rows(files) for name in counts}
         sizes += counts
     data = to_pairs(by_split, skip_invalid, config, sizes)
-    left_out = [f"{other}, whose name is of no split" for other in others]
-    left_out += [f"{other}, whose format cannot be read" for other in unreadable_splits(path)]
     return Data(data.splits, left_out + data.left_out)
 
 
-def _own_split(origin: str, row: Any) -> str | None:
-    """Return the split that a row's own `split` column names."""
+def _split_in_row(origin: str, row: Any) -> str | None:
+    """Return the split that a row's `split` column names."""
     cell = next((row[name] for name in row if _plain(name) == "split"), None) if isinstance(row, dict) else None
     if cell and not split_named(str(cell)):
         raise InputError(f"{origin}: the split is {cell!r:.40}. Write train, validation or test.")
@@ -79,7 +125,7 @@ def _own_split(origin: str, row: Any) -> str | None:
 
 
 def _only(split: str, default: str, rows: Iterable[Located]) -> Iterator[Located]:
-    return (row for row in rows if (_own_split(*row) or default) == split)
+    return (row for row in rows if (_split_in_row(*row) or default) == split)
 
 
 def convert(splits: DatasetDict, skip_invalid: bool, config: SummaryDataConfig) -> Data:
@@ -113,20 +159,16 @@ def read_documents(path: Path) -> list[str]:
 
 
 def to_pairs(
-    splits: Mapping[str, Iterable[Located]],
-    skip_invalid: bool,
-    config: SummaryDataConfig,
-    sizes: Mapping[str, int] | None = None,
+    splits: Mapping[str, Iterable[Located]], skip_invalid: bool, config: SummaryDataConfig, sizes: Mapping[str, int]
 ) -> Data:
     reader, pairs = _Reader(config), DatasetDict()
     for split, rows in splits.items():
-        pairs[split] = stream_to_dataset(
-            reader.pairs(track(rows, f"Reading {split}", (sizes or {}).get(split))), COLUMNS
-        )
+        tracked = track(rows, f"Reading {split}", sizes[split])
+        pairs[split] = stream_to_dataset(reader.pairs(tracked), COLUMNS)
     if reader.invalid and not skip_invalid:
         raise unusable("rows", reader.invalid)
-    for split, own in pairs.items():
-        if len(own) == 0:
+    for split, count in pairs.num_rows.items():
+        if count == 0:
             raise InputError(listing(f"The '{split}' split has no usable row.", reader.invalid))
     if reader.invalid:
         kept = sum(pairs.num_rows.values())
@@ -144,16 +186,15 @@ class _Reader:
         has_columns = False
         for number, (origin, row) in enumerate(rows):
             if not isinstance(row, dict):
-                self.invalid.append(
-                    str(row) if isinstance(row, InputError) else f"{origin}: write an object with named keys."
-                )
+                problem = row if isinstance(row, InputError) else f"{origin}: write an object with named keys."
+                self.invalid.append(str(problem))
                 continue
             cells = {_plain(name): value for name, value in row.items()}
             try:
                 values = {role: self._cell(role, cells, origin, must_be_there=not has_columns) for role in _USUAL_NAMES}
                 has_columns = True
-                own_id = str(number if cells.get("id") in (None, "") else cells["id"])
-                yield {"id": composed(own_id, f"{origin}: the id"), **self._pair(origin, **values)}
+                row_id = str(number if cells.get("id") in (None, "") else cells["id"])
+                yield {"id": composed(row_id, f"{origin}: the id"), **self._pair(origin, **values)}
             except InputError as error:
                 # A column that the first row lacks is a wrong name, which skipping rows would not mend.
                 if not has_columns:
@@ -213,20 +254,39 @@ def _with_held_out(pairs: DatasetDict, config: SummaryDataConfig) -> DatasetDict
     documents = (text for batch in train.select_columns("document").iter(256) for text in batch["document"])
     digests = np.fromiter((hashlib.sha256(document.encode()).digest() for document in documents), "S32", len(train))
     distinct, ranks = np.unique(digests, return_inverse=True)
-    spans, taken = {}, 0
-    for split, share in shares.items():
-        count = min(max(2, round(share * len(distinct))), len(distinct) - taken - 1) if share else 0
-        spans[split], taken = (taken, taken + count), taken + count
-    for split, (start, end) in {"train": (taken, len(distinct)), **spans}.items():
-        if len(rows := np.flatnonzero((start <= ranks) & (ranks < end))):
+    assigned = np.array(assign_splits(len(distinct), shares, least=2))[ranks]
+    for split in ("train", *shares):
+        if len(rows := np.flatnonzero(assigned == split)):
             pairs[split] = train.select(rows)
             if split != "train":
-                logger.warning(
-                    "The data has no '%s' split, so %d rows of 'train' are set aside as one.", split, len(rows)
-                )
+                logger.warning("The data has no '%s' split, so %d rows of 'train' are set aside.", split, len(rows))
     return pairs
 
 
 @lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", name.lower()))
+
+
+def made_up_chats(sizes: Mapping[str, int] = _SIZES) -> DatasetDict:
+    """Return so many chats for each split, with summaries of one to four sentences. They need no download."""
+    splits = {split: _chats(split, size) for split, size in sizes.items()}
+    return to_pairs(splits, False, SummaryDataConfig(), sizes).splits
+
+
+def _chats(split: str, count: int) -> Iterator[Located]:
+    generator = random.Random(split)
+    for number in range(count):
+        turns, facts = [], []
+        for name, (turn, fact, fillers) in zip(generator.sample(_NAMES, len(_MATTERS)), _MATTERS, strict=True):
+            filler = generator.choice(fillers)
+            turns.append(f"{name}: {turn.format(filler)}")
+            facts.append(fact.format(filler, name=name))
+        generator.shuffle(turns)
+        summary = " ".join(facts[: generator.randint(1, len(facts))])
+        yield f"{split} {number}", {"document": "\n".join(turns), "summary": summary}
+
+
+READER = DataReader(
+    "summarization", SummaryDataConfig, {"made_up_chats": made_up_chats}, read_raw, tuple(COLUMNS), convert
+)

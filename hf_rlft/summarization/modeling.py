@@ -1,0 +1,236 @@
+"""The summarizer: an encoder-decoder or a causal LM, with its tokenizer, its controls and its countdown."""
+
+import logging
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from datasets import Dataset
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedTokenizerBase, T5Config, T5ForConditionalGeneration
+
+from hf_rlft.compat.patching import patched
+from hf_rlft.data.storage import MANIFEST, following_the_umask, read_json
+from hf_rlft.data.tensor_files import restore_part, save_part
+from hf_rlft.errors import InputError
+from hf_rlft.models.adapters import ADAPTER_CONFIG, load_with_adapter
+from hf_rlft.models.pretrained import lm_config, load_lm, turn_off_dropout
+from hf_rlft.models.saving import model_folder, write_manifest
+from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.settings import SamplingSettings
+from hf_rlft.rollouts.support import causal_lm
+from hf_rlft.runs.configs import build_config
+from hf_rlft.summarization.configs import SummarizerConfig
+from hf_rlft.summarization.data.controls import Controls, Prompts, Request
+from hf_rlft.summarization.extensions import Countdown
+from hf_rlft.tokens.text import UNTRAINED, TextTokenizer, learn_tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+COUNTDOWN = "countdown"
+# Tokens may part differently where a cut document meets the request.
+_SLACK = 4
+_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+class Output(NamedTuple):
+    text: str
+    # Whether the model ended it, and not the limit on tokens.
+    has_ended: bool
+
+
+@dataclass
+class Settings:
+    """What a model folder's manifest holds beside the controls.
+
+    Attributes:
+        countdown_scale: `None` for a model that has its request only as text.
+        costs: By a cost's name, its limit, its options and its mean at the end of training.
+    """
+
+    max_source_length: int
+    max_summary_length: int
+    countdown_scale: float | None = None
+    dtype: str = "float32"
+    costs: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+class Summarizer(nn.Module):
+    """A language model `lm` that summarizes as it is asked to. Make one with `from_data` or `from_pretrained`.
+
+    Attributes:
+        is_as_saved: Whether the folder that `lm` names holds its weights. Training ends that.
+    """
+
+    def __init__(self, lm: Any, tokenizer: PreTrainedTokenizerBase, controls: Controls, settings: Settings) -> None:
+        super().__init__()
+        self.lm, self.tokenizer, self.controls, self.settings = lm, tokenizer, controls, settings
+        self.prompts = Prompts(controls, lm.config.is_encoder_decoder, settings.countdown_scale is not None)
+        self.is_as_saved = False
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        base = causal_lm(lm)
+        # Beams, least lengths and blocked repeats were for the checkpoint's own task.
+        tokens = {name: getattr(base.generation_config, name) for name in _SPECIAL_TOKENS}
+        base.generation_config = GenerationConfig(**tokens)
+        if settings.countdown_scale is not None:
+            size = lm.get_input_embeddings().weight.shape
+            base.steering = Countdown(tokenizer, self.prompts, size, settings.countdown_scale)
+
+    @classmethod
+    def from_data(cls, train: Dataset, config: SummarizerConfig | None = None, **options: Any) -> Self:
+        """Start from a base model, with bins that fit a training split. `options` change the config's fields."""
+        given = {setting.name: getattr(config, setting.name) for setting in fields(SummarizerConfig) if config}
+        chosen: SummarizerConfig = build_config(SummarizerConfig, given | options, "SummarizerConfig", {})
+        chosen.check_base_model()
+        controls, name = Controls.fit(train, chosen), chosen.model_name_or_path
+        if name == UNTRAINED:
+            write = Prompts(controls, True, True).write
+            lm, tokenizer = untrained_base(f"{write(row['document'], Request())} {row['summary']}" for row in train)
+        else:
+            lm, tokenizer = _load_base(name, chosen.dtype, chosen.disable_dropout), load_tokenizer(name)
+        settings = Settings(chosen.max_source_length, chosen.max_summary_length, dtype=chosen.dtype)
+        if chosen.request_input == COUNTDOWN:
+            settings.countdown_scale = float(lm.get_input_embeddings().weight.detach().float().std())
+        if chosen.lora_r:
+            lora = LoraConfig(r=chosen.lora_r, lora_alpha=chosen.lora_alpha, target_modules="all-linear")
+            lora.task_type = "SEQ_2_SEQ_LM" if lm.config.is_encoder_decoder else "CAUSAL_LM"
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "fan_in_fan_out")
+                lm = get_peft_model(lm, lora)
+        return cls(lm, tokenizer, controls, settings)
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | Path, is_trainable: bool = True, subfolder: str = "", **options: Any
+    ) -> Self:
+        """Open a model folder, a run folder or a Hub id, with dropout off. `options` are `snapshot_download`'s."""
+        folder = model_folder(pretrained_model_name_or_path, **options) / subfolder
+        if "controls" not in (manifest := read_json(folder / MANIFEST)):
+            raise InputError(f"{folder} holds a '{manifest.get('system')}' model, not a Summarizer.")
+        settings, has_adapter = Settings(**manifest["settings"]), (folder / ADAPTER_CONFIG).exists()
+        for name in ["tokenizer_config.json", "adapter_model.safetensors" if has_adapter else "config.json"]:
+            if not (folder / name).exists():
+                raise InputError(f"{folder / name}: the file is missing. Copy the model's folder whole.")
+        tokenizer = load_tokenizer(folder)
+        if has_adapter:
+            lm, _ = load_with_adapter(folder, dtype=settings.dtype, is_trainable=is_trainable)
+            turn_off_dropout(lm)
+        else:
+            lm = _load_base(folder, settings.dtype, disable_dropout=True)
+        model = cls(lm, tokenizer, Controls(**manifest["controls"]), settings)
+        if model.countdown is not None:
+            restore_part(COUNTDOWN, model.countdown, folder)
+        model.is_as_saved = True
+        return model.eval()
+
+    def save_pretrained(
+        self,
+        save_directory: str | Path,
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        **options: Any,
+    ) -> None:
+        """Write a folder that `hf_rlft.load` opens. But for the countdown, it is a plain model or adapter."""
+        if not is_main_process:
+            return
+        folder, weights = Path(save_directory), dict(state_dict or self.stored_weights())
+        countdown = [weights.pop(name) for name in list(weights) if "steering." in name]
+        if isinstance(self.lm, PeftModel):
+            options["selected_adapters"] = ["default"]
+        # PEFT would write an empty model card, or edit a user's.
+        with following_the_umask(folder), patched([(self.lm, "create_or_update_model_card", lambda folder: None)]):
+            self.lm.save_pretrained(str(folder), state_dict=weights, **options)
+            for weight in countdown:
+                save_part(COUNTDOWN, {"weight": weight.detach()}, folder)
+        self.tokenizer.save_pretrained(folder)
+        write_manifest(folder, "summarization", controls=asdict(self.controls), settings=asdict(self.settings))
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        """Return the weights that a model folder holds, frozen or not. Tied ones have one name."""
+        if isinstance(self.lm, PeftModel):
+            return {name: x for name, x in self.lm.named_parameters() if ".default." in name or "steering." in name}
+        stored = self.lm.state_dict()
+        return {name: x for name, x in [*self.lm.named_parameters(), *self.lm.named_buffers()] if name in stored}
+
+    def freeze(self, embeddings: bool, layers: int) -> None:
+        """Freeze the token embeddings with the head, and the lowest layers of each stack."""
+        for module in (self.lm.get_input_embeddings(), self.lm.get_output_embeddings()) if embeddings else ():
+            module.requires_grad_(False)
+        for name, weight in self.lm.named_parameters():
+            if (number := re.search(r"\.(\d+)\.", name)) and int(number[1]) < layers:
+                weight.requires_grad_(False)
+
+    @property
+    def countdown(self) -> nn.Module | None:
+        return getattr(causal_lm(self.lm), "steering", None)
+
+    @cached_property
+    def text_tokenizer(self) -> TextTokenizer:
+        """For prompts and summaries, which are text throughout."""
+        return TextTokenizer(self.tokenizer)
+
+    @cached_property
+    def rollouts(self) -> Rollouts:
+        return Rollouts(self.lm, None)
+
+    def write_prompts(self, documents: Sequence[str], requests: Sequence[Request]) -> tuple[list[str], int]:
+        """Return the prompts, and how many of their documents had to be cut."""
+        prompts, cut = [], 0
+        for start in range(0, len(documents), 1024):
+            batch, asked = list(documents[start : start + 1024]), requests[start : start + 1024]
+            tokens = self.text_tokenizer(batch, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            taken = self.text_tokenizer.ids([self.prompts.write("", request) for request in asked])
+            for document, request, spans, others in zip(batch, asked, tokens["offset_mapping"], taken, strict=True):
+                if (room := self.settings.max_source_length - len(others) - _SLACK) < 1:
+                    raise InputError(f"The request {request!r:.100} leaves no room for the document. Ask for less.")
+                cut += len(spans) > room
+                kept = document[: spans[room][0]].rstrip() if len(spans) > room else document
+                prompts.append(self.prompts.write(kept, request))
+        return prompts, cut
+
+    def report_cuts(self, cut: int, total: int) -> None:
+        if cut:
+            which = "The document is" if total == 1 else f"{cut} of {total} documents are"
+            limit = self.settings.max_source_length
+            logger.warning("%s longer than the %d tokens that the model reads, so cut there.", which, limit)
+
+    def completion_ids(self, summaries: Sequence[str]) -> list[list[int]]:
+        """Return the tokens to learn, with the end. A space leads, so that the first word looks like any other."""
+        texts, end = [f" {summary}" for summary in summaries], self.tokenizer.eos_token_id
+        rows = self.text_tokenizer.ids(texts, add_special_tokens=self.prompts.is_encoder_decoder)
+        return [row if row[-1:] == [end] else [*row, end] for row in rows]
+
+    def decode(
+        self, prompts: Sequence[str], temperature: float = 0.0, seed: int = 0, num_beams: int = 1
+    ) -> list[Output]:
+        """Let the model write until it ends by itself. A temperature of 0 takes the likeliest token each time."""
+        ids, end = self.text_tokenizer.ids(prompts), self.tokenizer.eos_token_id
+        limit, padding = self.settings.max_summary_length, self.tokenizer.pad_token_id
+        settings = SamplingSettings(limit, [end], padding, temperature > 0, temperature or 1.0)
+        if num_beams > 1 and self.countdown is not None:
+            raise InputError("`num_beams`: a countdown cannot follow beams. Use 1, or `request_input: prefix`.")
+        rows = self.rollouts.sample(ids, settings, seed, num_beams=num_beams)
+        texts = self.tokenizer.batch_decode(rows, skip_special_tokens=True)
+        return [Output(text.strip(), row[-1] == end) for text, row in zip(texts, rows, strict=True)]
+
+
+def _load_base(name: str | Path, dtype: str, disable_dropout: bool) -> Any:
+    config = lm_config(name, encoder_decoders=True)
+    # Through the config, so that a reference model and the saved model have no dropout either.
+    for setting, rate in config.to_dict().items() if disable_dropout else []:
+        if re.search("dropout|pdrop|layerdrop", setting) and isinstance(rate, float):
+            setattr(config, setting, 0.0)
+    return load_lm(name, dtype, config)
+
+
+def untrained_base(texts: Iterable[str]) -> tuple[Any, PreTrainedTokenizerBase]:
+    """Make a two-layer T5 with random weights, and a tokenizer that has learned the words of these texts."""
+    tokenizer = learn_tokenizer(texts, lowercase=False)
+    sizes = {"vocab_size": len(tokenizer), "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 2, "num_heads": 4}
+    ends = dict.fromkeys(_SPECIAL_TOKENS[1:], tokenizer.eos_token_id)
+    return T5ForConditionalGeneration(T5Config(**sizes, **ends, dropout_rate=0.0)), tokenizer

@@ -1,1 +1,0 @@
-"""The summarizer, and how a request reaches it."""

@@ -59,8 +59,8 @@ with tempfile.TemporaryDirectory() as checkpoints:
     offline.save_optimizers(checkpoints)
     before = offline.evaluate(data["test"])["eval_return"]
 
-    rounds = {"replay_size": 32, "episodes_per_round": 16, "updates_per_round": 10}
-    args = OnlineDTTrainingConfig(checkpoints, max_steps=200, eval_strategy="steps", eval_steps=40, **rounds, **shared)
+    rounds = {"replay_size": 32, "episodes_per_round": 32, "updates_per_round": 15, "online_rtg": 5}
+    args = OnlineDTTrainingConfig(checkpoints, max_steps=300, eval_strategy="steps", eval_steps=60, **rounds, **shared)
     online = OnlineDTTrainer(model, args, callbacks=[EarlyStoppingCallback(2, 0.05)], **splits)
     online.load_optimizers(checkpoints)
     online.train()

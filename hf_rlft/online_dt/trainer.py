@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 from transformers import default_data_collator
+from transformers.training_args import OptimizerNames
 
 from hf_rlft.data.storage import write_json
 from hf_rlft.data.tensor_files import load_buffer, save_buffer
@@ -113,7 +114,7 @@ class OfflineDTTrainer(BaseTrainer):
         if eval_dataset is None:
             first = FIRST_HELD_OUT["validation"]
             eval_dataset = Dataset.from_dict({"seed": list(range(first, first + args.validation_episodes))})
-        self._optimizer_name = "lamb" if args.uses_lamb else args.optim.value
+        self._optimizer_name: str | None = "lamb" if args.uses_lamb else OptimizerNames(args.optim).value
         if optimizers[0] is not None or kwargs.get("optimizer_cls_and_kwargs"):
             self._optimizer_name = None
         elif args.uses_lamb:

@@ -25,11 +25,17 @@ from tests.online_dt import toys
 PAPER = [name for name in packaged_recipes() if name.startswith("online_dt/") and name[10:] not in ("demo", "small")]
 
 
+def blank_plot(*args):
+    """A real plot takes longer than a tiny run, so only the test of `generate` draws one."""
+    Image.new("L", (1, 1)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     """All three stages, on random episodes with dict observations and discrete actions."""
     home, stages = tmp_path_factory.mktemp("matching"), toys.TINY_RECIPE["stages"]
-    learning = {"hidden_size": 16, "max_steps": 100, "logging_steps": 50, "save_steps": 100}
+    learning = {"hidden_size": 16, "max_steps": 70, "logging_steps": 50, "save_steps": 70}
     offline = (
         stages["offline"] | learning | {"per_device_train_batch_size": 64, "context_length": 1, "learning_rate": 0.02}
     )
@@ -42,7 +48,8 @@ def run(tmp_path_factory):
         online=stages["online"] | later | {"eval_on_start": True},
     )
     flags = ["--evaluation.episodes", "20", "--prepare.reference_scores", "[0, 8]", "--prepare.max_episode_steps", "1"]
-    main(["run", recipe, "--output_dir", str(home / "run"), *flags])
+    with patch.object(pipeline, "plot", blank_plot):
+        main(["run", recipe, "--output_dir", str(home / "run"), *flags])
     return home / "run"
 
 
@@ -118,6 +125,7 @@ def test_the_camera_follows_a_runner():
 def test_mujoco_with_no_opengl_falls_back_to_the_plot(monkeypatch, caplog):
     model = toys.model("Hopper-v5")
     monkeypatch.setenv("MUJOCO_GL", "disable")
+    monkeypatch.setattr(pipeline, "plot", blank_plot)
     monkeypatch.setattr(pipeline.logger, "handlers", [caplog.handler])
 
     film = pipeline.film_or_plot(model.play([0], 1)[0], model.environment)
@@ -165,8 +173,7 @@ def test_a_model_loads_without_its_environment_and_imports_no_module_for_it(tmp_
 
 
 def test_the_final_model_goes_without_the_optimizers(tmp_path, monkeypatch):
-    # The report's pictures are most of a tiny run's time.
-    monkeypatch.setattr(pipeline, "film_or_plot", lambda *args: "film")
+    monkeypatch.setattr(pipeline, "plot", blank_plot)
     recipe = toys.write_recipe(tmp_path, "Counting-v0", offline=toys.TINY_RECIPE["stages"]["offline"])
 
     main(["run", recipe, "--output_dir", str(tmp_path / "run"), "--prepare.episodes", "4"])

@@ -180,7 +180,7 @@ def test_acting_carries_a_policy_beyond_every_logged_return(tmp_path):
     offline = model.play([0], 10)[0].total_reward
 
     rounds = {"replay_size": 16, "episodes_per_round": 16, "updates_per_round": 8}
-    trainer_of(OnlineDTTrainingConfig, tmp_path, model, logged, max_steps=80, **rounds, **settings).train()
+    trainer_of(OnlineDTTrainingConfig, tmp_path, model, logged, max_steps=64, **rounds, **settings).train()
 
     assert 2 < offline < 5 and model.play([0], 10)[0].total_reward > 7
 

@@ -11,8 +11,6 @@ from typing import Any
 _MIX_INS = ("measuring", "noting", "extra_state", "rates")
 # Each old module, and where its names are now.
 _MOVED = {
-    "trainers.trl_seams": "compat.trl",
-    "systems": "api",
     "dialog.evaluation.metric": "dialog",
     "geo.environment": "geo",
     "geo.evaluation.metric": "geo",

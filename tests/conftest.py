@@ -58,6 +58,8 @@ def hub(monkeypatch, tmp_path_factory):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        # transformers keeps a client, with the address that was set when it was made.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield server

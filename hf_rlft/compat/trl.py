@@ -80,13 +80,15 @@ class _UnloggedMetrics:
     @property
     def unlogged_metrics(self) -> dict[str, Any]:
         # JSON has no NaN.
-        values = {name: [None if math.isnan(x) else x for x in own] for name, own in self._metrics["train"].items()}
+        values = {
+            name: [None if math.isnan(x) else x for x in series] for name, series in self._metrics["train"].items()
+        }
         return {"values": values, "tokens": self._total_train_tokens}
 
     @unlogged_metrics.setter
     def unlogged_metrics(self, stored: dict[str, Any]) -> None:
-        for name, own in stored["values"].items():
-            self._metrics["train"][name] = [math.nan if x is None else x for x in own]
+        for name, series in stored["values"].items():
+            self._metrics["train"][name] = [math.nan if x is None else x for x in series]
         self._total_train_tokens = stored["tokens"]
 
 

@@ -121,7 +121,7 @@ def load_reference(model: nn.Module, folder: str) -> None:
         raise InputError(f"`reference_adapter`: {folder} has no {_WEIGHTS}. Name a checkpoint or an adapter's folder.")
     weights, config = load_peft_weights(folder, device="cpu"), PeftConfig.from_pretrained(folder)
     expected = get_peft_model_state_dict(model, adapter_name="ref", save_embedding_layers=False)
-    fits = all(name in weights and weights[name].shape == own.shape for name, own in expected.items())
+    fits = all(name in weights and weights[name].shape == weight.shape for name, weight in expected.items())
     if not fits or getattr(config, "lora_alpha", None) != getattr(configs["ref"], "lora_alpha", None):
         raise InputError(
             f"`reference_adapter`: {folder} has other layers, tokens, rank or `lora_alpha` than the policy's adapter. "

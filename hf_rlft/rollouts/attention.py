@@ -33,13 +33,13 @@ class Attention(Protocol):
 
 
 def run_backbone(lm: PreTrainedModel, input_ids: Tensor, position_ids: Tensor, attention: Attention) -> Tensor:
-    """Return the last hidden states, with `attention` in place of the model's own. Call under `own_attention`."""
+    """Return the last hidden states, with `attention` in place of the model's own. Call under `packed_attention`."""
     return lm.base_model(
         input_ids=input_ids, position_ids=position_ids, use_cache=False, hf_rlft_attention=attention
     ).last_hidden_state
 
 
-def own_attention(lm: PreTrainedModel) -> Patch:
+def packed_attention(lm: PreTrainedModel) -> Patch:
     """Return the patch that sends the model's attention to `run_backbone`'s argument."""
     return attention_implementation(lm, _NAME)
 

@@ -26,7 +26,7 @@ class _LayerCache:
 class Decoder:
     """Gives the hidden state that predicts each row's next token. The rows of a prompt share its keys and values.
 
-    Use under `own_attention` and `torch.no_grad`.
+    Use under `packed_attention` and `torch.no_grad`.
     """
 
     def __init__(self, lm: PreTrainedModel, prompts: RolloutBatch) -> None:
@@ -113,10 +113,10 @@ class Decoder:
         """Return where this step's queries meet padding or leave the window, or `None` if nowhere."""
         if window not in self._masks:
             lengths = self._lengths[self._owners, None]
-            prompt, own = (torch.arange(count, device=lengths.device) for count in (prompt_width, self._written))
+            prompt, written = (torch.arange(count, device=lengths.device) for count in (prompt_width, self._written))
             newest = lengths + self._written - 1
-            hidden = torch.cat([prompt >= lengths, torch.zeros_like(lengths + own, dtype=torch.bool)], dim=1)
+            hidden = torch.cat([prompt >= lengths, torch.zeros_like(lengths + written, dtype=torch.bool)], dim=1)
             if window is not None:
-                hidden |= torch.cat([newest - prompt, newest - lengths - own], dim=1) >= window
+                hidden |= torch.cat([newest - prompt, newest - lengths - written], dim=1) >= window
             self._masks[window] = hidden[:, None, None] if hidden.any() else None
         return self._masks[window]

@@ -17,7 +17,7 @@ from transformers import (
 
 from hf_rlft.compat.patching import patched, without_dropout
 from hf_rlft.data.batches import RolloutBatch
-from hf_rlft.rollouts.attention import own_attention
+from hf_rlft.rollouts.attention import packed_attention
 from hf_rlft.rollouts.decoding import Decoder
 from hf_rlft.rollouts.head import Head
 from hf_rlft.rollouts.input_hook import hooked_decoding
@@ -33,7 +33,7 @@ def decoding(
 ) -> Iterator[tuple[Decoder | Seq2SeqDecoder, Callable[[Tensor], None], Tensor]]:
     """Read the prompts. Yield their decoder, a function to call with the rows that go on, and the first states."""
     is_seq2seq = lm.config.is_encoder_decoder
-    patches = [*lean_layers(lm), *([] if is_seq2seq else [own_attention(lm)])]
+    patches = [*lean_layers(lm), *([] if is_seq2seq else [packed_attention(lm)])]
     with torch.inference_mode(), without_dropout(lm), patched(patches), hooked_decoding(lm, prompts) as keep_in_hook:
         decoder = (Seq2SeqDecoder if is_seq2seq else Decoder)(lm, prompts)
 

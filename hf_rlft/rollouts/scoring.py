@@ -11,7 +11,7 @@ from hf_rlft.compat.patching import patched
 from hf_rlft.compat.transformers import patched_through_backward
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.rollouts import seq2seq
-from hf_rlft.rollouts.attention import PackedAttention, Unsupported, own_attention, run_backbone
+from hf_rlft.rollouts.attention import PackedAttention, Unsupported, packed_attention, run_backbone
 from hf_rlft.rollouts.head import Head
 from hf_rlft.rollouts.input_hook import hooked_pass
 from hf_rlft.rollouts.layers import lean_layers
@@ -79,7 +79,7 @@ def _predicting_states(lm: PreTrainedModel, batch: RolloutBatch, count_padding: 
         added, places = added[:, :-1][mask[:, 1:]], packing.predictors[:, 1:][mask[:, 1:]]
         return added.new_zeros(width, added.size(1)).index_copy(0, places, added)[None]
 
-    with patched_through_backward(lm, [own_attention(lm), *lean_layers(lm)]), hooked_pass(lm, batch, packed):
+    with patched_through_backward(lm, [packed_attention(lm), *lean_layers(lm)]), hooked_pass(lm, batch, packed):
         hidden = run_backbone(lm, packing.input_ids, packing.position_ids, attention)[0]
     if len(attention.layers) != lm.config.num_hidden_layers:
         raise Unsupported("some of the model's layers do not use transformers' attention interface")

@@ -222,7 +222,9 @@ def _is_longer(stage: str, folder: RunFolder, old: Record, new: Record) -> bool:
         return bool(checkpoints) and steps > read_state(checkpoints[-1])["max_steps"]
     if max(steps_before, steps) > 0:
         return steps > steps_before
-    epochs_before, epochs = (own.get("num_train_epochs", TrainingArguments.num_train_epochs) for own in (before, after))
+    epochs_before, epochs = (
+        settings.get("num_train_epochs", TrainingArguments.num_train_epochs) for settings in (before, after)
+    )
     return epochs > epochs_before
 
 
@@ -239,7 +241,7 @@ def _require_no_input(record: Record, folder: RunFolder, doomed: list[Path]) -> 
         # A run folder stands for its model.
         read = folder.model if path == folder.path and key != "data" else path
         for home in doomed:
-            if read == home or any(read in (own := home / name, own.parent) for name in our_files(home)):
+            if read == home or any(read in (file := home / name, file.parent) for name in our_files(home)):
                 raise InputError(
                     f"{_describe(key)} reads {home}, which this command would replace. Choose another `--output_dir`."
                 )

@@ -84,7 +84,7 @@ def open_data(
 
 
 def _lacks_columns(system: DataReader | System, data: Data) -> bool:
-    return any(set(system.columns) - set(own.column_names) for own in data.splits.values())
+    return any(set(system.columns) - set(split.column_names) for split in data.splits.values())
 
 
 def _reported(data: Data) -> Data:

@@ -1,31 +1,24 @@
-"""What the stage configs of every system share: how a key is declared, and how the best checkpoint is kept."""
+"""What the stage configs of every system share: `key`, which declares one, and how the best checkpoint is kept."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from hf_rlft.errors import suggest
+from hf_rlft.trainers.configs import key as key
 
 LOWER, HIGHER = False, True
 LOSS_TYPES = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
-
-
-def key(default: Any, help: str, **metadata: Any) -> Any:
-    """Declare a recipe key. `choices` and `least` are checked with the recipe. `formerly` is its old name."""
-    if isinstance(default, list | dict):
-        return field(default_factory=lambda: copy.deepcopy(default), metadata={"help": help, **metadata})
-    return field(default=default, metadata={"help": help, **metadata})
 
 
 @dataclass
 class BestCheckpointKeys:
     """Keys of transformers whose defaults `keeping_the_best` fills in."""
 
-    load_best_model_at_end: bool | None = key(None, "On if the stage validates.")
-    save_strategy: str | None = key(None, "By default, as the stage validates.")
-    save_steps: float | None = key(None, "By default, `eval_steps`.")
+    load_best_model_at_end: bool | None = key(None, "Whether a stage that validates keeps its best checkpoint.")
+    save_strategy: str | None = key(None, "When to save a checkpoint. By default, at each validation.")
+    save_steps: float | None = key(None, "Number of steps between checkpoints. By default, `eval_steps`.")
 
 
 def check_metric(config: Any, metrics: Mapping[str, bool]) -> None:

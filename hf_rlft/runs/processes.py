@@ -76,7 +76,7 @@ def map_batches(
     processes, starts = PartialState(), range(0, len(items), batch_size)
     # With sharded weights every pass of the model is a collective, so all processes must make the same ones.
     in_step = is_sharded(model)
-    own = starts if in_step else starts[processes.process_index :: processes.num_processes]
-    done = [(start, function(items[start : start + batch_size], start)) for start in track(own, "Evaluating")]
+    local_starts = starts if in_step else starts[processes.process_index :: processes.num_processes]
+    done = [(start, function(items[start : start + batch_size], start)) for start in track(local_starts, "Evaluating")]
     batches = dict(done if in_step else gather_object(done))
     return [output for start in starts for output in batches[start]]

@@ -22,13 +22,13 @@ _COMMON_OPTIONS = ("batch_size", "cache_size", "device")
 class Options:
     """How one reward or cost runs. What is unset keeps its own default."""
 
-    batch_size: int | None = key(None, "The most rows in one call.", least=1)
-    cache_size: int | None = key(None, "How many scores are kept. 0 is off.", least=0)
-    device: str | None = key(None, "Where its model runs. By default, with the policy.")
-    columns: list[str] | None = key(None, "For a function of your own: all that its score depends on.")
-    model: str | None = key(None, "A Hub id or a folder.")
-    max_length: int | None = key(None, "Tokens that the model reads.", least=8)
-    layer: int | None = key(None, "Whose hidden states BERTScore compares.", least=0)
+    batch_size: int | None = key(None, "The most completions that are scored in one call.", least=1)
+    cache_size: int | None = key(None, "Number of scores that are cached. 0 turns the cache off.", least=0)
+    device: str | None = key(None, "The device of the scoring model. By default, the policy's.")
+    columns: list[str] | None = key(None, "The columns that your own function's score depends on.")
+    model: str | None = key(None, "The scoring model, as a Hub id or a folder.")
+    max_length: int | None = key(None, "Number of tokens that the scoring model reads.", least=8)
+    layer: int | None = key(None, "The layer whose hidden states BERTScore compares.", least=0)
     baseline: float | None = key(None, "The BERTScore that is rescaled to 0.")
 
     def of_model(self) -> dict[str, Any]:
@@ -44,9 +44,9 @@ Makers = Mapping[str, Callable[[Options], Reward]]
 class ScorerKeys:
     """The keys of an RL stage that name its rewards and costs."""
 
-    reward_funcs: list[str] = key([], "Built-in names, or `module:function`.")
-    reward_options: dict[str, dict[str, Any]] = key({}, "By a reward's name: the keys of `Options`.")
-    costs: dict[str, float | dict[str, Any] | None] = key({}, "By a cost's name: its limit, or keys of `Cost`.")
+    reward_funcs: list[str] = key([], "The rewards, each as a built-in name or as `module:function`.")
+    reward_options: dict[str, dict[str, Any]] = key({}, "The keys of `Options` for each named reward.")
+    costs: dict[str, float | dict[str, Any] | None] = key({}, "The limit, or keys of `Cost`, for each named cost.")
 
     def check_scorers(self, rewards: Mapping[str, tuple[str, ...]], costs: Mapping[str, tuple[str, ...]]) -> None:
         """Check the names and settings against a system's built-in ones, each with the further options it takes."""
@@ -74,7 +74,7 @@ class ScorerKeys:
         """Return every reward and cost by name, with its options."""
         settings = [(name, self.reward_options.get(name, {})) for name in self.reward_funcs]
         settings += [(name, self._cost_settings(name)[1]) for name in self.costs]
-        return [(name, build_config(Options, own, name, {})) for name, own in settings]
+        return [(name, build_config(Options, options, name, {})) for name, options in settings]
 
     def build_scorers(self, makers: Makers, device: torch.device) -> tuple[list[Callable[..., Any]], list[Cost]]:
         """Return the rewards and the costs."""
@@ -97,8 +97,8 @@ class ScorerKeys:
         }
 
     def _cost_settings(self, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-        own = self.costs[name]
-        settings = own if isinstance(own, dict) else {"limit": own}
+        given = self.costs[name]
+        settings = given if isinstance(given, dict) else {"limit": given}
         limits = {setting: value for setting, value in settings.items() if setting in _COST_KEYS}
         return limits, {setting: value for setting, value in settings.items() if setting not in limits}
 

@@ -38,7 +38,7 @@ class UserScoreKeys:
     """
 
     reward_funcs: list[str] = key([], "Rewards to measure, as `module:function`. A run adds those of its stages.")
-    costs: list[str] = key([], "Costs to measure, likewise.")
+    costs: list[str] = key([], "Costs to measure, as `module:function`. A run adds those of its stages.")
     stages: Stages = field(default_factory=dict, init=False)
     trusts_stages: bool = field(default=False, init=False)
 
@@ -72,9 +72,9 @@ def _named_in(settings: Mapping[str, Any]) -> Iterator[tuple[tuple[str, str], li
     rewards = settings.get("reward_funcs", [settings.get("reward", "")])
     options = {"reward_funcs": {name: settings.get("reward_options", {}).get(name) for name in rewards}}
     for kind, by_name in (options | {"costs": settings.get("costs", {})}).items():
-        for name, own in by_name.items():
+        for name, given in by_name.items():
             if ":" in name:
-                yield (kind, name), own.get("columns") if isinstance(own, dict) else None
+                yield (kind, name), given.get("columns") if isinstance(given, dict) else None
 
 
 def score_rows(scorers: Scorers, columns: Mapping[str, Any], as_trl: bool = True) -> dict[str, np.ndarray]:

@@ -85,17 +85,17 @@ def _train_rows(config: LoraConfig, ids: list[int], layer_names: list[str], tied
     by_rows = [name for name in layer_names if not name.endswith(tuple(saved))]
     if tied and by_rows != layer_names:
         # PEFT 0.22 ties the copies only if it finds a name that it knows, which GPT-2's `wte` is not.
-        others = [own for own in saved if not any(name.endswith(own) for name in layer_names)]
+        others = [module for module in saved if not any(name.endswith(module) for name in layer_names)]
         config.modules_to_save, config.ensure_weight_tying = [*others, *layer_names], True
         config.trainable_token_indices = None
         return
     given = config.trainable_token_indices or {}
     rows = {name: list(ids) for name in by_rows}
-    for key, own in (given if isinstance(given, dict) else {layer_names[0]: given}).items():
+    for key, indices in (given if isinstance(given, dict) else {layer_names[0]: given}).items():
         name = next((name for name in layer_names if name.endswith(key)), key)
         if name in by_rows or name not in layer_names:
             name = layer_names[0] if tied and name in layer_names else name
-            rows[name] = sorted({*rows.get(name, []), *own})
+            rows[name] = sorted({*rows.get(name, []), *indices})
     if tied:
         del rows[layer_names[1]]
     config.trainable_token_indices = rows[layer_names[0]] if tied and len(rows) == 1 else rows or None

@@ -22,7 +22,9 @@ class CacheLog(TrainerCallback):
     """
 
     def __init__(self, scorers: Mapping[str, Any], reset: str) -> None:
-        self.rewards = {name: own for name, own in scorers.items() if isinstance(own, Reward) and own.cache_size}
+        self.rewards = {
+            name: scorer for name, scorer in scorers.items() if isinstance(scorer, Reward) and scorer.cache_size
+        }
         self.reset = reset
         self._seen = self._counts()
         self._interval: Counter[str] = Counter()
@@ -43,8 +45,8 @@ class CacheLog(TrainerCallback):
         for name, reward in self.rewards.items():
             for prefix, counts in (("", self._interval), ("total_", self._total)):
                 hits, misses = counts[f"{name}/hits"], counts[f"{name}/misses"]
-                own = {"hits": hits, "misses": misses, "hit_rate": hits / max(hits + misses, 1)}
-                metrics |= {f"cache/{name}/{prefix}{kind}": value for kind, value in own.items()}
+                figures = {"hits": hits, "misses": misses, "hit_rate": hits / max(hits + misses, 1)}
+                metrics |= {f"cache/{name}/{prefix}{kind}": value for kind, value in figures.items()}
             metrics[f"cache/{name}/size"] = sum(gather_object([reward.cache_info().size]))
         self._interval.clear()
         return metrics

@@ -33,7 +33,7 @@ def require_enforceable(grammar: Grammar, model: nn.Module, obstacles: dict[str,
             raise InputError(f"The grammar cannot be enforced with {obstacle}. Change that, or drop `grammar`.")
 
 
-def require_own_rollouts(obstacles: dict[str, object]) -> None:
+def require_our_sampler(obstacles: dict[str, object]) -> None:
     """Refuse any obstacle that holds, for a model that TRL itself cannot sample from or score."""
     for obstacle, holds in obstacles.items():
         if holds:

@@ -1,6 +1,8 @@
 """Settings of the GRPO, PPO and weighted SFT trainers."""
 
+import copy
 from dataclasses import dataclass, field
+from typing import Any
 
 import trl
 
@@ -11,32 +13,31 @@ _NORMALIZATIONS = ["group", "batch", "none"]
 _RESETS = ["never", "counters", "scores"]
 
 
+def key(default: Any, help: str, **metadata: Any) -> Any:
+    """Declare a recipe key. `choices` and `least` are checked with the recipe. `formerly` is its old name."""
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.deepcopy(default), metadata={"help": help, **metadata})
+    return field(default=default, metadata={"help": help, **metadata})
+
+
 @dataclass
 class GRPOConfig(trl.GRPOConfig):
     """TRL's `GRPOConfig`, with a few more fields. The trainer takes TRL's own as well."""
 
-    fast_path: bool = field(
-        default=True,
-        metadata={"help": "Whether to read each prompt once for its whole group. Turn it off to compare."},
+    fast_path: bool = key(True, "Whether to read each prompt once for its whole group. Turn it off to compare.")
+    reward_normalization: list[str] | None = key(
+        None,
+        "For each reward, what its deviation from the group's mean is divided by before it is weighted: "
+        "its std in the `group` or the `batch`, or `none`. It replaces `scale_rewards` and "
+        "`multi_objective_aggregation`.",
     )
-    reward_normalization: list[str] | None = field(
-        default=None,
-        metadata={
-            "help": "For each reward, what its deviation from the group's mean is divided by before it is weighted: "
-            "its std in the `group` or the `batch`, or `none`. It replaces `scale_rewards` and "
-            "`multi_objective_aggregation`."
-        },
+    reset_reward_cache: str = key(
+        "never",
+        "What each new epoch resets in the rewards' caches: their `counters`, or their `scores` too.",
+        choices=_RESETS,
     )
-    reset_reward_cache: str = field(
-        default="never",
-        metadata={
-            "help": "What each new epoch resets in the rewards' caches: their `counters`, or their `scores` too.",
-            "choices": _RESETS,
-        },
-    )
-    reference_adapter: str | None = field(
-        default=None,
-        metadata={"help": "A folder with the adapter that the KL term stays close to. By default, the starting one."},
+    reference_adapter: str | None = key(
+        None, "A folder with the adapter that the KL term stays close to. By default, the starting one."
     )
 
     def __post_init__(self) -> None:
@@ -64,40 +65,24 @@ class PPOConfig(GRPOConfig):
     Each of those that GRPO has too, under another name, can be given by either.
     """
 
-    num_generations: int = field(
-        default=1, metadata={"help": "Completions for each prompt. One is enough.", "least": 1}
-    )
-    kl_coef: float | None = field(
-        default=None, metadata={"help": "Of the KL penalty in each token's reward. GRPO's `beta`; 0.05 by default."}
-    )
-    beta: float | None = field(default=None, metadata={"help": "Another name for `kl_coef`."})
-    num_ppo_epochs: int | None = field(
-        default=None, metadata={"help": "Passes over each batch of rollouts. GRPO's `num_iterations`; 4 by default."}
-    )
-    num_iterations: int | None = field(default=None, metadata={"help": "Another name for `num_ppo_epochs`."})
-    cliprange: float | None = field(
-        default=None, metadata={"help": "How far the probability ratio may move. GRPO's `epsilon`; 0.2 by default."}
-    )
-    epsilon: float | None = field(default=None, metadata={"help": "Another name for `cliprange`."})
-    response_length: int | None = field(default=None, metadata={"help": "If set, the `max_completion_length`."})
-    kl_estimator: str = field(
-        default="k1", metadata={"help": "`k1` is −log r, and `k3` is r − 1 − log r.", "choices": ["k1", "k3"]}
-    )
-    vf_coef: float = field(default=0.1, metadata={"help": "Weight of the value loss."})
-    cliprange_value: float | None = field(default=0.2, metadata={"help": "How far a value may move. `None` is off."})
-    gamma: float = field(default=1.0, metadata={"help": "The discount, for each token."})
-    lam: float = field(default=0.95, metadata={"help": "GAE's λ."})
-    whiten_rewards: bool = field(
-        default=False, metadata={"help": "Whether to scale the tokens' rewards to a std of 1."}
-    )
-    whiten_advantages: bool = field(default=True, metadata={"help": "Whether to give them mean 0 and std 1."})
-    missing_eos_penalty: float | None = field(
-        default=None, metadata={"help": "Taken off the score of a completion that does not end by itself."}
-    )
-    value_learning_rate: float = field(default=1e-3, metadata={"help": "Of the value head, which starts from zero."})
-    disable_dropout: bool = field(
-        default=True, metadata={"help": "Dropout would move the probability ratio from 1 before any step."}
-    )
+    num_generations: int = key(1, "Number of completions for each prompt. PPO needs only one.", least=1)
+    kl_coef: float | None = key(None, "Weight of the KL penalty in each token's reward, 0.05 by default.")
+    beta: float | None = key(None, "Another name for `kl_coef`.")
+    num_ppo_epochs: int | None = key(None, "Number of passes over each batch of rollouts, 4 by default.")
+    num_iterations: int | None = key(None, "Another name for `num_ppo_epochs`.")
+    cliprange: float | None = key(None, "How far the probability ratio may move from 1, 0.2 by default.")
+    epsilon: float | None = key(None, "Another name for `cliprange`.")
+    response_length: int | None = key(None, "Another name for `max_completion_length`.")
+    kl_estimator: str = key("k1", "The KL estimator: `k1` is −log r, and `k3` is r − 1 − log r.", choices=["k1", "k3"])
+    vf_coef: float = key(0.1, "Weight of the value loss.")
+    cliprange_value: float | None = key(0.2, "How far a value may move. `None` is off.")
+    gamma: float = key(1.0, "The discount factor from one token to the next.")
+    lam: float = key(0.95, "The λ of generalized advantage estimation.")
+    whiten_rewards: bool = key(False, "Whether to scale the tokens' rewards to a std of 1.")
+    whiten_advantages: bool = key(True, "Whether to standardise the advantages.")
+    missing_eos_penalty: float | None = key(None, "The penalty for a completion that does not end by itself.")
+    value_learning_rate: float = key(1e-3, "Learning rate of the value head.")
+    disable_dropout: bool = key(True, "Whether to turn off dropout, which would move the probability ratio from 1.")
 
     def __post_init__(self) -> None:
         for old, new, default in (
@@ -125,12 +110,9 @@ class PPOConfig(GRPOConfig):
 class WeightedSFTConfig(trl.SFTConfig):
     """TRL's `SFTConfig`, with the rules that turn a dataset's scores into sample weights."""
 
-    use_sample_weights: bool = field(
-        default=True,
-        metadata={"help": "Whether to weigh each sample by its `sample_weight`, else `reward`, else `advantage`."},
+    use_sample_weights: bool = key(
+        True, "Whether to weigh each sample by its `sample_weight`, else `reward`, else `advantage`."
     )
-    reward_clip: float = field(default=5.0, metadata={"help": "Scores are clipped to ± this. 0 is off."})
-    normalize_reward: bool = field(
-        default=False, metadata={"help": "Whether to z-score the clipped scores within each batch."}
-    )
-    min_sample_weight: float = field(default=0.05, metadata={"help": "The least weight that a sample gets."})
+    reward_clip: float = key(5.0, "Scores are clipped to ± this. 0 is off.")
+    normalize_reward: bool = key(False, "Whether to z-score the clipped scores within each batch.")
+    min_sample_weight: float = key(0.05, "The least weight that a sample gets.")

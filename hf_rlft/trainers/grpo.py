@@ -40,7 +40,7 @@ from hf_rlft.trainers.checks import (
     require_enforceable,
     require_followed,
     require_one_score,
-    require_own_rollouts,
+    require_our_sampler,
     require_trainable,
     trainer_obstacle,
 )
@@ -144,7 +144,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         if self.grammar is not None:
             require_enforceable(self.grammar, self.model, sampled_elsewhere | obstacles)
         elif self._is_beyond_trl:
-            require_own_rollouts(sampled_elsewhere | obstacles)
+            require_our_sampler(sampled_elsewhere | obstacles)
 
         fall_back = self.rollouts.fall_back
         fall_back(None if self.options.fast_path else "`fast_path` is false")
@@ -163,7 +163,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         if self.grammar is not None:
             require_enforceable(self.grammar, self.model, clashes_with_grammar(self.grammar, settings, foreign))
         elif self._is_beyond_trl:
-            require_own_rollouts({f"the generation settings {foreign}": foreign})
+            require_our_sampler({f"the generation settings {foreign}": foreign})
         self.rollouts.fall_back(f"only `generate` follows {', '.join(foreign)}" if foreign else None, ["sampling"])
         return settings
 

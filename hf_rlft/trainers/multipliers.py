@@ -61,9 +61,9 @@ class Multipliers:
         metrics: dict[str, float] = {}
         for cost, values, multiplier in zip(self.costs, costs.T, self.values.tolist(), strict=True):
             known = values[~values.isnan()]
-            own = {"mean": float(known.mean()), "std": float(known.std()) if len(known) > 1 else torch.nan}
-            own |= {"limit": cost.limit, "multiplier": multiplier}
-            metrics |= {f"costs/{cost.name}/{kind}": value for kind, value in own.items()}
+            figures = {"mean": float(known.mean()), "std": float(known.std()) if len(known) > 1 else torch.nan}
+            figures |= {"limit": cost.limit, "multiplier": multiplier}
+            metrics |= {f"costs/{cost.name}/{kind}": value for kind, value in figures.items()}
         return metrics
 
     def recent_means(self) -> list[float]:

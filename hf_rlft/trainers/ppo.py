@@ -100,7 +100,7 @@ class PPOTrainer(GRPOTrainer):
             chunks = (rows.select(slice(start, start + size)) for start in range(0, len(rows.prompt_ids), size))
             with disable_gradient_checkpointing(self.model, args.gradient_checkpointing_kwargs):
                 batch["old_per_token_logps"] = torch.cat(
-                    [self.score_completions(self.model, own).log_probs for own in chunks]
+                    [self.score_completions(self.model, chunk).log_probs for chunk in chunks]
                 )
         # A pass with the reference adapter may have followed.
         values = torch.cat(self._values)[: len(rows.prompt_ids)]

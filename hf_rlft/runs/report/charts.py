@@ -52,7 +52,9 @@ def make_charts(runs: list[Curves], measured: Collection[str]) -> list[Chart]:
         sources = {"train": name} if name.endswith("/multiplier") else {"train": name, "held-out": f"eval_{name}"}
         if name.startswith("costs/") and name.endswith("/mean"):
             sources["limit"] = name.removesuffix("mean") + "limit"
-        found = [(n, kind, own[key]) for n, own in enumerate(runs) for kind, key in sources.items() if key in own]
+        found = [
+            (n, kind, curves[key]) for n, curves in enumerate(runs) for kind, key in sources.items() if key in curves
+        ]
         if not _LEFT_OUT.fullmatch(name) and any(len(series) > 1 for _, _, series in found):
             charts.append(_lay_out(name, name in measured or bool(_MAIN.fullmatch(name)), found))
     return charts

@@ -60,18 +60,21 @@ def compare_runs(folders: Sequence[RunFolder], system: System) -> str:
     for run in runs:
         for row, metrics in run.outcome["results"].items():
             rows.setdefault(row, {})[run.name] = metrics
-    tables = {row: tabulate(own) for row, own in reversed(rows.items())}
+    tables = {row: tabulate(of_runs) for row, of_runs in reversed(rows.items())}
     return _render(runs, system, tables, [])
 
 
 def _differing_settings(runs: list[_Shown]) -> list[list[str]]:
     first, *others = runs
     changes = [{name: (old, new) for name, old, new in differences(first.recipe, run.recipe)} for run in others]
-    firsts = {name: old for own in changes for name, (old, _) in own.items()}
+    firsts = {name: old for changed in changes for name, (old, _) in changed.items()}
     return [
         ["setting", *(run.name for run in runs)],
         *(
-            [name.removeprefix("stages."), *map(_setting, [old, *(own.get(name, (old, old))[1] for own in changes)])]
+            [
+                name.removeprefix("stages."),
+                *map(_setting, [old, *(changed.get(name, (old, old))[1] for changed in changes)]),
+            ]
             for name, old in firsts.items()
         ),
     ]

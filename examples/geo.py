@@ -27,13 +27,13 @@ def main(output_dir: str) -> None:
     common = {"output_dir": output_dir, "save_strategy": "no", "logged_trajectories": 0, "disable_tqdm": True}
     splits = {"train_dataset": data["train"], "eval_dataset": data["test"]}
 
-    args = GASPConfig(max_steps=150, per_device_train_batch_size=64, learning_rate=2e-2, **common)
+    args = GASPConfig(max_steps=70, per_device_train_batch_size=64, learning_rate=2e-2, **common)
     pretrainer = GASPTrainer(agent, args, **splits)
     scores = {"before training": pretrainer.evaluate()}
     pretrainer.train()
     scores["after pretraining"] = pretrainer.evaluate()
 
-    trainer = GeoPPOTrainer(agent, GeoPPOConfig(max_steps=50, learning_rate=3e-3, **common), reward=arrival, **splits)
+    trainer = GeoPPOTrainer(agent, GeoPPOConfig(max_steps=80, learning_rate=5e-3, **common), reward=arrival, **splits)
     trainer.train()
     scores["after PPO"] = trainer.evaluate()
     trainer.save_model(output_dir)

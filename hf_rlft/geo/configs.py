@@ -40,7 +40,7 @@ class EpisodeKeys(BestCheckpointKeys):
         if self.gradient_checkpointing or self.activation_checkpointing or self.auto_find_batch_size:
             raise ValueError("activation checkpointing and `auto_find_batch_size` are not supported. Use accumulation.")
         self.remove_unused_columns, self.prediction_loss_only = False, True
-        # An example is only an episode's number, so there is nothing to shuffle.
+        # Each episode is drawn at random from its number, so there is nothing to shuffle.
         self.train_sampling_strategy = "sequential"
         if self.validation_distances is None:
             self.validation_distances = self.distances
@@ -93,7 +93,9 @@ class GeoPPOConfig(EpisodeKeys, TrainingArguments):
     num_ppo_epochs: int = key(1, "Training passes over each round this many times.", least=1)
     gamma: float = key(0.93, "Later rewards are discounted by this factor for each move.", least=0)
     lam: float = key(0.9, "GAE uses this λ. 1 gives Monte Carlo returns.", least=0)
-    whiten: str = key("advantages", "These are standardised over a round.", choices=["advantages", "returns", "none"])
+    whiten: str = key(
+        "advantages", "This quantity is standardised over each round.", choices=["advantages", "returns", "none"]
+    )
     cliprange: float = key(0.2, "The probability ratio is clipped at this distance from 1.", least=0)
     cliprange_value: float | None = key(None, "A value is clipped at this distance from its old value.", least=0)
     vf_coef: float = key(0.5, "Half the critic's squared error has this weight in the loss.", least=0)
@@ -153,9 +155,7 @@ class EvaluationConfig(UserScoreKeys):
 
 @dataclass
 class GenerateConfig:
-    row: int | None = key(
-        None, "The area begins at this row of the image's patches. By default, it is random.", least=0
-    )
+    row: int | None = key(None, "The area begins at this row of patches. By default, it is random.", least=0)
     column: int | None = key(None, "The area begins at this column. By default, it is random.", least=0)
     start: int | None = key(None, "The agent starts in this cell of the area: row × grid size + column.", least=0)
     goal: int | None = key(None, "The goal is in this cell. With a photo or a text, it may stay unknown.", least=0)

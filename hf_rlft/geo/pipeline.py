@@ -189,7 +189,7 @@ class GeoSearch:
             raise InputError("encoder: this model reads raw pixel edges alone, so has no encoder. Leave the flag out.")
         given = {name: value for name, value in {"encoder": encoder, "goal_encoder": goal_encoder}.items() if value}
         try:
-            config = replace(self.embedding, **given)  # type: ignore[arg-type]
+            config = replace(self.embedding, **given)
         except ValueError as error:
             raise InputError(f"This model cannot take such a goal: {error} Train one on data prepared so.") from None
         return Embedder(config)

@@ -55,7 +55,7 @@ class EpisodeTrainer(BaseTrainer):
         reward: For PPO, in place of `args.reward`: a function or a name.
     """
 
-    args_class: type
+    args_class: Any
 
     def __init__(
         self,
@@ -229,7 +229,7 @@ class GeoPPOTrainer(EpisodeTrainer):
 
     def episode_dataset(self, atlas: Atlas, count: int, draw: DrawEpisodes) -> Any:
         # Only the episodes' numbers, since `training_step` plays them with the policy of that moment.
-        return StackDataset(number=range(count))
+        return StackDataset(number=range(count))  # type: ignore[arg-type]
 
     def parameter_groups(self) -> dict[nn.Module, float]:
         return {self.model.actor: self.args.actor_learning_rate, self.model.critic: self.args.critic_learning_rate}

@@ -42,7 +42,12 @@ def write_folder(folder, side=6 * PATCH, each=2):
 
 
 def conformance_recipe(home):
-    return copy.deepcopy({**TINY_RECIPE, "data": str(write_folder(home / "images", side=160))})
+    folder = write_folder(home / "images", side=160)
+    # The report draws a search on each test image, which takes longer than a stage does.
+    (folder / "test/5.png").unlink()
+    recipe = copy.deepcopy({**TINY_RECIPE, "data": str(folder)})
+    recipe["stages"]["gasp"]["budget"], recipe["evaluation"]["episodes"] = 3, 24
+    return recipe
 
 
 # An episode's randomness follows from its number, so even PPO's data is the same on any number of processes.

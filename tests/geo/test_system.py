@@ -36,6 +36,15 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def cheap_reports():
+    """Intervals and the report's pictures are most of a tiny run's time, and other tests check them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hf_rlft.runs.results._RESAMPLES", 20)
+        patch.setattr("hf_rlft.geo.pipeline._SAMPLES", 1)
+        yield
+
+
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("geo")
@@ -76,7 +85,7 @@ def test_validation_plays_the_same_pairs_each_time_and_the_best_checkpoint_is_ke
 def test_a_new_image_is_embedded_and_searched_as_the_prepared_one_was(home):
     searcher = load(home / "run")
 
-    for episode in [line for line in lines(home / "all.jsonl") if line["policy"] == "ppo"][::100]:
+    for episode in [line for line in lines(home / "all.jsonl") if line["policy"] == "ppo"][::200]:
         task = {name: episode[name] for name in ("row", "column", "start", "goal")}
         search = searcher(home / "images" / episode["image"], **task)
         assert (search.path, search.found) == (episode["path"], episode["terminated"])

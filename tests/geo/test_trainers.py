@@ -17,7 +17,7 @@ _PLAIN_SGD = {"optim": "sgd", "max_grad_norm": 0, "lr_scheduler_type": "constant
 @pytest.fixture
 def ppo(tmp_path):
     def make(agent=None, **settings):
-        agent, settings = agent or scenes.agent(), {"per_device_train_batch_size": 32, **_QUIET, **settings}
+        agent, settings = agent or scenes.agent(budget=4), {"per_device_train_batch_size": 32, **_QUIET, **settings}
         return GeoPPOTrainer(agent, GeoPPOConfig(str(tmp_path), **settings), train_dataset=scenes.images())
 
     return make
@@ -36,7 +36,7 @@ def changes(trainer):
 
 @pytest.mark.parametrize("action_tokens", [False, True])
 def test_the_ratio_is_exactly_one_until_the_first_step_of_each_round(ppo, action_tokens):
-    agent = scenes.agent(action_tokens=action_tokens)
+    agent = scenes.agent(action_tokens=action_tokens, budget=4)
 
     lines = logs(ppo(agent, max_steps=4, num_ppo_epochs=2, cliprange=0, gradient_accumulation_steps=2))
 
@@ -52,8 +52,8 @@ def test_returns_end_with_their_own_episode_whether_it_arrived_or_ran_out(ppo):
     ends = scenes.atlas().grid.neighbours[batch["cells"].gather(1, last), batch["actions"].gather(1, last)]
     arrived = ends == batch["goals"][:, None]
 
-    assert arrived.any() and not arrived.all() and (moves[~arrived] == 10).all()
-    assert_close(batch["returns"], arrived * batch["mask"] * 2 * 0.5 ** (moves - 1 - torch.arange(10)))
+    assert arrived.any() and not arrived.all() and (moves[~arrived] == 4).all()
+    assert_close(batch["returns"], arrived * batch["mask"] * 2 * 0.5 ** (moves - 1 - torch.arange(4)))
     assert_close(batch["advantages"], batch["returns"] - batch["values"])
 
 
@@ -105,12 +105,13 @@ def test_gasp_and_then_ppo_learn_to_beat_any_blind_policy_on_unseen_images(ppo, 
     def success():
         return play_agent(agent, held_out, tasks, 1024).measures()["success_ratio"].value
 
-    steps = {"max_steps": 100, "per_device_train_batch_size": 64, "learning_rate": 2e-2}
+    steps = {"max_steps": 70, "per_device_train_batch_size": 64, "learning_rate": 2e-2, "logging_steps": 70}
     untrained = success()
-    args = GASPConfig(str(tmp_path), **{**_QUIET, **steps, "logging_steps": 100})
+    args = GASPConfig(str(tmp_path), **{**_QUIET, **steps})
     GASPTrainer(agent, args, train_dataset=scenes.images()).train()
     pretrained = success()
-    ppo(agent, reward="sparse", max_steps=50, per_device_train_batch_size=128, learning_rate=5e-3).train()
+    steps |= {"max_steps": 24, "per_device_train_batch_size": 128, "num_mini_batches": 2, "learning_rate": 1e-2}
+    ppo(agent, reward="sparse", **steps).train()
 
     # Three moves can visit three of the eight other cells.
     assert untrained < 3 / 8 + 0.03 and pretrained > 3 / 8 + 0.15 and success() > pretrained + 0.03

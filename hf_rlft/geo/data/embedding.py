@@ -26,11 +26,8 @@ def four_sides(maps: Tensor, depth: int, bins: int) -> Tensor:
     """
     turned = maps.mT
     sides = [maps[:, :, :depth], turned[:, :, -depth:].flip(2), maps[:, :, -depth:].flip(2), turned[:, :, :depth]]
-    return (
-        functional.adaptive_avg_pool2d(torch.cat(sides, dim=2).float(), (4 * depth, bins))
-        .transpose(1, 2)
-        .unflatten(1, (4, depth))
-    )
+    lines = functional.adaptive_avg_pool2d(torch.cat(sides, dim=2).float(), (4 * depth, bins))
+    return lines.transpose(1, 2).unflatten(1, (4, depth))
 
 
 class PatchEncoder:

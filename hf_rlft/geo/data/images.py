@@ -115,6 +115,5 @@ def draw_landscape(seed: int, side: int = 384) -> Image.Image:
             corners = [house + 6 * a * along + 4 * b * across for a, b in ((-1, -1), (-1, 1), (1, 1), (1, -1))]
             pen.polygon([tuple(corner) for corner in corners], fill=tuple(generator.choice(_ROOFS).tolist()))
     shade = (9 * noise(24) + 5 * noise(4))[..., None] + generator.normal(0, 3, (side, side, 3))
-    return Image.fromarray(
-        (np.asarray(image.filter(ImageFilter.GaussianBlur(0.7))) + shade).clip(1, 254).astype(np.uint8)
-    )
+    pixels = np.asarray(image.filter(ImageFilter.GaussianBlur(0.7))) + shade
+    return Image.fromarray(pixels.clip(1, 254).astype(np.uint8))

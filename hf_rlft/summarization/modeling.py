@@ -214,7 +214,7 @@ class Summarizer(nn.Module):
         settings = SamplingSettings(limit, [end], padding, temperature > 0, temperature or 1.0)
         if num_beams > 1 and self.countdown is not None:
             raise InputError("`num_beams`: a countdown cannot follow beams. Use 1, or `request_input: prefix`.")
-        rows = self.rollouts.sample(ids, settings, seed, num_beams=num_beams)
+        rows = self.rollouts.sample(ids, settings, seed, (), num_beams)
         texts = self.tokenizer.batch_decode(rows, skip_special_tokens=True)
         return [Output(text.strip(), row[-1] == end) for text, row in zip(texts, rows, strict=True)]
 

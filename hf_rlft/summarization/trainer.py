@@ -304,7 +304,7 @@ def _collate(examples: list[Batch]) -> Batch:
     return RolloutBatch.from_lists(prompts, completions, torch.device("cpu"))._asdict()
 
 
-def _prepare(model: Summarizer, args: Any, kind: type) -> Any:
+def _prepare(model: Summarizer, args: Any, kind: Any) -> Any:
     """Return the trainer's config, having frozen what it says."""
     if not isinstance(model, Summarizer) or not isinstance(args := args or kind(), kind):
         raise InputError(f"The trainer takes a `Summarizer` as `model`, and a `{kind.__name__}` as `args`.")

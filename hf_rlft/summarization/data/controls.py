@@ -65,7 +65,8 @@ class Controls:
     @classmethod
     def fit(cls, train: Dataset, config: Any) -> "Controls":
         """Cut bins of about equal share, where `config`, a `SummarizerConfig`, gives no edges."""
-        lengths, fitted = np.array(train["length"]), {}
+        lengths = np.array(train["length"])
+        fitted: dict[str, Any] = {}
         if LENGTH_BIN in config.controls:
             edges = config.length_edges or _edges(lengths, config.length_bins, "length_bins")
             bins = np.searchsorted(edges, lengths)

@@ -71,6 +71,11 @@ def atlas(grid_size=5):
 
 
 def agent(**settings):
+    return copy.deepcopy(_agent(**settings))
+
+
+@cache
+def _agent(**settings):
     torch.manual_seed(0)
     return GeoAgent.from_dataset(images(), **{**SIZES, **settings})
 

@@ -172,10 +172,10 @@ def test_the_papers_recipe_runs_when_shrunk_and_takes_text_and_photos_as_goals(h
 
     results = json.loads(capsys.readouterr().out)["results"]
     assert all(row[f"{kind}success_ratio"]["n"] == 20 for row in results.values() for kind in ("", "paper_", "text_"))
-    searcher, photo = load(tmp_path / "run"), str(home / "images/train/0.png")
-    unplaced, placed = searcher("drawn", 0, goal_text="a lake"), searcher("drawn", 0, goal_photo=photo, goal=3)
+    searcher, image, photo = load(tmp_path / "run"), landscape(0), str(home / "images/train/0.png")
+    unplaced, placed = searcher(image, 0, goal_text="a lake"), searcher(image, 0, goal_photo=photo, goal=3)
     assert (unplaced.found, len(unplaced.path), placed.goal) == (None, 11, 3)
-    assert unplaced.encode("PNG") != placed.encode("PNG")
+    assert unplaced.draw(1) != placed.draw(1)
 
 
 @pytest.fixture

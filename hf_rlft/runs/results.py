@@ -1,9 +1,9 @@
 """Measurements with intervals, as `results.json` holds them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from hf_rlft.runs.processes import track
 Results = dict[str, dict[str, dict[str, Any]]]
 RATE = (0.0, 1.0)
 _RESAMPLES = 1000
+_MOST_EXAMPLES_KEPT = 500
 
 
 class ResultsWithTables(Results):
@@ -61,9 +62,20 @@ class Measure:
 
     @cached_property
     def resampled(self) -> np.ndarray:
-        # The same draws for every measure of this size, which is what pairs them.
-        generator = np.random.default_rng(0)
-        return np.array([self.statistic(generator.integers(self.n, size=self.n)) for _ in range(_RESAMPLES)])
+        draws = _kept_draws(self.n) if self.n <= _MOST_EXAMPLES_KEPT else _draws(self.n)
+        return np.array(list(map(self.statistic, draws)))
+
+
+def _draws(n: int) -> Iterator[np.ndarray]:
+    """The same draws for every measure of this size, which is what pairs them."""
+    generator = np.random.default_rng(0)
+    return (generator.integers(n, size=n) for _ in range(_RESAMPLES))
+
+
+@lru_cache(maxsize=4)
+def _kept_draws(n: int) -> list[np.ndarray]:
+    """For few examples, drawing takes longer than most statistics do."""
+    return list(_draws(n))
 
 
 def summarize(measures: dict[str, Measure], start: dict[str, Measure] | None = None) -> dict[str, dict[str, Any]]:

@@ -39,6 +39,7 @@ common = {
     "logging_strategy": "no",
     "disable_tqdm": True,
     "dataloader_pin_memory": False,
+    "activation_checkpointing": False,
 }
 
 
@@ -48,7 +49,7 @@ def is_short(motions):
 
 
 vqvae = MotionVQVAE.from_clips(data["train"], hidden_size=32, codebook_size=32, codebook_dim=8, reset_below=0.2)
-args = MotionVQVAETrainingConfig(window_size=16, max_steps=300, learning_rate=4e-3, adam_beta2=0.99, **common)
+args = MotionVQVAETrainingConfig(window_size=16, max_steps=250, learning_rate=4e-3, adam_beta2=0.99, **common)
 MotionVQVAETrainer(vqvae, args, **splits).train()
 
 evaluator = TextMotionEncoder.from_clips(data["train"], hidden_size=32, embedding_size=8)
@@ -57,13 +58,12 @@ TextMotionEncoderTrainer(evaluator, args, **splits).train()
 
 # A tiny random LM. To start from a pretrained one, name it after `vqvae`.
 model = MotionLM.from_clips(data["train"], vqvae)
-args = MotionSFTConfig(max_steps=120, learning_rate=1e-2, gradient_checkpointing=False, validation_repeats=2, **common)
+args = MotionSFTConfig(max_steps=100, learning_rate=1e-2, **common)
 trainer = MotionSFTTrainer(model, args, evaluator=evaluator, **splits)
 before = trainer.evaluate()
 trainer.train()
 
-args = MotionGRPOConfig(max_steps=5, learning_rate=1e-4, num_generations=4, num_generations_eval=1, **common)
-args.validation_repeats = 2
+args = MotionGRPOConfig(max_steps=3, learning_rate=1e-4, num_generations=4, num_generations_eval=1, **common)
 trainer = MotionGRPOTrainer(model, args, reward_funcs=["foot", is_short], **splits)
 trainer.train()
 after = trainer.evaluate()

@@ -16,7 +16,7 @@ import hf_rlft
 from hf_rlft.catalog import SYSTEMS
 from hf_rlft.cli import main
 from hf_rlft.runs.recipe import packaged_recipes
-from tests.motion.clips import TINY_RECIPE, write_folder
+from tests.motion.clips import TINY_RECIPE, without_pictures_or_intervals, write_folder
 
 METRICS = {"fid", "r_precision_top1", "r_precision_top2", "r_precision_top3", "matching_score", "diversity"}
 METRICS |= {"foot_skating", "contact_share", "length", "multimodality", "valid_rate", "instruction_accuracy"}
@@ -38,7 +38,7 @@ def refused(capsys, *words):
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    data = write_folder(home / "clips")
+    data = write_folder(home / "clips", held_out=5)
     for path in (data / "texts").glob("test-*"):
         path.write_text("<script>alert(1)</script> " + path.read_text())
     (home / "tiny.yaml").write_text(yaml.safe_dump({**TINY_RECIPE, "data": str(data)}, sort_keys=False))
@@ -135,7 +135,7 @@ def test_prepared_data_is_the_same_data_so_a_finished_run_does_nothing(home, run
     call("prepare", "motion", home / "clips", "--output_dir", tmp_path / "prepared")
     call("run", home / "tiny.yaml", "--output_dir", run_copy, "--data", tmp_path / "prepared")
 
-    assert load_from_disk(tmp_path / "prepared").num_rows == {"train": 13, "validation": 13, "test": 13}
+    assert load_from_disk(tmp_path / "prepared").num_rows == {"train": 13, "validation": 5, "test": 5}
     assert capsys.readouterr().err.count("already finished") == 5
     assert read_metrics(run_copy) == read_metrics(home / "run")
     assert "--overwrite" in refused(capsys, "prepare", "motion", home / "clips", "--output_dir", tmp_path / "prepared")
@@ -150,7 +150,8 @@ def test_changed_settings_are_named_and_redone_only_when_asked(home, run_copy, t
 
     assert "grpo.reward_funcs: was" in refused(capsys, *command)
     assert (run_copy / "results.json").read_text() == (home / "run/results.json").read_text()
-    call(*command, "--overwrite")
+    with without_pictures_or_intervals():
+        call(*command, "--overwrite")
 
     assert capsys.readouterr().err.count("already finished") == 4
     assert [

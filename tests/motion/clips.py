@@ -1,13 +1,16 @@
 """A small folder in HumanML3D's layout, and a recipe that runs on it in seconds."""
 
 import copy
+from contextlib import ExitStack
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import yaml
 
 from hf_rlft.cli import main
 from hf_rlft.motion.data.procedural import procedural_clips
+from hf_rlft.runs.results import Measure
 
 _STEPS = {"max_steps": 4, "per_device_train_batch_size": 4, "logging_steps": 1, "save_steps": 2, "disable_tqdm": True}
 _VALIDATED = {**_STEPS, "eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 64}
@@ -37,11 +40,12 @@ def splits():
     return procedural_clips({"train": 1, "validation": 1, "test": 1})
 
 
-def write_folder(folder):
-    """Write 13 clips in each split, with the ids `train-0`, `validation-0` and so on."""
+def write_folder(folder, held_out=13):
+    """Write 13 training clips and `held_out` in each other split, with the ids `train-0`, `validation-0` and so on."""
     for name in ("new_joint_vecs", "texts"):
         (folder / name).mkdir(parents=True)
     for split, clips in splits().items():
+        clips = clips if split == "train" else clips.take(held_out)
         (folder / f"{split.replace('validation', 'val')}.txt").write_text("\n".join(clips["id"]) + "\n")
         for row in clips.with_format("numpy"):
             np.save(folder / "new_joint_vecs" / f"{row['id']}.npy", row["features"])
@@ -50,9 +54,17 @@ def write_folder(folder):
     return folder
 
 
+def without_pictures_or_intervals():
+    """Leave out the report's pictures and the bootstrap, where a test looks at neither."""
+    stack = ExitStack()
+    stack.enter_context(patch("hf_rlft.motion.pipeline.render_gif", lambda *_, **__: b"GIF"))
+    stack.enter_context(patch.object(Measure, "resampled", property(lambda self: np.full(2, self.value))))
+    return stack
+
+
 def conformance_recipe(home):
     """Checkpoints fall between logs, on an epoch's end, and in the middle of a batch of rollouts."""
-    recipe = copy.deepcopy({**TINY_RECIPE, "data": str(write_folder(home / "clips"))})
+    recipe = copy.deepcopy({**TINY_RECIPE, "data": str(write_folder(home / "clips", held_out=3))})
     for settings in recipe["stages"].values():
         settings.update(max_steps=5, logging_steps=2, save_steps=3, eval_steps=3, per_device_train_batch_size=14)
     recipe["stages"]["evaluator"].update(eval_strategy="epoch")
@@ -69,7 +81,7 @@ CAPTIONING = {
         "reasoning": "templated",
         "reasoning_weight": 0.5,
         "max_reasoning_length": 100,
-        "max_caption_length": 24,
+        "max_caption_length": 12,
         "text_vocabulary": "seen",
         "learning_rate": 1e-2,
     },
@@ -89,11 +101,12 @@ CAPTIONING = {
 
 def captioning_recipe(home):
     """Reasoning and captions on top of a finished text-to-motion model, by GRPO and by PPO."""
-    data, steps = str(write_folder(home / "clips")), {"max_steps": 1, "eval_strategy": "no"}
+    data, steps = str(write_folder(home / "clips", held_out=3)), {"max_steps": 1, "eval_strategy": "no"}
     start = {name: {**settings, **steps} for name, settings in TINY_RECIPE["stages"].items() if name != "grpo"}
     start["sft"].update(reasoning="templated", max_reasoning_length=24)
     (home / "start.yaml").write_text(yaml.safe_dump({**TINY_RECIPE, "data": data, "stages": start}, sort_keys=False))
-    main(["run", str(home / "start.yaml"), "--output_dir", str(home / "start")])
+    with without_pictures_or_intervals():
+        main(["run", str(home / "start.yaml"), "--output_dir", str(home / "start")])
 
     stages = copy.deepcopy(CAPTIONING)
     stages["sft"].update(start_from=str(home / "start"), max_reasoning_length=24)

@@ -11,7 +11,7 @@ from hf_rlft import Cost, InputError, motion
 from hf_rlft.motion import MotionLM, MotionVQVAE, TextMotionEncoder
 from tests.motion.clips import splits, write_folder
 
-TRAIN, HELD_OUT = splits()["train"], splits()["validation"].take(3)
+TRAIN, HELD_OUT = splits()["train"].take(3), splits()["validation"].take(2)
 TRAINERS = {
     "vqvae": (motion.MotionVQVAETrainer, motion.MotionVQVAETrainingConfig, {"window_size": 16}),
     "encoder": (motion.TextMotionEncoderTrainer, motion.TextMotionEncoderTrainingConfig, {}),
@@ -32,8 +32,10 @@ def new_model(name):
 
 def trainer_of(name, model, folder, settings=None, **arguments):
     kind, config, needed = TRAINERS[name]
-    brief = {"max_steps": 1, "per_device_train_batch_size": 2, "per_device_eval_batch_size": 16, "disable_tqdm": True}
-    args = config(str(folder), dataloader_pin_memory=False, **brief | needed | (settings or {}))
+    brief = {"max_steps": 1, "per_device_train_batch_size": 2, "disable_tqdm": True}
+    args = config(
+        str(folder), dataloader_pin_memory=False, activation_checkpointing=False, **brief | needed | (settings or {})
+    )
     return kind(model=model, args=args, train_dataset=TRAIN, **arguments)
 
 
@@ -63,7 +65,7 @@ def test_a_trainer_uses_the_given_optimizer_stops_early_and_saves_what_load_open
     trainer.save_model(tmp_path / "model")
 
     assert (trainer.state.global_step, trainer.state.log_history[0]["learning_rate"]) == (2, 0.123)
-    assert "eval_loss" in trainer.evaluate(HELD_OUT.take(2))
+    assert "eval_loss" in trainer.evaluate(TRAIN.take(2))
     loaded = hf_rlft.load(tmp_path / "model")
     if isinstance(model, MotionLM):
         assert loaded.model.sample(["a jump"], seed=0) == model.sample(["a jump"], seed=0)

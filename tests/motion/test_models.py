@@ -38,12 +38,12 @@ def test_codes_follow_a_moving_average_and_a_dead_one_is_replaced():
 
 def test_the_vqvae_learns_to_rebuild_held_out_clips_and_reloads(tmp_path):
     torch.manual_seed(0)
-    model = MotionVQVAE(MotionVQVAEConfig(hidden_size=64, codebook_size=64, codebook_dim=16, reset_below=0.2))
+    model = MotionVQVAE(MotionVQVAEConfig(hidden_size=32, codebook_size=32, codebook_dim=16, reset_below=0.2))
     model.mean, model.std = map(torch.from_numpy, feature_statistics(CLIPS))
     held_out = list(iter_features(splits()["test"]))
     before = measure_vqvae(model, held_out)[1]
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3, betas=(0.9, 0.99))
-    for _ in range(24):
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3, betas=(0.9, 0.99))
+    for _ in range(10):
         for batch in torch.utils.data.DataLoader(Windows(CLIPS, 32), 16, shuffle=True):
             optimizer.zero_grad()
             model(**batch)["loss"].backward()

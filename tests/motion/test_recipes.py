@@ -57,7 +57,7 @@ def home(tmp_path_factory):
         reward_normalization=["group", "batch"],
         reward_options={"semantic": {"model": encoder, "batch_size": 2, "device": "cpu"}, "coherence": {"model": nli}},
     )
-    write_recipe(home / "both.yaml", write_folder(home / "clips"), stages, bertscore_model=encoder)
+    write_recipe(home / "both.yaml", write_folder(home / "clips", held_out=3), stages, bertscore_model=encoder)
     call("run", home / "both.yaml", "--output_dir", home / "run")
     return home
 
@@ -167,7 +167,7 @@ def test_a_mistake_is_refused_before_any_training(flags, message, home, tmp_path
 
 
 def test_kit_trains_on_an_imported_vqvae_and_is_judged_by_an_imported_evaluator(home, tmp_path, capsys):
-    data = write_folder(tmp_path / "kit")
+    data = write_folder(tmp_path / "kit", held_out=3)
     for number, path in enumerate(sorted((data / "new_joint_vecs").iterdir())):
         np.save(
             path, joints_to_features(rigs.motion([rigs.WALK, rigs.WAVE_LEFT][number % 2], KIT))[: 24 + number % 3 * 4]
@@ -190,6 +190,7 @@ def test_a_stage_that_is_added_outdates_those_that_now_start_from_it(home, tmp_p
     run = shutil.copytree(home / "run", tmp_path / "run")
     recorded = yaml.safe_load((run / "recipe.yaml").read_text())
     del recorded["stages"]["t2m_grpo"]
-    (run / "recipe.yaml").write_text(yaml.safe_dump(recorded, sort_keys=False))
+    for name in ("recipe.yaml", ".recipe_as_run.yaml"):
+        (run / name).write_text(yaml.safe_dump(recorded, sort_keys=False))
 
     assert "redo sft, grpo, the results" in refused(capsys, "run", home / "both.yaml", "--output_dir", run)

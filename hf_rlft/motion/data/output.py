@@ -80,7 +80,10 @@ def render_gif(joints: np.ndarray, title: str = "", size: int = 360) -> bytes:
     palette = frames[len(frames) // 2].quantize(32)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     duration = round(1000 / skeleton_of(joints).fps)
-    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
+    # Pillow's optimiser takes longer than the drawing, and makes these files larger.
+    first.save(
+        file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=duration, loop=0, optimize=False
+    )
     return file.getvalue()
 
 

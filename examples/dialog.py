@@ -19,6 +19,8 @@ def main(output_dir: str, scratch: str) -> None:
     data = load_data("drawn")
     train, held_out = data["train"].take(1000), data["validation"]
     common = {"output_dir": scratch, "save_strategy": "no", "logging_strategy": "no", "max_grad_norm": 1}
+    # Each training dialog gains three rounds like "how many cats are there", written from its image.
+    common["counting_rounds"] = 3
 
     sft_args = DialogSFTConfig(
         **common,
@@ -29,7 +31,7 @@ def main(output_dir: str, scratch: str) -> None:
         shared_lm=True,
         feature_head="words",
         dialog_ridge=3,
-        rounds=4,
+        rounds=3,
         max_turn_tokens=6,
         max_steps=250,
         per_device_train_batch_size=16,
@@ -43,10 +45,9 @@ def main(output_dir: str, scratch: str) -> None:
         most_human_rounds=1,
         fewest_human_rounds=0,
         curriculum_steps=1,
-        refit_steps=15,
         questioner={"policy_weight": 20, "diversity_coef": 0.01},
         answerer={"learning_rate": 3e-4, "diversity_coef": 0.01},
-        max_steps=30,
+        max_steps=25,
         per_device_train_batch_size=64,
         learning_rate=3e-3,
     )

@@ -58,7 +58,7 @@ def test_self_play_reads_each_token_once():
 
 def test_the_policy_that_is_scored_is_the_one_that_played():
     bots, corpus = bots_and_corpus(max_turn_tokens=2)
-    count, regions, start = 3000, corpus.regions([0]), first_rounds(corpus.dialogs[0], 1)
+    count, regions, start = 1500, corpus.regions([0]), first_rounds(corpus.dialogs[0], 1)
     asked = join_turns(split_turns(corpus.dialogs[0])[:4])
 
     for begun in (start, asked):

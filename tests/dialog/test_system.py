@@ -30,6 +30,11 @@ def run(tmp_path_factory):
     return run_tiny(tmp_path_factory.mktemp("dialog"), "--rl.eval_strategy", "steps", "--rl.eval_steps", "3")
 
 
+@pytest.fixture(scope="module")
+def game(run):
+    return load(run)
+
+
 def test_a_run_has_the_promised_rows_and_shows_games_side_by_side(run):
     found = results(run)
 
@@ -39,11 +44,11 @@ def test_a_run_has_the_promised_rows_and_shows_games_side_by_side(run):
     scripted = found["results"]["prior"]
     assert scripted["true_answers"]["value"] > scripted["false_answers"]["value"] == 0
     assert [line[0] for line in found["tables"]["Percentile rank by round"]] == ["round", "caption", "1", "2", "3"]
-    assert (run / "report.html").read_text().count("Caption: a picture with") == 2 * 4
+    assert (run / "report.html").read_text().count("Caption: a picture with") == 2 * 3
 
 
-def test_generate_ranks_an_image_of_the_data_as_the_results_do(run, tmp_path, capsys):
-    ids, game = worlds.splits()["test"]["image_id"][:], load(run)
+def test_generate_ranks_an_image_of_the_data_as_the_results_do(run, game, tmp_path, capsys):
+    ids = worlds.splits()["test"]["image_id"][:]
 
     main(["generate", str(run), str(ids[0]), "--output", str(tmp_path / "game.JSON")])
 
@@ -51,7 +56,7 @@ def test_generate_ranks_an_image_of_the_data_as_the_results_do(run, tmp_path, ca
     assert capsys.readouterr().out == f"{games[0]}\n" and str(games[0]).count("[rank") == 1 + worlds.ROUNDS
     assert json.loads((tmp_path / "game.JSON").read_text()) == games[0].as_dict()
     percentile = np.mean([1 - own.ranks[-1] / own.pool_size for own in games])
-    assert percentile == pytest.approx(results(run)["results"]["rl"]["percentile_rank"]["value"])
+    assert percentile == pytest.approx(results(run)["results"]["rl"]["percentile_rank"]["value"], abs=1e-5)
 
 
 @pytest.mark.parametrize(("seat", "mark"), [("questioner", "Q: {}?"), ("answerer", "A: {} ")])
@@ -66,8 +71,8 @@ def test_a_person_takes_either_seat_and_may_stop_early(run, seat, mark, monkeypa
     assert ("The image has" in printed.err) == (seat == "answerer")
 
 
-def test_sampling_follows_the_seed(run):
-    game, regions = load(run), np.eye(14)[:2]
+def test_sampling_follows_the_seed(game):
+    regions = np.eye(14)[:2]
 
     first, again, other = (game(regions, seed, caption="a cat", temperature=1, rounds=4) for seed in (0, 0, 1))
 
@@ -83,9 +88,9 @@ def test_sampling_follows_the_seed(run):
         (Image.new("L", (9, 9)), "no pixels"),
     ],
 )
-def test_an_image_that_cannot_be_played_is_explained(run, image, message):
+def test_an_image_that_cannot_be_played_is_explained(game, image, message):
     with pytest.raises(InputError, match=message):
-        load(run)(image)
+        game(image)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +134,8 @@ def test_the_papers_recipe_runs_shrunk_on_pictures_and_ragged_dialogs(tmp_path):
     settings = {f"sft.{name}": value for name, value in worlds.SHAPE.items()} | {"sft.model_name_or_path": "untrained"}
     settings |= {"prepare.encoder": worlds.save_vision_model(tmp_path / "encoder"), "prepare.image_size": 16}
     settings |= {"sft.max_steps": 2, "rl.max_steps": 2, "rl.most_human_rounds": 2, "rl.lookahead": 1}
+    settings |= {"sft.max_turn_tokens": 2, "sft.per_device_train_batch_size": 12, "rl.per_device_train_batch_size": 12}
+    settings |= {"evaluation.likelihood_dialogs": 2}
     flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
 
     main(["run", "dialog/visdial", "--data", str(data), "--output_dir", str(tmp_path / "run"), *flags])

@@ -304,7 +304,7 @@ def test_distractors_never_repeat_the_answer_and_skip_a_missing_one():
 
 
 def test_the_ranking_head_learns_and_is_shown_the_image(make):
-    trainer = make(DialogSFTTrainer, shape={"ranking_head": True}, max_steps=25, learning_rate=0.02)
+    trainer = make(DialogSFTTrainer, shape={"ranking_head": True}, max_steps=15, learning_rate=0.03)
 
     def measured():
         return measure_answers(

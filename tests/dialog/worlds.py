@@ -15,10 +15,11 @@ from hf_rlft.dialog.data.tokens import Corpus
 ROUNDS = 3
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "sight_size": 8, "rounds": ROUNDS, "max_turn_tokens": 3}
 _STEPS = {"max_steps": 5, "logging_steps": 2, "save_steps": 3, "per_device_train_batch_size": 4, "learning_rate": 1e-3}
+_EXTRAS = {"shared_lm": True, "feature_head": "words", "ranking_head": True}
 TINY_RECIPE = {
     "system": "dialog",
     "stages": {
-        "sft": {**SHAPE, **_STEPS, "shared_lm": True, "feature_head": "words", "ranking_head": True},
+        "sft": {**SHAPE, **_STEPS, **_EXTRAS, "max_turn_tokens": 2},
         "rl": {
             **_STEPS,
             "most_human_rounds": 2,
@@ -35,7 +36,7 @@ TINY_RECIPE = {
 
 @cache
 def splits():
-    return drawn_dialogs({"train": 24, "validation": 4, "test": 4})
+    return drawn_dialogs({"train": 24, "validation": 4, "test": 3})
 
 
 def as_visdial(rows):

@@ -193,4 +193,5 @@ def measure_answers(dialogs: Dataset, scores: Scores, categories: list[str]) -> 
             if any(row["relevance"][number]):
                 count("ndcg", place, ndcg(views[0], np.array(row["relevance"][number])))
     bounds = {"mean_rank": (1.0, np.inf), "object_mrr_over_shuffled": (-1.0, 1.0)}
-    return {name: Measure.ratio(*sums[sums[:, 1] > 0].T, bounds.get(name, RATE)) for name, sums in values.items()}
+    counted = {name: sums[sums[:, 1] > 0] for name, sums in values.items()}
+    return {name: Measure.ratio(sums[:, 0], sums[:, 1], bounds.get(name, RATE)) for name, sums in counted.items()}

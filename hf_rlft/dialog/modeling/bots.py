@@ -109,8 +109,8 @@ class DialogBots(SystemModel):
         if not config.shared_lm:
             self.part_lms()
         self.register_buffer("gallery", torch.zeros(config.gallery_size, size))
-        if self.reads_words and vocabulary is not None:
-            self.questioner.head.learn_kinds([vocabulary.decode([token]) for token in range(len(vocabulary))])
+        if isinstance(head, WordHead) and vocabulary is not None:
+            head.learn_kinds([vocabulary.decode([token]) for token in range(len(vocabulary))])
         self.post_init()
 
     @classmethod

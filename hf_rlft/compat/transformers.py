@@ -8,8 +8,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-from transformers import PreTrainedModel, Trainer
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, Trainer
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_rlft.compat.patching import Patch, patched
@@ -122,9 +124,17 @@ def watch_grad_norm(trainer: Trainer, watch: Callable[[Any], None]) -> Patch:
     return trainer, "_get_grad_norm", watched
 
 
-def attention_implementation(model: PreTrainedModel, name: str) -> Patch:
+def attention_implementation(config: PreTrainedConfig, name: str) -> Patch:
     """Return a patch that sends a model's attention to a registered implementation, with none of the usual checks."""
-    return model.config, "_attn_implementation_internal", name
+    return config, "_attn_implementation_internal", name
+
+
+def router_loss(lm: PreTrainedModel, output: Any, counts: Tensor) -> Tensor:
+    """Return the load-balancing loss that TRL adds, with each token of a pass counted so many times."""
+    if not (logits := output.router_logits):
+        return torch.zeros((), device=counts.device)
+    # It weighs each token by its entry in the mask.
+    return load_balancing_loss_func(logits, logits[0].size(-1), lm.config.get_text_config().num_experts_per_tok, counts)
 
 
 def is_dispatched(layer: nn.Module) -> bool:

@@ -3,35 +3,56 @@
 When TRL moves one of these, `tests/test_compat.py` fails with its name, and only this file changes.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import trl
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, PreTrainedTokenizerBase
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from trl.trainer import grpo_trainer, sft_trainer
 from trl.trainer.utils import FusedCausalLMOutput, global_then_local_main_first
 
-from hf_rlft.compat.patching import patched
+from hf_rlft.compat.patching import Patch, patched
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.data.tensor_files import load_buffer, save_buffer
 from hf_rlft.objectives.advantages import group_advantages
 
 Batch = dict[str, Any]
 # The keys of a batch of rollouts that hold a value for each completion token.
-PER_TOKEN_KEYS = ("completion_ids", "completion_mask", "old_per_token_logps", "ref_per_token_logps")
+PER_TOKEN_KEYS = ("completion_ids", "completion_mask", "old_per_token_logps", "ref_per_token_logps", "tool_mask")
 # A hook may add keys that begin with this. Each holds a tensor with one entry for each row.
 EXTRA_PREFIX = "own_"
+# Each row's mean entropy as it was sampled, which stands in for that of a row that the update does not run.
+ENTROPY_KEY = f"{EXTRA_PREFIX}entropy"
+_SAMPLER_KEY = "sampling_per_token_logps"
+
+
+class DrawnRow(NamedTuple):
+    """A completion with its scores, before TRL has made a batch of it. `generated` is its part of TRL's lists."""
+
+    example: dict[str, Any]
+    generated: tuple[Any, ...]
+    rewards: list[float]
+    extra_scores: list[float]
+    has_ended: bool
+    has_advantage: bool
 
 
 def batch_of(batch: Batch) -> RolloutBatch:
     return RolloutBatch(*(batch[key] for key in RolloutBatch._fields))
+
+
+def loss_mask(batch: Batch) -> Tensor:
+    """Return which completion tokens the policy wrote, and not a tool."""
+    return (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
 
 
 class _NeverTooFew(int):
@@ -96,6 +117,7 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
     """TRL's trainer, calling the hooks below. A hook that returns `None` leaves its job to TRL."""
 
     _train_sampler: Any = None
+    _loss_inputs: Batch | None = None
     _step: int
 
     # Hooks
@@ -107,6 +129,18 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
     def sample_completions(self, prompt_ids: list[list[int]]) -> list[list[int]] | None:
         raise NotImplementedError
 
+    def sampler_log_probs(self, completion_ids: list[list[int]]) -> list[list[float]] | None:
+        """Return those of the completions just sampled, if the loss should correct for the sampler as for vLLM."""
+        raise NotImplementedError
+
+    def conversation(self) -> AbstractContextManager[None]:
+        """Return a context for the sampling of one batch, through all its turns."""
+        raise NotImplementedError
+
+    def on_images(self) -> None:
+        """Called for a batch that is more than text, which TRL samples and scores."""
+        raise NotImplementedError
+
     def sample_with_trl(self, prompt_ids: list[list[int]], sample: Callable[[], list[list[int]]]) -> list[list[int]]:
         """Call TRL's sampler, and return its completions or a prefix of each."""
         raise NotImplementedError
@@ -115,7 +149,16 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         """Whether each completion ended by itself, and so was not truncated."""
         raise NotImplementedError
 
-    def score_completions(self, model: nn.Module, rows: RolloutBatch) -> TokenScores | None:
+    def score_completions(self, model: nn.Module, rows: RolloutBatch, **options: Any) -> TokenScores | None:
+        """`options` are fields of `ScoringSettings`."""
+        raise NotImplementedError
+
+    def needed_tokens(self, inputs: Batch) -> Tensor | None:
+        """Return the tokens of a micro-batch that can reach the gradient of TRL's loss, if not all of them can."""
+        raise NotImplementedError
+
+    def make_rollouts(self, inputs: list[dict[str, Any]]) -> tuple[Batch, Tensor]:
+        """Return `roll_out`'s batch, and the extra scores of the completions that were sampled for these inputs."""
         raise NotImplementedError
 
     def extra_scorers(self) -> dict[str, Callable[..., Any]]:
@@ -168,9 +211,10 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
     def _current_metrics(self) -> dict[str, list[float]]:
         return self._metrics["train" if self.model.training else "eval"]
 
-    def local_rows(self, gathered: Tensor) -> Tensor:
-        """Return this process's share of every process's rows."""
-        return gathered.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
+    def local_rows(self, gathered: Any) -> Any:
+        """Return this process's share of every process's rows, in a tensor or a list."""
+        size = len(gathered) // self.accelerator.num_processes
+        return gathered[self.accelerator.process_index * size :][:size]
 
     def tokens_in_a_step(self, in_the_rollouts: Tensor) -> Tensor:
         """Return what to divide a micro-batch's sum over tokens by, for a mean over the optimiser step's tokens."""
@@ -183,6 +227,77 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         with patched([(self, "reward_funcs", list(map(self.guard, self.reward_func_names, self.reward_funcs)))]):
             prompts = [row["prompt"] for row in self.rollout_inputs]
             return super()._calculate_rewards(self.rollout_inputs, prompts, completions, completion_ids)
+
+    def roll_out(self, inputs: list[dict[str, Any]]) -> tuple[Batch, Tensor]:
+        """Sample, reward and score. Return the batch with its advantages, and every process's extra scores."""
+        self.rollout_inputs: list[dict[str, Any]] = inputs
+        calculate = self._calculate_rewards
+
+        def note_rewards(*args: Any, **kwargs: Any) -> Tensor:
+            # From outside, so as to see what a subclass makes of them.
+            self.rollout_rewards: Tensor = calculate(*args, **kwargs)
+            return self.rollout_rewards
+
+        with patched([(self, "_calculate_rewards", note_rewards), (self, "mask_truncated_completions", False)]):
+            batch = self.rollout_batch = super()._generate_and_score_completions(inputs)
+        if self.mask_truncated_completions:
+            self._mask_truncated(batch)
+        advantages = self.compute_advantages(self._exact_advantages(), self._extra_scores)
+        # So that the table of completions shows what was trained on.
+        lengths = batch["completion_mask"].sum(dim=1).clamp(min=1)
+        of_rows = advantages if advantages.ndim == 1 else advantages.sum(dim=1) / lengths
+        logged, everyone = self._logs["advantages"], self.accelerator.gather(of_rows).tolist()
+        for back in range(1, min(len(logged), len(everyone)) + 1):
+            logged[-back] = everyone[-back]
+        return {**batch, "advantages": advantages}, self._extra_scores
+
+    def draw_rows(self, inputs: list[dict[str, Any]], is_logged: bool) -> list[DrawnRow]:
+        """As `roll_out`, with no pass of the model to score. Returns every process's rows."""
+        generate, generated = self._generate, []
+
+        def note(prompts: list[Any]) -> Any:
+            output = generate(prompts)
+            generated.extend(zip(prompts, *(part or [None] * len(prompts) for part in output[:6]), strict=True))
+            return output
+
+        def unscored(model: nn.Module, ids: Tensor, mask: Tensor, width: int, **kwargs: Any) -> Any:
+            return ids.new_zeros(len(ids), width, dtype=torch.float32), None, None
+
+        patches = [(self, "_generate", note), (self, "_get_per_token_logps_and_entropies", unscored)]
+        with patched([*patches, *([] if is_logged else self._unlogged())]):
+            batch, extra_scores = self.roll_out(inputs)
+        columns = (
+            [{**example, "prompt": row[0]} for example, row in zip(inputs, generated, strict=True)],
+            [row[1:] for row in generated],
+            *(self.local_rows(scores).tolist() for scores in (self.rollout_rewards, extra_scores)),
+            self.rollout_ended.tolist(),
+            self.has_advantage(batch).tolist(),
+        )
+        return gather_object(list(map(DrawnRow, *columns)))
+
+    def batch_from(self, rows: list[DrawnRow]) -> Batch:
+        """Return what `roll_out` would, had the processes sampled these rows. It logs nothing."""
+        own, device = self.local_rows(rows), self.accelerator.device
+        parts = [None if part[0] is None else list(part) for part in zip(*(row.generated for row in own), strict=True)]
+        self.rollout_ended = torch.tensor([row.has_ended for row in own], device=device)
+        self._extra_scores = torch.tensor([row.extra_scores for row in rows], device=device)
+        rewards = torch.tensor([row.rewards for row in rows], device=device)
+        patches: list[Patch] = [
+            (self, "_generate", lambda prompts: (*parts, {}, None, [])),
+            (self, "_calculate_rewards", lambda *args: rewards),
+            # Their episodes are over, and must not be reset.
+            *((self, name, None) for name in ("environment_factories", "environments", "tools")),
+        ]
+        with patched([*patches, *self._unlogged()]):
+            return self.roll_out([row.example for row in own])[0]
+
+    @staticmethod
+    def has_advantage(batch: Batch) -> Tensor:
+        """Return whether each row has any token that counts, and has an advantage."""
+        return (batch["advantages"].view(len(batch["advantages"]), -1) * loss_mask(batch)).any(dim=1)
+
+    def _unlogged(self) -> list[Patch]:
+        return [(self, name, copy.deepcopy(getattr(self, name))) for name in ("_metrics", "_logs")]
 
     # Corrections to TRL's results
 
@@ -202,8 +317,7 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
     def _mask_truncated(self, batch: Batch) -> None:
         for key in batch.keys() & {"completion_mask", "tool_mask"}:
             batch[key] = batch[key] * self.rollout_ended[:, None]
-        counted = batch["completion_mask"] * batch.get("tool_mask", 1)
-        batch["num_items_in_batch"] = self.accelerator.gather(counted.sum()).sum()
+        batch["num_items_in_batch"] = self.accelerator.gather(loss_mask(batch).sum()).sum()
 
     # TRL's seams
 
@@ -213,14 +327,17 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         return super()._tokenize_prompts(prompts)
 
     def _generate_single_turn(self, prompt_ids: Any, images: Any, multimodal_fields: Any, *args: Any, **kw: Any) -> Any:
-        if images is None and (completion_ids := self.sample_completions(prompt_ids)) is not None:
-            return completion_ids, None, None
+        if images is not None or not all(name.endswith("token_type_ids") for name in multimodal_fields):
+            self.on_images()
+        elif (completion_ids := self.sample_completions(prompt_ids)) is not None:
+            return completion_ids, self.sampler_log_probs(completion_ids), None
         generate = partial(super()._generate_single_turn, prompt_ids, images, multimodal_fields, *args, **kw)
         # Only vLLM gives log-probabilities and candidate sets, and it ends its own completions.
         return generate() if self.use_vllm else (self.sample_with_trl(prompt_ids, lambda: generate()[0]), None, None)
 
     def _generate(self, prompts: Any) -> Any:
-        prompt_ids, completion_ids, tool_mask, *_ = output = super()._generate(prompts)
+        with self.conversation():
+            prompt_ids, completion_ids, tool_mask, *_ = output = super()._generate(prompts)
         # TRL tells a truncated completion by its last token alone.
         self.rollout_ended = torch.tensor(self.have_ended(prompt_ids, completion_ids), device=self.accelerator.device)
         counts = list(map(len, completion_ids) if tool_mask is None else map(sum, tool_mask))
@@ -243,17 +360,24 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         compute_aux_loss: bool = False,
         **extras: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if not compute_aux_loss and all(value is None for value in extras.values()):
-            size, width = batch_size or len(input_ids), logits_to_keep
+        if all(value is None for value in extras.values()):
+            size, width, inputs = batch_size or len(input_ids), logits_to_keep, self._loss_inputs
+            router_losses: list[Tensor] = []
+            options: dict[str, Any] = {"on_router_loss": router_losses.append} if compute_aux_loss else {}
+            if inputs is not None and (needed := self.needed_tokens(inputs)) is not None:
+                options["needed"] = needed
             chunks = [
                 self.score_completions(
-                    model, RolloutBatch(ids[:, :-width], mask[:, :-width], ids[:, -width:], mask[:, -width:])
+                    model, RolloutBatch(ids[:, :-width], mask[:, :-width], ids[:, -width:], mask[:, -width:]), **options
                 )
                 for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True)
             ]
             if scored := [chunk for chunk in chunks if chunk is not None]:
-                entropies = torch.cat([chunk.entropies for chunk in scored]) if compute_entropy else None
-                return torch.cat([chunk.log_probs for chunk in scored]), entropies, None
+                log_probs, entropies, _ = (torch.cat(field) for field in zip(*scored, strict=True))
+                if inputs is not None and "needed" in options:
+                    log_probs, entropies = _with_stand_ins(inputs, options["needed"], log_probs, entropies)
+                router_loss = torch.stack(router_losses).mean() if router_losses else None
+                return log_probs, entropies if compute_entropy else None, router_loss
         return super()._get_per_token_logps_and_entropies(
             model, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy, compute_aux_loss, **extras
         )
@@ -276,27 +400,9 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         return rewards
 
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
-        self.rollout_inputs: list[dict[str, Any]] = inputs
-        calculate = self._calculate_rewards
-
-        def note_rewards(*args: Any, **kwargs: Any) -> Tensor:
-            # From outside, so as to see what a subclass makes of them.
-            self.rollout_rewards: Tensor = calculate(*args, **kwargs)
-            return self.rollout_rewards
-
-        with patched([(self, "_calculate_rewards", note_rewards), (self, "mask_truncated_completions", False)]):
-            batch = self.rollout_batch = super()._generate_and_score_completions(inputs)
-        if self.mask_truncated_completions:
-            self._mask_truncated(batch)
-        advantages = self.compute_advantages(self._exact_advantages(), self._extra_scores)
-        self.on_advantages(self._extra_scores)
-        # So that the table of completions shows what was trained on.
-        lengths = batch["completion_mask"].sum(dim=1).clamp(min=1)
-        of_rows = advantages if advantages.ndim == 1 else advantages.sum(dim=1) / lengths
-        logged, everyone = self._logs["advantages"], self.accelerator.gather(of_rows).tolist()
-        for back in range(1, min(len(logged), len(everyone)) + 1):
-            logged[-back] = everyone[-back]
-        return {**batch, "advantages": advantages, "row": torch.arange(len(advantages), device=advantages.device)}
+        batch, extra_scores = self.make_rollouts(inputs)
+        self.on_advantages(extra_scores)
+        return {**batch, "row": torch.arange(len(batch["advantages"]), device=batch["advantages"].device)}
 
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
         previous = self.__dict__["_buffered_inputs"]
@@ -310,7 +416,15 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         if inputs["advantages"].ndim == 2:
             # TRL has cut the micro-batch's own tensors to its longest completion.
             inputs = {**inputs, "advantages": inputs["advantages"][:, : inputs["completion_mask"].size(1)]}
-        return super().compute_loss(model, inputs, *args, **kwargs)
+        patches: list[Patch] = []
+        # A subclass's own loss may read any token's scores.
+        if type(self)._compute_loss is trl.GRPOTrainer._compute_loss:
+            patches.append((self, "_loss_inputs", inputs))
+        if _SAMPLER_KEY in inputs and self.rollout_func is None:
+            # TRL corrects for its sampler only under vLLM.
+            patches.append((self, "use_vllm", True))
+        with patched(patches):
+            return super().compute_loss(model, inputs, *args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         # First, so that it is there when the checkpoint is pushed.
@@ -399,8 +513,15 @@ class _Calling:
         return getattr(self._model, name)
 
 
+def _with_stand_ins(inputs: Batch, needed: Tensor, log_probs: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
+    """Fill in the tokens that were not scored, so that their ratios are 1 and the logged entropy keeps its meaning."""
+    known = inputs.get("old_per_token_logps", inputs.get(_SAMPLER_KEY, torch.zeros_like(log_probs)))
+    stand_ins = inputs[ENTROPY_KEY][:, None] if ENTROPY_KEY in inputs else entropies[needed].mean()
+    skipped = loss_mask(inputs) & ~needed
+    return torch.where(needed, log_probs, known.nan_to_num()), torch.where(skipped, stand_ins, entropies)
+
+
 _PER_ROW_KEYS = ("prompt_ids", "prompt_mask", "advantages", "row")
-_VLLM_KEY = "sampling_per_token_logps"
 
 
 def regroup(micro_batches: list[Batch], span: int) -> list[Batch]:
@@ -410,9 +531,9 @@ def regroup(micro_batches: list[Batch], span: int) -> list[Batch]:
     """
     keys = micro_batches[0].keys()
     per_row_keys = [*_PER_ROW_KEYS, *(key for key in keys if key.startswith(EXTRA_PREFIX))]
-    if span == 1 or not keys <= {*PER_TOKEN_KEYS, *per_row_keys, _VLLM_KEY, "num_items_in_batch"}:
+    if span == 1 or not keys <= {*PER_TOKEN_KEYS, *per_row_keys, _SAMPLER_KEY, "num_items_in_batch"}:
         return micro_batches
-    per_token_keys = keys & {*PER_TOKEN_KEYS, _VLLM_KEY}
+    per_token_keys = keys & {*PER_TOKEN_KEYS, _SAMPLER_KEY}
     regrouped = []
     for start in range(0, len(micro_batches), span):
         parts = micro_batches[start : start + span]

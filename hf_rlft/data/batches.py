@@ -41,6 +41,10 @@ class RolloutBatch(NamedTuple):
     def select(self, rows: Tensor | slice) -> "RolloutBatch":
         return RolloutBatch(*(part[rows] for part in self))
 
+    def prompts(self) -> list[list[int]]:
+        lengths = self.prompt_mask.sum(dim=1).tolist()
+        return [ids[len(ids) - length :] for ids, length in zip(self.prompt_ids.tolist(), lengths, strict=True)]
+
     def completions(self) -> list[list[int]]:
         lengths = self.completion_mask.sum(dim=1).tolist()
         return [ids[:length] for ids, length in zip(self.completion_ids.tolist(), lengths, strict=True)]

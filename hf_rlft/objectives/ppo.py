@@ -1,4 +1,4 @@
-"""The maths of PPO (arXiv 1707.06347) with GAE (arXiv 1506.02438). Masks are true on a prefix of each row."""
+"""The maths of PPO (arXiv 1707.06347) with GAE (arXiv 1506.02438)."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ def generalized_advantages(
     """Return the advantages and the returns, both 0 outside the mask.
 
     Args:
-        rewards: Shape `(B, T)`, as are `values` and `mask`. Each row is one episode.
+        rewards: Shape `(B, T)`, as are `values` and `mask`. Each row is one episode, whose steps are where `mask` is.
         last_values: Shape `(B,)`: the value of the state after a row's last step. Unset or 0 where the episode is over.
     """
     following = values.new_zeros(len(values)) if last_values is None else last_values
@@ -20,7 +20,8 @@ def generalized_advantages(
     for step in reversed(range(values.size(1))):
         counts = mask[:, step].bool()
         error = rewards[:, step] + gamma * following - values[:, step]
-        carried = advantages[:, step] = torch.where(counts, error + gamma * lam * carried, 0.0)
+        carried = torch.where(counts, error + gamma * lam * carried, carried)
+        advantages[:, step] = torch.where(counts, carried, 0.0)
         following = torch.where(counts, values[:, step], following)
     return advantages, torch.where(mask.bool(), advantages + values, 0.0)
 

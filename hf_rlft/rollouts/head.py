@@ -1,5 +1,6 @@
 """The LM head, applied only where it is needed and over only the tokens that are allowed."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -46,16 +47,16 @@ class Head:
         if (final_bias := getattr(lm, "final_logits_bias", None)) is not None:
             bias = final_bias[0] if bias is None else bias + final_bias[0]
         self.bias = bias if bias is None or self.token_ids is None else bias[self.token_ids]
-        self.scale = _logit_scale(lm.config)
-        self.softcap = getattr(lm.config, "final_logit_softcapping", None)
+        self.scale = _logit_scale(config := lm.config.get_text_config(decoder=True))
+        self.softcap = getattr(config, "final_logit_softcapping", None)
         self._in_fp32 = in_fp32
         if in_fp32:
             self.weight, self.bias = self.weight.float(), None if self.bias is None else self.bias.float()
         self._project: Callable[[Tensor], Tensor] = partial(nn.functional.linear, weight=self.weight, bias=self.bias)
 
-    def prepare_for_decoding(self) -> None:
-        """Be quicker for a few rows at a time, without gradients."""
-        self._project = linear_for_few_rows(self.weight, self.bias)
+    def prepare_for_decoding(self, dtype: torch.dtype | None = None) -> None:
+        """Be quicker for a few rows at a time, without gradients, and perhaps in a lower precision."""
+        self._project = linear_for_few_rows(self.weight, self.bias, None if self._in_fp32 else dtype)
 
     def logits(self, hidden: Tensor, states: Tensor | None, temperature: float = 1.0) -> Tensor:
         """Return fp32 logits `(N, V)` for hidden states `(N, D)`, with −∞ where the grammar's states forbid."""
@@ -108,5 +109,8 @@ class Head:
 
 
 def _logit_scale(config: Any) -> float:
-    """Cohere multiplies its logits and Granite divides them. The self-check catches any other habit."""
-    return (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    """Granite divides its logits, and others multiply them. The self-check catches any other habit."""
+    factors = (
+        getattr(config, name, None) or 1.0 for name in ("logit_scale", "output_multiplier", "lm_head_multiplier")
+    )
+    return math.prod(factors) / (getattr(config, "logits_scaling", None) or 1.0)

@@ -34,21 +34,22 @@ def lean_layers(lm: PreTrainedModel) -> Iterator[Patch]:
             yield layer, "forward", partial(_lora_forward, partial(_linear, layer.base_layer), adapters)
 
 
-def decoding_layers(lm: PreTrainedModel, fold_adapters: bool) -> Iterator[Patch]:
+def decoding_layers(lm: PreTrainedModel, fold_adapters: bool, dtype: torch.dtype | None = None) -> Iterator[Patch]:
     """Stand-ins for a few rows at a time, without gradients.
 
     Args:
         fold_adapters: Whether to fold adapters into a copy of the weights, since folding in place cannot be undone
             exactly. Only fp32 layers are folded: in bf16 a small adapter would round away.
+        dtype: A lower precision for a copy of the weights. Adapters are then not folded.
     """
-    for layer in projections(lm.base_model):
+    for layer in projections(lm.get_decoder()):
         base = layer.base_layer if type(layer) is lora.Linear else layer
         if (adapters := _adapters(layer)) is not None and _is_plain(base, adapters):
             weight = base.weight.T if isinstance(base, Conv1D) else base.weight
-            while fold_adapters and adapters:
+            while fold_adapters and dtype is None and adapters:
                 down, up, scale = adapters.pop()
                 weight = torch.addmm(weight, up, down, alpha=scale)
-            yield layer, "forward", partial(_lora_forward, linear_for_few_rows(weight, base.bias), adapters)
+            yield layer, "forward", partial(_lora_forward, linear_for_few_rows(weight, base.bias, dtype), adapters)
 
 
 def projections(module: nn.Module) -> Iterator[Any]:
@@ -75,12 +76,17 @@ def _is_plain(base: Any, adapters: list[_Adapter]) -> bool:
     )
 
 
-def linear_for_few_rows(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+def linear_for_few_rows(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
+) -> Callable[[Tensor], Tensor]:
     """Return `x ↦ x @ weight.T + bias` for `x` of shape `(B, D)`.
 
     MKL rearranges a large weight on every call, which for a few rows takes as long as the product. It takes a batch of
     thin slices of the same memory as they are.
     """
+    if dtype is not None:
+        rounded = linear_for_few_rows(weight.to(dtype), None if bias is None else bias.to(dtype))
+        return lambda rows: rounded(rows.to(dtype)).to(rows.dtype)
     ordinary = partial(nn.functional.linear, weight=weight, bias=bias)
     is_mkl = weight.device.type == "cpu" and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
     whole = len(weight) // _SLICE * _SLICE

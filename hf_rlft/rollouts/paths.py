@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from hf_rlft.data.batches import RolloutBatch, TokenIds, TokenScores
-from hf_rlft.rollouts import plain, sampling, scoring, support
+from hf_rlft.rollouts import plain, scoring, support
+from hf_rlft.rollouts.sampling import Sampler, Turn
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
 
@@ -33,11 +33,10 @@ class Rollouts:
     ) -> None:
         self.model = model
         self.grammar = grammar
-        self.fold_adapters = fold_adapters
-        self.head_in_fp32 = head_in_fp32
+        self.sampler = Sampler(support.causal_lm(model), grammar, fold_adapters, head_in_fp32)
         self.fallbacks: dict[str, str] = {}
         self._checked = False
-        self._counts_padding = True
+        self._ignores_padding = False
 
     def fall_back(self, reason: str | None, jobs: Sequence[str] = ("sampling", "scoring")) -> None:
         """Leave the fast path for these jobs, if there is a reason, and say so once."""
@@ -65,14 +64,12 @@ class Rollouts:
         seed: int,
         guidance: Sequence[Guidance] = (),
         num_beams: int = 1,
+        turn: Turn | None = None,
     ) -> RolloutBatch:
         """Sample one completion for each prompt. Repeat a prompt to get a group. `guidance` is for causal LMs."""
         if num_beams > 1 or not self.is_fast("sampling", prompts):
             return plain.sample(self.model, prompts, self.grammar, settings, seed, num_beams, guidance)
-        lm = support.causal_lm(self.model)
-        return sampling.sample(
-            lm, prompts, self.grammar, settings, seed, self.fold_adapters, self.head_in_fp32, guidance
-        )
+        return self.sampler.sample(prompts, settings, seed, guidance, turn)
 
     def score(
         self, wrapped: nn.Module, model: nn.Module, batch: RolloutBatch, settings: ScoringSettings
@@ -80,16 +77,15 @@ class Rollouts:
         """Score completions with `model`, ours or a reference of the same kind, called through `wrapped`."""
         if not self.is_fast("scoring", batch):
             return plain.score(wrapped, batch, self.grammar, settings)
-        settings = replace(settings, count_padding=settings.count_padding and self._counts_padding)
-        return scoring.score(wrapped, support.causal_lm(model), batch, self.grammar, settings, self.head_in_fp32)
+        how = self.grammar, settings, self.sampler.head_in_fp32, self._ignores_padding
+        return scoring.score(wrapped, support.causal_lm(model), batch, *how)
 
     def _check(self, batch: RolloutBatch) -> None:
         if obstacle := support.structural_obstacle(self.model):
             self.fall_back(obstacle)
             return
-        batch = support.probe_rows(batch, self.grammar)
-        verdict = support.compare_paths(self.model, batch, self.grammar, self.fold_adapters, self.head_in_fp32)
-        self._counts_padding = verdict.counts_padding
+        verdict = support.SelfCheck(self.model, batch, self.sampler).run()
+        self._ignores_padding, self.sampler.uses_own_cache = verdict.ignores_padding, verdict.uses_own_cache
         if verdict.sampling == verdict.scoring:
             self.fall_back(verdict.sampling)
         self.fall_back(verdict.sampling, ["sampling"])

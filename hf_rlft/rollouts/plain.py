@@ -15,6 +15,7 @@ from transformers import (
 )
 
 from hf_rlft.compat.patching import patched, without_dropout
+from hf_rlft.compat.transformers import router_loss
 from hf_rlft.data.batches import RolloutBatch, TokenScores, pad_on_the_right
 from hf_rlft.rollouts.head import score_logits
 from hf_rlft.rollouts.input_hook import hooked_decoding, hooked_pass
@@ -47,9 +48,11 @@ def score(model: nn.Module, rows: RolloutBatch, grammar: Grammar | None, setting
         hooked_pass(lm, rows),
         lm.get_output_embeddings().register_forward_pre_hook(lambda _, args: settings.with_other_head(args[0], counts)),
     ):
-        logits = model(**inputs, use_cache=False).logits[:, -counts.size(1) :][:, :width]
+        output = model(**inputs, **settings.model_options, use_cache=False)
+    if settings.on_router_loss:
+        settings.on_router_loss(router_loss(lm, output, mask))
 
-    targets = rows.completion_ids
+    logits, targets = output.logits[:, -counts.size(1) :][:, :width], rows.completion_ids
     if grammar is not None:
         targets, states = grammar.trace(rows.completion_ids, rows.completion_mask)
         logits = logits[..., grammar.token_ids.to(logits.device)].masked_fill(~grammar.allowed(states), -torch.inf)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,106 +18,155 @@ from transformers import (
 
 from hf_rlft.compat.patching import patched, without_dropout
 from hf_rlft.data.batches import RolloutBatch
-from hf_rlft.rollouts.attention import packed_attention
-from hf_rlft.rollouts.decoding import Decoder
-from hf_rlft.rollouts.head import Head
+from hf_rlft.rollouts.decoding import Decoder, History, OwnCacheDecoder
+from hf_rlft.rollouts.head import Head, score_logits
 from hf_rlft.rollouts.input_hook import hooked_decoding
 from hf_rlft.rollouts.layers import decoding_layers, lean_layers
 from hf_rlft.rollouts.seq2seq import Seq2SeqDecoder, start_token
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings
 from hf_rlft.tokens.grammar import Grammar
 
-
-@contextmanager
-def decoding(
-    lm: PreTrainedModel, prompts: RolloutBatch, head: Head, fold_adapters: bool
-) -> Iterator[tuple[Decoder | Seq2SeqDecoder, Callable[[Tensor], None], Tensor]]:
-    """Read the prompts. Yield their decoder, a function to call with the rows that go on, and the first states."""
-    is_seq2seq = lm.config.is_encoder_decoder
-    patches = [*lean_layers(lm), *([] if is_seq2seq else [packed_attention(lm)])]
-    with torch.inference_mode(), without_dropout(lm), patched(patches), hooked_decoding(lm, prompts) as keep_in_hook:
-        decoder = (Seq2SeqDecoder if is_seq2seq else Decoder)(lm, prompts)
-
-        def keep(rows: Tensor) -> None:
-            decoder.keep(rows)
-            keep_in_hook(rows)
-
-        hidden = decoder.start()
-        head.prepare_for_decoding()
-        with patched(decoding_layers(lm, fold_adapters)):
-            yield decoder, keep, hidden
+AnyDecoder = Decoder | OwnCacheDecoder | Seq2SeqDecoder
 
 
-@torch.no_grad()
-def sample(
-    lm: PreTrainedModel,
-    prompts: RolloutBatch,
-    grammar: Grammar | None,
-    settings: SamplingSettings,
-    seed: int,
-    fold_adapters: bool = False,
-    head_in_fp32: bool = False,
-    guidance: Sequence[Guidance] = (),
-) -> RolloutBatch:
-    """Sample one completion for each prompt, up to and with its end-of-sequence token.
+@dataclass
+class Turn:
+    """What a trainer tells the sampler, and learns from it, beside prompts and completions.
 
-    Args:
-        seed: The only source of randomness: torch's global generator is left alone.
-        fold_adapters: Whether to fold adapters into a second copy of the weights, which makes each token quicker.
+    Attributes:
+        history: What earlier turns have read. This one adds to it.
+        budgets: The most tokens that each row may write.
+        scores: Shape `(B, C, 2)`: each token's log-probability and entropy at the temperature, before any filter. Only
+            the fast path fills it in.
     """
-    head = Head(lm, grammar, head_in_fp32)
-    token_ids = torch.arange(len(head.weight), device=lm.device) if head.token_ids is None else head.token_ids
-    # To `generate`, the tokens so far are the decoder's.
-    count, seen = len(prompts.prompt_ids), prompts
-    if lm.config.is_encoder_decoder:
-        seen = RolloutBatch.from_prompts([[start_token(lm)]] * count, lm.device)
-    chooser = _Chooser(settings, token_ids, seen, seed)
-    completions = prompts.prompt_ids.new_full((count, settings.max_new_tokens), -1)
-    rows = torch.arange(count, device=lm.device)
-    states = torch.zeros_like(rows)
-    deadline = time.monotonic() + (torch.inf if settings.max_time is None else settings.max_time)
 
-    with decoding(lm, prompts, head, fold_adapters) as (decoder, keep, hidden):
-        guides = [_Guide(lm, each) for each in guidance]
-        for step in range(settings.max_new_tokens):
-            logits = head.logits(hidden, states)
-            for guide in guides:
-                logits = guide.push(logits, head, states)
-            columns = chooser.choose(logits, rows, step)
-            tokens = completions[rows, step] = token_ids[columns]
-            if step + 1 == settings.max_new_tokens or time.monotonic() > deadline:
-                break
-            going_on = ~chooser.is_end[columns]
-            if settings.stop_strings is not None:
-                so_far = torch.cat([seen.prompt_ids, completions[:, : step + 1]], dim=1)
-                going_on &= ~settings.stop_strings(so_far[rows], None)
-            if grammar is not None:
-                states = grammar.advance(states, columns)
-                # A row that can only end needs no pass of the model to say so.
-                must_end = going_on & ~(grammar.allowed(states) & ~chooser.is_end).any(dim=1)
-                completions[rows[must_end], step + 1] = grammar.eos_token_id
-                going_on &= ~must_end
-            if not going_on.all():
-                kept = going_on.nonzero().squeeze(1)
-                if len(kept) == 0:
-                    break
-                rows, tokens, states = rows[kept], tokens[kept], states[kept]
-                keep(kept)
+    history: History | None = None
+    budgets: Sequence[int] | None = None
+    scores: Tensor | None = None
+
+
+@dataclass
+class Sampler:
+    """Samples on the fast path.
+
+    Attributes:
+        fold_adapters: Whether to fold adapters into a second copy of the weights, which makes each token quicker.
+        dtype: A lower precision for the linear layers, once the prompts are read.
+        uses_own_cache: Whether to leave the cache to the model, for layers whose state we cannot keep.
+    """
+
+    lm: PreTrainedModel
+    grammar: Grammar | None = None
+    fold_adapters: bool = False
+    head_in_fp32: bool = False
+    dtype: torch.dtype | None = None
+    uses_own_cache: bool = False
+
+    def decoder(self, prompts: RolloutBatch, history: History | None = None) -> AnyDecoder:
+        if self.lm.config.is_encoder_decoder:
+            return Seq2SeqDecoder(self.lm, prompts)
+        return OwnCacheDecoder(self.lm, prompts) if self.uses_own_cache else Decoder(self.lm, prompts, history)
+
+    @contextmanager
+    def decoding(
+        self, prompts: RolloutBatch, head: Head, history: History | None = None
+    ) -> Iterator[tuple[AnyDecoder, Callable[[Tensor], None], Tensor]]:
+        """Read the prompts. Yield their decoder, a function to call with the rows that go on, and the first states."""
+        lm = self.lm
+        with (
+            torch.inference_mode(),
+            without_dropout(lm),
+            patched(lean_layers(lm)),
+            hooked_decoding(lm, prompts) as hook,
+        ):
+            decoder = self.decoder(prompts, history)
+
+            def keep(rows: Tensor) -> None:
+                decoder.keep(rows)
+                hook(rows)
+
+            hidden = decoder.start()
+            head.prepare_for_decoding(self.dtype)
+            with patched(decoding_layers(lm, self.fold_adapters, self.dtype)):
+                yield decoder, keep, hidden
+
+    @torch.no_grad()
+    def sample(
+        self,
+        prompts: RolloutBatch,
+        settings: SamplingSettings,
+        seed: int,
+        guidance: Sequence[Guidance] = (),
+        turn: Turn | None = None,
+    ) -> RolloutBatch:
+        """Sample one completion for each prompt, up to and with its end-of-sequence token.
+
+        Args:
+            seed: The only source of randomness: torch's global generator is left alone.
+        """
+        lm, grammar, head = self.lm, self.grammar, Head(self.lm, self.grammar, self.head_in_fp32)
+        token_ids = torch.arange(len(head.weight), device=lm.device) if head.token_ids is None else head.token_ids
+        # To `generate`, the tokens so far are the decoder's.
+        count, seen = len(prompts.prompt_ids), prompts
+        if lm.config.is_encoder_decoder:
+            seen = RolloutBatch.from_prompts([[start_token(lm)]] * count, lm.device)
+        chooser = _Chooser(settings, token_ids, seen, seed)
+        completions = prompts.prompt_ids.new_full((count, settings.max_new_tokens), -1)
+        scores = torch.zeros(*completions.shape, 2, device=lm.device)
+        budgets = completions.new_tensor(turn.budgets if turn and turn.budgets else [settings.max_new_tokens] * count)
+        rows = torch.arange(count, device=lm.device)
+        states = torch.zeros_like(rows)
+        deadline = time.monotonic() + (torch.inf if settings.max_time is None else settings.max_time)
+
+        with self.decoding(prompts, head, turn.history if turn else None) as (decoder, keep, hidden):
+            guides = [
+                _Guide(each.scale, self.decoder(RolloutBatch.from_prompts(each.prompts, lm.device)))
+                for each in guidance
+            ]
+            for step in range(settings.max_new_tokens):
+                logits = head.logits(hidden, states)
                 for guide in guides:
-                    guide.decoder.keep(kept)
-            hidden = decoder.step(tokens)
-            for guide in guides:
-                guide.hidden = guide.decoder.step(tokens)
-    return prompts.with_completions(completions.clamp(min=0), completions >= 0)
+                    logits = guide.push(logits, head, states)
+                unfiltered = None if turn is None else logits / settings.temperature
+                columns = chooser.choose(logits, rows, step)
+                tokens = completions[rows, step] = token_ids[columns]
+                if unfiltered is not None:
+                    scores[rows, step] = torch.stack(score_logits(unfiltered, columns)[0][:2], dim=1)
+                if step + 1 == settings.max_new_tokens or time.monotonic() > deadline:
+                    break
+                going_on = ~chooser.is_end[columns] & (budgets[rows] > step + 1)
+                if settings.stop_strings is not None:
+                    so_far = torch.cat([seen.prompt_ids, completions[:, : step + 1]], dim=1)
+                    going_on &= ~settings.stop_strings(so_far[rows], None)
+                if grammar is not None:
+                    states = grammar.advance(states, columns)
+                    # A row that can only end needs no pass of the model to say so.
+                    must_end = going_on & ~(grammar.allowed(states) & ~chooser.is_end).any(dim=1)
+                    completions[rows[must_end], step + 1] = grammar.eos_token_id
+                    going_on &= ~must_end
+                if not going_on.all():
+                    kept = going_on.nonzero().squeeze(1)
+                    if len(kept) == 0:
+                        break
+                    rows, tokens, states = rows[kept], tokens[kept], states[kept]
+                    keep(kept)
+                    for guide in guides:
+                        guide.decoder.keep(kept)
+                hidden = decoder.step(tokens)
+                for guide in guides:
+                    guide.hidden = guide.decoder.step(tokens)
+            if isinstance(decoder, Decoder):
+                decoder.remember(range(len(rows)))
+        if turn is not None:
+            turn.scores = scores
+        return prompts.with_completions(completions.clamp(min=0), completions >= 0)
 
 
 class _Guide:
     """Reads each row's completion a second time, after the prompt that guidance pushes away from."""
 
-    def __init__(self, lm: PreTrainedModel, guidance: Guidance) -> None:
-        self.scale = guidance.scale
-        self.decoder = Decoder(lm, RolloutBatch.from_prompts(guidance.prompts, lm.device))
-        self.hidden = self.decoder.start()
+    def __init__(self, scale: float, decoder: AnyDecoder) -> None:
+        self.scale, self.decoder, self.hidden = scale, decoder, decoder.start()
 
     def push(self, logits: Tensor, head: Head, states: Tensor) -> Tensor:
         pushed = torch.lerp(head.logits(self.hidden, states), logits, self.scale)

@@ -52,12 +52,20 @@ class ScoringSettings:
         count_padding: Whether positions count the padding before a prompt, as they do when TRL scores.
         entropy_gradient: Whether the loss depends on the entropies. If not, they may carry no gradient.
         other_head: Is given what the LM head reads for the tokens that count, shape `(N, D)`, inside the model's pass.
+        needed: Shape `(B, C)`: the tokens whose scores anything reads. The others' may be left at 0.
+        on_router_loss: Is given the load-balancing loss of a mixture of experts, over every row's every token.
     """
 
     temperature: float = 1.0
     count_padding: bool = False
     entropy_gradient: bool = False
     other_head: Callable[[Tensor], Tensor] | None = None
+    needed: Tensor | None = None
+    on_router_loss: Callable[[Tensor], None] | None = None
+
+    @property
+    def model_options(self) -> dict[str, bool]:
+        return {"output_router_logits": True} if self.on_router_loss else {}
 
     def with_other_head(self, states: Tensor, mask: Tensor | None = None) -> Tensor:
         """Run the other head, and return the states unchanged but tied to it, so that DDP knows that it was used."""

@@ -1,6 +1,9 @@
 """Finding out whether the fast path gives a model's own results."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from peft import PeftModel
@@ -10,14 +13,19 @@ from transformers import PreTrainedModel
 
 from hf_rlft.compat.patching import without_dropout
 from hf_rlft.data.batches import RolloutBatch
-from hf_rlft.rollouts import plain, sampling, scoring
+from hf_rlft.rollouts import plain, scoring
 from hf_rlft.rollouts.attention import Unsupported
+from hf_rlft.rollouts.backbone import backbone_of
 from hf_rlft.rollouts.head import Head, score_logits
+from hf_rlft.rollouts.mixers import MISFITS
+from hf_rlft.rollouts.sampling import Sampler
 from hf_rlft.rollouts.settings import ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
 
 _TOKENWISE_ADAPTERS = ("LORA", "IA3", "TRAINABLE_TOKENS")
 _PROBE_TOKENS = 6
+# The mean error in a log-probability that passes: this in fp32, and else this many times the model's rounding noise.
+_FP32_ALLOWANCE, _NOISE_MULTIPLE = 2e-4, 4
 
 
 def causal_lm(model: nn.Module) -> PreTrainedModel:
@@ -37,16 +45,10 @@ def structural_obstacle(model: nn.Module) -> str | None:
     adapter has moved from zero.
     """
     lm = causal_lm(model)
-    if not isinstance(lm, PreTrainedModel) or not (
-        lm.config.is_encoder_decoder or (lm.base_model is not lm and lm.config.get_text_config() is lm.config)
-    ):
-        return "the model is not a text-only causal LM"
-    if other_types := set(getattr(lm.config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
-        return f"the model has {', '.join(sorted(other_types))} layers"
-    if any(isinstance(module, nn.Conv1d) for module in lm.modules()):
-        return "the model mixes tokens outside attention"
-    if any(kind in str(getattr(lm.config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'")):
-        return "the model's rotary embedding depends on the longest row of a batch"
+    if not isinstance(lm, PreTrainedModel) or lm.get_output_embeddings() is None:
+        return "the model is not a language model of transformers"
+    if getattr(lm.config.get_text_config(), "attn_temperature_tuning", False):
+        return "the model scales its attention by a token's place in the row"
     if is_sharded(lm):
         return "the weights are sharded"
     if getattr(lm, "is_loaded_in_8bit", False):
@@ -60,7 +62,7 @@ def structural_obstacle(model: nn.Module) -> str | None:
     return None
 
 
-def probe_rows(batch: RolloutBatch, grammar: Grammar | None) -> RolloutBatch:
+def probe_rows(batch: RolloutBatch, grammar: Grammar | None, limit: int | None = None) -> RolloutBatch:
     """Make a small batch with what can go wrong in it: a shared prompt, padding, and completions of two lengths."""
     lengths = batch.prompt_mask.sum(dim=1)
     longest, shortest = (
@@ -80,6 +82,9 @@ def probe_rows(batch: RolloutBatch, grammar: Grammar | None) -> RolloutBatch:
         completions.append(tokens)
     # Room for the completions is taken from the prompts, which may be as long as the model allows.
     longest, shortest = (prompt[: max(len(prompt) - _PROBE_TOKENS, _PROBE_TOKENS)] for prompt in (longest, shortest))
+    if limit is not None:
+        # Past it, decoding rotates each key by other frequencies than one whole pass does.
+        longest, shortest = (prompt[: max(1, limit - _PROBE_TOKENS)] for prompt in (longest, shortest))
     return RolloutBatch.from_lists(
         [longest, longest, shortest[: max(1, len(shortest) - 1)]], completions, lengths.device
     )
@@ -89,60 +94,104 @@ class Verdict(NamedTuple):
     """Why each job is wrong on the fast path, or `None`.
 
     Attributes:
-        counts_padding: Whether the model, given no positions, counts a row's padding. OPT reads them off the mask.
+        ignores_padding: Whether the model gives the same wherever a row starts, as it does with rotary positions.
+        uses_own_cache: Whether sampling is right only with the model's own cache.
     """
 
     sampling: str | None
     scoring: str | None
-    counts_padding: bool = True
+    ignores_padding: bool = False
+    uses_own_cache: bool = False
 
 
-@torch.no_grad()
-def compare_paths(
-    model: nn.Module, rows: RolloutBatch, grammar: Grammar | None, fold_adapters: bool, head_in_fp32: bool
-) -> Verdict:
-    """Run both paths on these rows."""
-    lm, mask = causal_lm(model), rows.completion_mask
-    low_precision = torch.is_autocast_enabled(lm.device.type) or any(p.dtype != torch.float32 for p in lm.parameters())
+class SelfCheck:
+    """Runs both paths on a few rows made from a batch's prompts."""
 
-    def decode() -> Tensor:
-        head = Head(lm, grammar, head_in_fp32)
-        columns, states = (rows.completion_ids, None) if grammar is None else grammar.trace(rows.completion_ids, mask)
-        steps = []
-        with sampling.decoding(lm, rows, head, fold_adapters) as (decoder, _, hidden):
+    def __init__(self, model: nn.Module, batch: RolloutBatch, sampler: Sampler) -> None:
+        self.model, self.lm, self.rows, self.sampler = model, sampler.lm, batch, replace(sampler, dtype=None)
+
+    @torch.no_grad()
+    def run(self) -> Verdict:
+        try:
+            with without_dropout(self.model):
+                return self._compare()
+        except (Unsupported, *MISFITS) as failure:
+            return Verdict(_explain(failure), _explain(failure))
+        finally:
+            # Or autocast would reuse these casts of the weights, which have no gradient, in the update.
+            torch.clear_autocast_cache()
+
+    def _compare(self) -> Verdict:
+        backbone = None if self.lm.config.is_encoder_decoder else backbone_of(self.lm)
+        self.rows = probe_rows(self.rows, self.sampler.grammar, backbone.rope_limit if backbone else None)
+        expected, as_trl_scores = self._plain(False), self._plain(True)
+        allowance = max(_FP32_ALLOWANCE, _NOISE_MULTIPLE * self._rounding_noise(expected))
+
+        def judge(run: Callable[[], Tensor], expected: Tensor) -> str | None:
+            try:
+                error = self._error(run(), expected)
+            except (Unsupported, *MISFITS) as failure:
+                return _explain(failure)
+            return None if error <= allowance else f"its log-probabilities are off by {error:.2g}, past {allowance:.2g}"
+
+        # Known from the structure where it can be, since rounding might decide otherwise in a resumed run.
+        ignores_padding = torch.equal(expected, as_trl_scores) or (
+            backbone is not None and backbone.is_rotary and not judge(lambda: expected, as_trl_scores)
+        )
+        in_scoring = judge(partial(self._fast, False), expected)
+        if not ignores_padding:
+            in_scoring = in_scoring or judge(partial(self._fast, True), as_trl_scores)
+        in_sampling = judge(partial(self._decoded, False), expected)
+        if in_sampling and backbone and not judge(partial(self._decoded, True), expected):
+            return Verdict(None, in_scoring, ignores_padding, uses_own_cache=True)
+        return Verdict(in_sampling, in_scoring, ignores_padding)
+
+    def _rounding_noise(self, expected: Tensor) -> float:
+        """Return how far the model's own results move when its embeddings move by one rounding, if not in fp32."""
+        dtypes = {weight.dtype for weight in self.lm.parameters() if weight.is_floating_point()}
+        dtypes |= {getattr(module, "compute_dtype", None) or torch.float32 for module in self.lm.modules()}
+        if torch.is_autocast_enabled(self.lm.device.type):
+            dtypes.add(torch.get_autocast_dtype(self.lm.device.type))
+        step = max(torch.finfo(dtype).eps for dtype in dtypes)
+        if self.lm.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            step = max(step, torch.finfo(torch.float16).eps)
+        if step <= torch.finfo(torch.float32).eps:
+            return 0.0
+        generator = torch.Generator().manual_seed(0)
+
+        def nudge(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            signs = torch.randint(-1, 2, output.shape, generator=generator).to(output)
+            return output + output * signs * step
+
+        with self.lm.get_decoder().get_input_embeddings().register_forward_hook(nudge):
+            return max(self._error(self._plain(False), expected) for _ in range(2))
+
+    def _error(self, found: Tensor, expected: Tensor) -> float:
+        return float((found - expected)[self.rows.completion_mask].abs().mean())
+
+    def _plain(self, count_padding: bool) -> Tensor:
+        settings = ScoringSettings(count_padding=count_padding)
+        return plain.score(self.model, self.rows, self.sampler.grammar, settings).log_probs
+
+    def _fast(self, count_padding: bool) -> Tensor:
+        how = self.sampler.grammar, ScoringSettings(count_padding=count_padding), self.sampler.head_in_fp32
+        return scoring.score(self.model, self.lm, self.rows, *how).log_probs
+
+    def _decoded(self, uses_own_cache: bool) -> Tensor:
+        grammar, (ids, mask) = self.sampler.grammar, self.rows[2:]
+        head, steps = Head(self.lm, grammar, self.sampler.head_in_fp32), []
+        columns, states = (ids, None) if grammar is None else grammar.trace(ids, mask)
+        with replace(self.sampler, uses_own_cache=uses_own_cache).decoding(self.rows, head) as (decoder, _, hidden):
             for step in range(columns.size(1)):
+                hidden = decoder.step(ids[:, step - 1]) if step else hidden
                 logits = head.logits(hidden, None if states is None else states[:, step])
                 steps.append(score_logits(logits, columns[:, step])[0].log_probs)
-                hidden = decoder.step(rows.completion_ids[:, step])
         return torch.stack(steps, dim=1)
 
-    def fast_scores(count_padding: bool) -> Tensor:
-        settings = ScoringSettings(count_padding=count_padding)
-        return scoring.score(model, lm, rows, grammar, settings, head_in_fp32).log_probs
 
-    def plain_scores(count_padding: bool) -> Tensor:
-        return plain.score(model, rows, grammar, ScoringSettings(count_padding=count_padding)).log_probs
-
-    def error(first: Tensor, second: Tensor) -> float:
-        return float((first - second)[mask].abs().mean())
-
-    def judge(difference: float) -> str | None:
-        tolerance = 0.15 if low_precision else 2e-4
-        return None if difference <= tolerance else f"its log-probabilities are off by {difference:.2g}"
-
-    try:
-        with without_dropout(model):
-            unshifted, expected = fast_scores(False), plain_scores(False)
-            in_sampling, in_scoring = judge(error(decode(), expected)), judge(error(unshifted, expected))
-            as_trl_scores = plain_scores(True)
-            if_counted, if_not = error(fast_scores(True), as_trl_scores), error(unshifted, as_trl_scores)
-    except Unsupported as reason:
-        return Verdict(str(reason), str(reason))
-    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as failure:
-        if isinstance(failure, torch.OutOfMemoryError):
-            raise
-        message = f"it fails on this model with {type(failure).__name__}: {failure}"
-        return Verdict(message, message)
-    # Under rotary positions both fit. Rounding must not pick between them, or a resumed run might pick the other.
-    counts_padding = if_counted <= 3 * if_not + 1e-4
-    return Verdict(in_sampling, in_scoring or judge(if_counted if counts_padding else if_not), counts_padding)
+def _explain(failure: Exception) -> str:
+    if isinstance(failure, torch.OutOfMemoryError):
+        raise failure
+    if isinstance(failure, Unsupported):
+        return str(failure)
+    return f"it fails on this model with {type(failure).__name__}: {failure}"

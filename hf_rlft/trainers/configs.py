@@ -1,7 +1,7 @@
 """Settings of the GRPO, PPO and weighted SFT trainers."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import trl
@@ -10,14 +10,26 @@ from hf_rlft.compat.trl import allowing_one_generation
 from hf_rlft.errors import InputError, suggest
 
 _NORMALIZATIONS = ["group", "batch", "none"]
+_SAMPLER_DTYPES = ["bfloat16", "float16"]
 _RESETS = ["never", "counters", "scores"]
 
 
 def key(default: Any, help: str, **metadata: Any) -> Any:
     """Declare a recipe key. `choices` and `least` are checked with the recipe. `formerly` is its old name."""
+    metadata["help"] = help
     if isinstance(default, list | dict):
-        return field(default_factory=lambda: copy.deepcopy(default), metadata={"help": help, **metadata})
-    return field(default=default, metadata={"help": help, **metadata})
+        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def check_keys(config: Any) -> None:
+    """Check the `choices` and the `least` of a config's keys, as a recipe's are."""
+    for declared in fields(config):
+        name, value, rules = declared.name, getattr(config, declared.name, None), declared.metadata
+        if "choices" in rules and isinstance(value, str) and value not in rules["choices"]:
+            raise InputError(f"`{name}` is '{value}'. Choose from {list(rules['choices'])}.")
+        if "least" in rules and isinstance(value, int | float) and value < rules["least"]:
+            raise InputError(f"`{name}` is {value}, but must be at least {rules['least']}.")
 
 
 @dataclass
@@ -39,12 +51,24 @@ class GRPOConfig(trl.GRPOConfig):
     reference_adapter: str | None = key(
         None, "A folder with the adapter that the KL term stays close to. By default, the starting one."
     )
+    skip_zero_advantages: bool = key(
+        True, "Whether the update leaves out the rows that cannot change the gradient, since their advantage is zero."
+    )
+    refill_rounds: int = key(
+        0, "How many times to sample other prompts in place of groups whose advantages are all zero.", least=0
+    )
+    sampler_dtype: str | None = key(
+        None,
+        "A lower precision in which an fp32 model samples. The loss corrects for it as TRL does for vLLM.",
+        choices=_SAMPLER_DTYPES,
+    )
 
     def __post_init__(self) -> None:
         for kind in set(self.reward_normalization or []) - set(_NORMALIZATIONS):
             raise InputError(f"`reward_normalization` has '{kind}'. {suggest(str(kind), _NORMALIZATIONS)}")
-        if self.reset_reward_cache not in _RESETS:
-            raise InputError(f"`reset_reward_cache` is '{self.reset_reward_cache}'. Choose from {_RESETS}.")
+        check_keys(self)
+        if self.sampler_dtype and self.loss_type == "vespo" and "sequence" in self.vllm_importance_sampling_mode:
+            raise InputError("With `sampler_dtype` and vespo, set `vllm_importance_sampling_mode` to `token_truncate`.")
         if self.reference_adapter and not self.beta:
             raise InputError("`reference_adapter` does nothing while `beta` is 0. Raise `beta`, or remove it.")
         super().__post_init__()
@@ -55,6 +79,8 @@ _REPLACED = {
     "reward_normalization": "`reward_weights`",
     "use_vllm": "sampling in the training process",
     "off_policy_mask_threshold": "`cliprange`",
+    "refill_rounds": "GRPO, whose groups can have no advantage",
+    "sampler_dtype": "`bf16`",
 }
 
 

@@ -3,8 +3,8 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from transformers.trainer_utils import has_length
 
 from hf_rlft.compat.patching import patched
 from hf_rlft.compat.peft import copy_token_rows, has_token_rows, mend_token_rows
-from hf_rlft.compat.trl import Batch, GRPOSeams, loading_encoder_decoders_whole, regroup
+from hf_rlft.compat.trl import ENTROPY_KEY, Batch, GRPOSeams, loading_encoder_decoders_whole, loss_mask, regroup
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.models.adapters import load_reference
@@ -27,9 +27,12 @@ from hf_rlft.models.pretrained import turn_off_dropout
 from hf_rlft.objectives.advantages import component_advantages, constrained_advantages, group_z_scores
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.rewards.guards import Guards, describe
+from hf_rlft.rollouts.backbone import has_stretching_rope
+from hf_rlft.rollouts.decoding import History
 from hf_rlft.rollouts.input_hook import has_input_hook
 from hf_rlft.rollouts.layers import projections
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.sampling import Turn
 from hf_rlft.rollouts.seq2seq import start_token
 from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings, Stops
 from hf_rlft.rollouts.support import causal_lm
@@ -47,6 +50,7 @@ from hf_rlft.trainers.checks import (
 from hf_rlft.trainers.configs import GRPOConfig
 from hf_rlft.trainers.generation import StopReader, clashes_with_grammar, ignored_settings, read_sampling_settings
 from hf_rlft.trainers.multipliers import Multipliers
+from hf_rlft.trainers.refill import refill
 from hf_rlft.trainers.sharding import whole_weights
 
 logger = logging.getLogger(__name__)
@@ -113,6 +117,8 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         self._held_out: list[dict[str, Any]] | None = None
         self._draws: Counter[tuple[int, bool]] = Counter()
         self._stop_reader = StopReader(self.text_tokenizer)
+        self._turn = Turn()
+        self._first_prompts: set[tuple[int, ...]] | None = None
         self._choose_paths()
         # A `rollout_func` may read any setting itself.
         require_followed(self._ignored_settings() if self.rollout_func is None else {})
@@ -130,7 +136,6 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         return ignored
 
     def _choose_paths(self) -> None:
-        multimodal = self.processing_class is not self.text_tokenizer
         sampled_elsewhere = {
             "vLLM": self.use_vllm,
             "continuous batching": self.use_transformers_continuous_batching,
@@ -138,8 +143,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         }
         obstacles = {
             "tools": self.tools,
-            "a processor for images": multimodal,
-            "a router loss (`router_aux_loss_coef`)": self.aux_loss_enabled,
+            "a router loss (`router_aux_loss_coef`)": self.aux_loss_enabled and self.model.config.is_encoder_decoder,
         }
         if self.grammar is not None:
             require_enforceable(self.grammar, self.model, sampled_elsewhere | obstacles)
@@ -149,11 +153,21 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         fall_back = self.rollouts.fall_back
         fall_back(None if self.options.fast_path else "`fast_path` is false")
         fall_back(trainer_obstacle(self))
-        fall_back("images and tools go through TRL" if multimodal or self.tools else None)
-        fall_back("the router loss counts every row's prompt" if self.aux_loss_enabled else None, ["scoring"])
         for sampler, is_used in sampled_elsewhere.items():
             fall_back(f"{sampler} does it" if is_used else None, ["sampling"])
         self._sampling_settings()
+        if self.options.refill_rounds and not has_length(self.train_dataset):
+            raise InputError("`refill_rounds` draws prompts from anywhere in the dataset, so cannot take a stream.")
+        if dtype := self.options.sampler_dtype:
+            unmet = {
+                "our sampler": "sampling" in self.rollouts.fallbacks,
+                "an fp32 model, with `bf16` and `fp16` off": self.model.dtype != torch.float32
+                or self.accelerator.mixed_precision != "no",
+                "tools that return only text, so a tokenizer and no processor": self.tools
+                and self.processing_class is not self.text_tokenizer,
+            }
+            require_followed({"sampler_dtype": f"it needs {need}." for need, holds in unmet.items() if holds})
+            self.rollouts.sampler.dtype = getattr(torch, dtype)
 
     def _sampling_settings(self) -> SamplingSettings | None:
         """Read anew for each batch, since a callback may change `generation_config`. `None` if we cannot follow it."""
@@ -205,13 +219,74 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             return None
         settings = replace(settings, do_sample=False) if greedy else settings
         prompts = RolloutBatch.from_prompts(prompt_ids, causal_lm(self.model).device, settings.pad_token_id)
-        self.rollouts.fold_adapters = self._should_fold(prompts.prompt_ids.size(1))
+        self.rollouts.sampler.fold_adapters = self._should_fold(prompts.prompt_ids.size(1))
         with self.accelerator.autocast():
             is_fast = self.rollouts.is_fast("sampling", prompts)
             if not (is_fast or greedy or self._is_beyond_trl):
                 return None
             with nullcontext() if is_fast else whole_weights(self):
-                return self.rollouts.sample_batch(prompts, settings, self._next_seed()).completions()
+                turn = None if greedy else self._next_turn(prompt_ids)
+                return self.rollouts.sample_batch(prompts, settings, self._next_seed(), turn=turn).completions()
+
+    @contextmanager
+    def conversation(self) -> Iterator[None]:
+        self._turn, self._first_prompts = Turn(History() if self.tools else None), set()
+        try:
+            yield
+        finally:
+            self._turn.history, self._turn.budgets, self._first_prompts = None, None, None
+
+    def _next_turn(self, prompt_ids: list[list[int]]) -> Turn | None:
+        """After a tool's answer, a row may write only what is left of its length, since TRL would cut the rest."""
+        if (firsts := self._first_prompts) is None:
+            return None
+        if firsts:
+            lengths = sorted(set(map(len, firsts)), reverse=True)
+            starts = (next((n for n in lengths if tuple(ids[:n]) in firsts), len(ids)) for ids in prompt_ids)
+            used = (len(ids) - start for ids, start in zip(prompt_ids, starts, strict=True))
+            self._turn.budgets = [self.max_completion_length - count for count in used]
+        else:
+            firsts.update(map(tuple, prompt_ids))
+        return self._turn
+
+    def sampler_log_probs(self, completion_ids: list[list[int]]) -> list[list[float]] | None:
+        if self._turn.scores is None or not self.options.sampler_dtype:
+            return None
+        return [row[: len(ids)] for row, ids in zip(self._turn.scores[..., 0].tolist(), completion_ids, strict=True)]
+
+    def on_images(self) -> None:
+        if self._is_beyond_trl or self.options.refill_rounds:
+            raise InputError("A batch has images, which a grammar and `refill_rounds` do not take. Remove either.")
+        self.rollouts.fall_back("a batch that has any goes through TRL", ["images"])
+
+    def make_rollouts(self, inputs: list[dict[str, Any]]) -> tuple[Batch, Tensor]:
+        if self.options.refill_rounds and self.model.training:
+            return self._refilled(inputs)
+        batch, extra_scores = self.roll_out(inputs)
+        if (scores := self._turn.scores) is not None and len(scores) == len(inputs) and not self.tools:
+            batch[ENTROPY_KEY] = scores[..., 1].sum(dim=1) / batch["completion_mask"].sum(dim=1).clamp(min=1)
+        return batch, extra_scores
+
+    def _refilled(self, inputs: list[dict[str, Any]]) -> tuple[Batch, Tensor]:
+        """Logs and multipliers see only the first draw, which no filter has chosen."""
+        first = self.draw_rows(inputs, is_logged=True)
+        rows, metrics = refill(
+            first,
+            self.num_generations,
+            self.options.refill_rounds,
+            lambda examples: self.draw_rows(self.local_rows(examples), is_logged=False),
+            self.train_dataset,
+            gather_object([[self._next_seed()]])[0],
+            self.accelerator.num_processes,
+        )
+        self.record_metrics(**metrics)
+        return self.batch_from(rows), torch.tensor([row.extra_scores for row in first], device=self.accelerator.device)
+
+    def needed_tokens(self, inputs: Batch) -> Tensor | None:
+        reads_every_row = self.beta or self.has_entropy_bonus or self.top_entropy_quantile < 1.0
+        if reads_every_row or not (self.options.skip_zero_advantages and self.model.training):
+            return loss_mask(inputs) if "tool_mask" in inputs else None
+        return loss_mask(inputs) & self.has_advantage(inputs)[:, None]
 
     def _should_fold(self, prompt_length: int) -> bool:
         """Whether a folded copy of the weights pays, and is smaller than the activations of TRL's update."""
@@ -231,13 +306,14 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         entropy = [self.args.seed, self.accelerator.process_index, *moment, self._draws[moment]]
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
-    def score_completions(self, model: nn.Module, rows: RolloutBatch) -> TokenScores | None:
+    def score_completions(self, model: nn.Module, rows: RolloutBatch, **options: Any) -> TokenScores | None:
         settings = ScoringSettings(
             temperature=self.temperature,
             # TRL samples a padded prompt from position 0, but scores it from the end of its padding. We follow it to
             # get its gradients. Beyond TRL there are none to match, so we score the positions that were sampled.
             count_padding=not self._is_beyond_trl,
             entropy_gradient=self.has_entropy_bonus,
+            **options,
         )
         with self.accelerator.autocast():
             # TRL's head knows no grammar, and reads trained token rows even while their adapter is off.
@@ -247,6 +323,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
 
     def arrange_micro_batches(self, micro_batches: list[Batch]) -> list[Batch]:
         depends_on_partition = self.loss_type == "bnpo" or self.top_entropy_quantile < 1.0 or self.has_entropy_bonus
+        depends_on_partition |= self.aux_loss_enabled or has_stretching_rope(causal_lm(self.model))
         if depends_on_partition or "scoring" in self.rollouts.fallbacks:
             return micro_batches
         # An optimiser step begins at a multiple of this, in every pass over the rollouts.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from trl.models.utils import disable_gradient_checkpointing
 
 from hf_rlft.compat.patching import patched
-from hf_rlft.compat.trl import Batch, batch_of
+from hf_rlft.compat.trl import Batch, batch_of, loss_mask
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores
@@ -34,10 +34,6 @@ class PPOTrainer(GRPOTrainer):
         if not isinstance(args := args or PPOConfig(), PPOConfig):
             raise InputError(f"`args` must be an `hf_rlft.PPOConfig`, but is a {type(args).__name__}.")
         super().__init__(model, reward_funcs, args, *rest, **kwargs)
-        if self.tools or self.aux_loss_enabled or self.processing_class is not self.text_tokenizer:
-            raise InputError(
-                "PPO does not take tools, images or a router loss. Set `router_aux_loss_coef=0`, or use GRPO."
-            )
         lm = causal_lm(self.model)
         head = lm.get_output_embeddings()
         # Inside the model, so that whatever wraps that also reduces, shards and steps the head.
@@ -48,7 +44,13 @@ class PPOTrainer(GRPOTrainer):
     def extra_parts(self) -> dict[str, ExtraPart]:
         return {"value_head": ExtraPart(self.value_head, self.args.value_learning_rate)}
 
-    def score_completions(self, model: nn.Module, rows: RolloutBatch) -> TokenScores:
+    def on_images(self) -> None:
+        raise InputError("A batch has images, which PPO does not take. Use GRPO.")
+
+    def needed_tokens(self, inputs: Batch) -> None:
+        """The value loss reads every row."""
+
+    def score_completions(self, model: nn.Module, rows: RolloutBatch, **options: Any) -> TokenScores:
         """Also note each token's value: that of the state before it."""
         mask = rows.completion_mask.bool()
 
@@ -57,7 +59,7 @@ class PPOTrainer(GRPOTrainer):
             self._values.append(values.new_zeros(mask.shape).masked_scatter(mask, values))
             return values
 
-        settings = ScoringSettings(self.temperature, entropy_gradient=self.has_entropy_bonus)
+        settings = ScoringSettings(self.temperature, entropy_gradient=self.has_entropy_bonus, **options)
         if model is not self.ref_model:
             settings = replace(settings, other_head=note_values)
         with self.accelerator.autocast():
@@ -66,13 +68,13 @@ class PPOTrainer(GRPOTrainer):
     @torch.no_grad()
     def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
         batch, rewards = self.rollout_batch, self.rollout_rewards
-        args, mask = self.args, batch["completion_mask"].bool()
+        args, mask = self.args, loss_mask(batch)
         values = self._old_values(batch)
         log_ratios = batch.pop("ref_per_token_logps", batch["old_per_token_logps"]) - batch["old_per_token_logps"]
         kl = mask * (-log_ratios if args.kl_estimator == "k1" else log_ratios.expm1() - log_ratios)
 
         token_rewards = -args.kl_coef * kl
-        last = mask.sum(dim=1, keepdim=True).sub(1).clamp(min=0)
+        last = (mask * torch.arange(mask.size(1), device=mask.device)).amax(dim=1, keepdim=True)
         token_rewards.scatter_add_(1, last, self._scores(rewards)[:, None])
         if args.whiten_rewards:
             token_rewards = whiten(token_rewards, self._of_everyone(token_rewards, mask), shift_mean=False)
@@ -120,13 +122,13 @@ class PPOTrainer(GRPOTrainer):
         return (gathered := self.accelerator.gather(padded))[~gathered.isinf()]
 
     def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
-        mask = inputs["completion_mask"]
+        mask = loss_mask(inputs)
         # TRL has cut the micro-batch's own tensors to its longest completion.
         old_values, returns = (inputs[key][:, : mask.size(1)] for key in ("own_values", "own_returns"))
         with patched([(self, "beta", 0.0)]):
             policy_loss = super().compute_loss(model, inputs, *args, **kwargs)
         errors = clipped_value_loss(self._values.pop(), old_values, returns, self.args.cliprange_value)
-        self.record_metrics(value_loss=float(self._of_everyone(errors.detach(), mask.bool()).mean()))
+        self.record_metrics(value_loss=float(self._of_everyone(errors.detach(), mask).mean()))
         return policy_loss + self.args.vf_coef * (errors * mask).sum() / self.tokens_in_a_step(
             inputs["num_items_in_batch"]
         )

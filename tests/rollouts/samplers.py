@@ -15,4 +15,8 @@ def _on_lists(sample):
     return sample_lists
 
 
-sample_fast, sample_plain = _on_lists(sampling.sample), _on_lists(plain.sample)
+def _sample_fast(lm, prompts, grammar, settings, seed, fold_adapters=False, **kwargs):
+    return sampling.Sampler(lm, grammar, fold_adapters).sample(prompts, settings, seed, **kwargs)
+
+
+sample_fast, sample_plain = _on_lists(_sample_fast), _on_lists(plain.sample)

@@ -16,7 +16,7 @@ from hf_rlft.rollouts.layers import decoding_layers, linear_for_few_rows
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
-from tests import tiny
+from tests import families, tiny
 from tests.rollouts.samplers import as_batch, sample_fast, sample_plain
 
 CPU = torch.device("cpu")
@@ -178,9 +178,7 @@ def scales_its_logits_unannounced():
     ("make", "reason"),
     [
         (scales_its_logits_unannounced, "off by"),
-        (lambda: tiny.model("lfm2"), "conv layers"),
-        (lambda: tiny.model("bloom"), ""),
-        (lambda: tiny.model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "rotary"),
+        (lambda: families.model("llama4_text"), "place in the row"),
     ],
 )
 def test_other_models_fall_back_and_say_why_once(make, reason, caplog):

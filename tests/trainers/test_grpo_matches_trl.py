@@ -9,50 +9,9 @@ from scipy.stats import chi2_contingency
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, BitsAndBytesConfig
 
 import hf_rlft
-from tests import tiny
+from tests import families, tiny
+from tests.trainers.replay import ACCUMULATE, Recording, Replaying, compare, distance, lora, train
 from tests.trainers.setups import PROMPTS, logged, make_trainer, odd_share
-
-
-class Recording(hf_rlft.GRPOTrainer):
-    def _generate_single_turn(self, *args):
-        # Even if sampling falls back, it must leave the shuffle that follows as the replay will find it.
-        with torch.random.fork_rng():
-            output = super()._generate_single_turn(*args)
-        self.tape.append(output)
-        return output
-
-
-class Replaying(trl.GRPOTrainer):
-    def _generate_single_turn(self, *args):
-        return self.tape.pop(0)
-
-
-def weights(model):
-    return torch.cat([p.detach().double().flatten().cpu() for p in model.parameters() if p.requires_grad])
-
-
-def train(kind, tape, folder, make_model, settings, make_arguments):
-    trainer = make_trainer(folder, settings, kind, model=make_model(), **make_arguments())
-    trainer.tape, before = tape, weights(trainer.model)
-    trainer.train()
-    return trainer, weights(trainer.model) - before
-
-
-def distance(change, reference):
-    assert reference.norm() > 0
-    return float((change - reference).norm() / reference.norm())
-
-
-def compare(folder, make_model, settings, make_arguments=dict, fallbacks=()):
-    ours, our_change = train(Recording, [], folder, make_model, settings, make_arguments)
-    theirs, their_change = train(Replaying, list(ours.tape), folder, make_model, settings, make_arguments)
-    assert sorted(ours.rollouts.fallbacks) == list(fallbacks)
-    assert distance(our_change, their_change) < 1e-4
-    return ours, theirs
-
-
-def lora(name="llama"):
-    return lambda: tiny.with_lora(tiny.model(name))
 
 
 def saved(name, folder):
@@ -72,7 +31,33 @@ def test_models(name, tuning, checkpointing, tmp_path):
     compare(tmp_path, make, {"beta": 0.1, "activation_checkpointing": checkpointing})
 
 
-ACCUMULATE = {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 4}
+def with_a_system_prompt():
+    return {"train_dataset": Dataset.from_dict({"prompt": [f"w9 w2 w6 w5 w3 w5 w8 w9 w7 {text}" for text in PROMPTS]})}
+
+
+ROUTER_LOSS = {"router_aux_loss_coef": 0.5}
+CHECKPOINTING = {"activation_checkpointing": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "settings"),
+    [
+        ("qwen3_5", {}, CHECKPOINTING),
+        ("lfm2", {}, ACCUMULATE),
+        ("granitemoehybrid", {}, ROUTER_LOSS),
+        ("jamba", {}, CHECKPOINTING | ROUTER_LOSS),
+        ("gemma3", {}, {}),
+        ("gemma4", {}, CHECKPOINTING),
+        ("qwen3_moe", {}, ACCUMULATE | ROUTER_LOSS | {"mask_truncated_completions": True, "max_completion_length": 30}),
+        ("gpt_oss", {}, CHECKPOINTING | ROUTER_LOSS),
+        ("llama", families.DYNAMIC_ROPE, ACCUMULATE),
+        ("phi3", families.LONG_ROPE, ACCUMULATE),
+    ],
+)
+def test_todays_models(name, changes, settings, tmp_path):
+    compare(tmp_path, lambda: families.model(name, **changes), {"max_steps": 1, **settings}, with_a_system_prompt)
+
+
 SETTINGS = [
     *(
         {"loss_type": loss, **ACCUMULATE, "num_iterations": 2, "beta": 0.1}
@@ -114,9 +99,9 @@ def test_logged_metrics_keep_their_names_and_values(tmp_path):
 def test_accumulated_micro_batches_are_whole_groups(tmp_path):
     trainer, prompts_seen = make_trainer(tmp_path, ACCUMULATE), []
     score = trainer.score_completions
-    trainer.score_completions = lambda model, rows: (
+    trainer.score_completions = lambda model, rows, **options: (
         prompts_seen.append(len(rows[0].unique(dim=0))),
-        score(model, rows),
+        score(model, rows, **options),
     )[1]
 
     trainer.train()
@@ -191,9 +176,7 @@ BOTH = ["sampling", "scoring"]
 @pytest.mark.parametrize(
     ("make", "settings", "fallbacks"),
     [
-        (lambda: tiny.model("bloom"), {}, BOTH),
-        (lambda: tiny.model("lfm2"), {}, BOTH),
-        (lambda: tiny.model("mixtral"), ACCUMULATE, ["scoring"]),
+        (lambda: tiny.model("bloom"), {}, ["scoring"]),
         (lambda: tiny.model("mixtral"), {"router_aux_loss_coef": 0.0}, []),
         (prompt_tuned, {}, BOTH),
         (tiny.model, {"generation_kwargs": {"no_repeat_ngram_size": 2}}, ["sampling"]),

@@ -1,0 +1,194 @@
+"""Tools, rows with no advantage, refilled groups and a sampler in lower precision."""
+
+import pytest
+import torch
+import trl
+from datasets import Dataset
+from torch.testing import assert_close
+
+import hf_rlft
+from hf_rlft import Cost, PPOTrainer
+from hf_rlft.errors import InputError
+from hf_rlft.trainers.sharding import trained_weights
+from tests import families, tiny
+from tests.trainers import tools
+from tests.trainers.replay import ACCUMULATE, Recording, Replaying, compare, distance, lora, train
+from tests.trainers.setups import PROMPTS, logged, make_trainer, odd_share
+
+
+def count_tokens(model):
+    """Return two lists, of the tokens that each pass reads without and with gradients."""
+    read = [], []
+    model.get_input_embeddings().register_forward_hook(
+        lambda module, inputs, output: read[torch.is_grad_enabled()].append(inputs[0].numel())
+    )
+    return read
+
+
+@pytest.mark.parametrize(
+    ("make", "with_environment", "settings"),
+    [
+        (lora(), False, {"beta": 0.1, "num_iterations": 2}),
+        (lambda: families.model("qwen3_5_text"), True, ACCUMULATE | {"max_steps": 1}),
+    ],
+    ids=["tools", "environment"],
+)
+def test_tools_give_trls_update(make, with_environment, settings, tmp_path):
+    ours, _ = compare(tmp_path, make, tools.SETTINGS | settings, lambda: tools.arguments(PROMPTS, with_environment))
+
+    assert logged(ours, "tools/call_frequency")[0] > 0.5
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "lfm2", "granitemoehybrid"])
+def test_later_turns_are_generates_and_read_only_what_is_new(name, tmp_path):
+    def converse(kind):
+        settings = {**tools.SETTINGS, "generation_kwargs": {"max_new_tokens": 5, "do_sample": False}}
+        trainer = make_trainer(tmp_path, settings, kind, model=families.model(name), **tools.arguments(PROMPTS))
+        examples = [row for row in trainer.train_dataset for _ in range(4)][::3]
+        trainer._generate_and_score_completions(examples)
+        read, _ = count_tokens(trainer.model)
+        return trainer._generate_and_score_completions(examples), sum(read)
+
+    (ours, read), (theirs, _) = converse(hf_rlft.GRPOTrainer), converse(trl.GRPOTrainer)
+
+    assert torch.equal(ours["completion_ids"], theirs["completion_ids"]) and not ours["tool_mask"].all()
+    assert read < ours["completion_mask"].sum() + ours["prompt_mask"].sum() / 2
+
+
+def test_ppo_with_tools_and_a_cost_trains_only_on_what_the_policy_wrote(tmp_path):
+    class Noting(PPOTrainer):
+        def compute_advantages(self, *scores):
+            self.noted = super().compute_advantages(*scores), self.rollout_batch
+            return self.noted[0]
+
+    settings = {**tools.SETTINGS, "max_steps": 1, "kl_coef": 0.0, "gamma": 0.5, "lam": 1.0, "whiten_advantages": False}
+    calls = Cost(lambda completions, **_: [len(turns) // 2 for turns in completions], 0.1, name="calls")
+    rewards = {"reward_funcs": lambda prompts, **_: [1.0] * len(prompts), "costs": calls}
+    trainer = make_trainer(tmp_path, settings, Noting, **rewards, **tools.arguments(PROMPTS * 2))
+    trainer.train()
+
+    advantages, batch = trainer.noted
+    written = (batch["completion_mask"] * batch["tool_mask"]).bool()
+    assert not batch["tool_mask"].all() and trainer.rollouts.fallbacks == {}
+    # The reward is halved for each token that the policy wrote after this one, and not for the tool's.
+    assert_close(advantages, written * 0.5 ** (written.sum(dim=1, keepdim=True) - written.cumsum(dim=1)))
+    assert trainer.multipliers.values[0] > 0
+
+
+def only_some_prompts(prompts, completion_ids, **columns):
+    return [share if "w4" in prompt else 1.0 for prompt, share in zip(prompts, odd_share(completion_ids), strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("make", "settings"),
+    [
+        (lora(), {**ACCUMULATE, "num_iterations": 2, "importance_sampling_level": "sequence", "loss_type": "grpo"}),
+        (lora("gpt2"), {"loss_type": "cispo"}),
+        (lambda: families.model("lfm2"), ACCUMULATE),
+        (lambda: tiny.model("mixtral"), {}),
+        # A step with no advantage at all must still apply the momentum.
+        (tiny.model, {"per_device_train_batch_size": 4, "max_steps": 6, "optim_args": "momentum=0.9"}),
+    ],
+)
+def test_leaving_out_rows_with_no_advantage_gives_trls_update(make, settings, tmp_path):
+    ours, theirs = compare(tmp_path, make, {"max_steps": 3, **settings}, lambda: {"reward_funcs": only_some_prompts})
+
+    assert max(logged(ours, "frac_reward_zero_std")) > 0
+    if "gradient_accumulation_steps" not in settings and not ours.model.config.model_type.startswith("gpt2"):
+        assert logged(ours, "entropy") == pytest.approx(logged(theirs, "entropy"), rel=1e-3)
+
+
+class OwnLoss(hf_rlft.GRPOTrainer):
+    def _compute_loss(self, model, inputs):
+        return super()._compute_loss(model, inputs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "is_skipped"),
+    [
+        (hf_rlft.GRPOTrainer, {}, True),
+        (hf_rlft.GRPOTrainer, {"skip_zero_advantages": False}, False),
+        (hf_rlft.GRPOTrainer, {"beta": 0.1}, False),
+        (hf_rlft.GRPOTrainer, {"entropy_coef": 0.1}, False),
+        (OwnLoss, {}, False),
+    ],
+)
+def test_rows_with_no_advantage_run_only_if_something_needs_them(kind, settings, is_skipped, tmp_path):
+    equal = {"reward_funcs": lambda prompts, **_: [1.0] * len(prompts)}
+    trainer = make_trainer(tmp_path, {"max_steps": 1, **settings}, kind, model=lora()(), **equal)
+    _, in_the_update = count_tokens(trainer.model)
+
+    trainer.train()
+
+    assert (in_the_update == [1]) == is_skipped
+
+
+def test_a_refilled_batch_gives_trls_update_on_the_groups_that_were_kept(tmp_path):
+    class Noting(hf_rlft.GRPOTrainer):
+        def batch_from(self, rows):
+            self.kept = rows
+            return super().batch_from(rows)
+
+    settings = {"max_steps": 1, "per_device_train_batch_size": 16, "scale_rewards": "batch", "shuffle_dataset": False}
+    dataset = Dataset.from_dict({"prompt": PROMPTS})
+    arguments = {"reward_funcs": only_some_prompts, "train_dataset": dataset}
+    ours, change = train(Noting, [], tmp_path, lora(), {**settings, "refill_rounds": 8, "beta": 0.1}, lambda: arguments)
+
+    prompts = [row.example["prompt"] for row in ours.kept[::4]]
+    tape = [([row.generated[1] for row in ours.kept], None, None)]
+    arguments["train_dataset"] = Dataset.from_dict({"prompt": prompts})
+    _, expected = train(Replaying, tape, tmp_path, lora(), {**settings, "beta": 0.1}, lambda: arguments)
+
+    assert all("w4" in prompt for prompt in prompts) and distance(change, expected) < 1e-4
+    # The log is of the first draw, in which two of the four prompts teach nothing.
+    assert logged(ours, "refill/replaced") == [0.5] and logged(ours, "reward")[0] > 0.65
+    assert logged(ours, "refill/left_idle") == [0]
+
+
+def test_a_refill_gives_up_after_its_rounds_and_resumes_exactly(tmp_path):
+    def run(folder, **resume):
+        settings = {**tools.SETTINGS, "refill_rounds": 2, "max_steps": 3, "save_strategy": "steps", "save_steps": 2}
+        rare = {"reward_funcs": lambda completion_ids, **_: [float(ids[0] in (5, 9)) for ids in completion_ids]}
+        trainer = make_trainer(folder, settings, model=lora()(), **rare, **tools.arguments(PROMPTS, True))
+        trainer.train(**resume)
+        return trainer
+
+    whole = run(tmp_path / "whole")
+    resumed = run(tmp_path / "resumed", resume_from_checkpoint=str(tmp_path / "whole" / "checkpoint-2"))
+
+    assert_close(trained_weights(resumed), trained_weights(whole), atol=0, rtol=0)
+    assert 0 < max(logged(whole, "refill/drawn")) <= 2
+
+
+def test_a_sampler_in_lower_precision_gets_trls_correction(tmp_path):
+    class AsWithVLLM(Replaying):
+        def compute_loss(self, *args, **kwargs):
+            self.use_vllm = True
+            loss, self.use_vllm = super().compute_loss(*args, **kwargs), False
+            return loss
+
+    ours, change = train(Recording, [], tmp_path, lora(), {"sampler_dtype": "bfloat16"}, dict)
+    _, corrected = train(AsWithVLLM, list(ours.tape), tmp_path, lora(), {}, dict)
+    _, uncorrected = train(Replaying, list(ours.tape), tmp_path, lora(), {}, dict)
+
+    assert distance(change, corrected) < 1e-4 < 1e-3 < distance(change, uncorrected)
+    assert 1e-4 < logged(ours, "sampling/sampling_logp_difference/mean")[0] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "message"),
+    [
+        ({"sampler_dtype": "int3"}, {}, "Choose from"),
+        ({"sampler_dtype": "bfloat16", "fast_path": False}, {}, "our sampler"),
+        ({"sampler_dtype": "bfloat16"}, {"model": tiny.model().bfloat16()}, "an fp32 model"),
+        ({"refill_rounds": -1}, {}, "refill_rounds"),
+        (
+            {"refill_rounds": 1},
+            {"train_dataset": Dataset.from_dict({"prompt": PROMPTS}).to_iterable_dataset()},
+            "stream",
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused(settings, arguments, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        make_trainer(tmp_path, settings, **arguments)

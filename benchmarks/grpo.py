@@ -1,6 +1,7 @@
 """Seconds a step and peak memory of our GRPO trainer beside stock TRL's. Run it on an idle machine.
 
-    python benchmarks/grpo.py                      # the four standard shapes
+    python benchmarks/grpo.py                      # the standard jobs
+    python benchmarks/grpo.py --shapes hybrid tools
     python benchmarks/grpo.py --shapes scaling     # ten times the prompt, the completion and the group
     python benchmarks/grpo.py --shapes 256,64,8,1  # prompt, completion, group, accumulation[, allowed tokens]
 
@@ -13,10 +14,45 @@ import subprocess
 import sys
 from pathlib import Path
 
-SHAPES = {
-    "standard": ["384,32,8,1", "128,16,8,4", "24,48,8,1,520", "32,128,8,1"],
-    "scaling": ["32,16,4,1", "320,16,4,1", "32,160,4,1", "32,16,40,1"],
+# Qwen3.5-0.8B and Granite 3.1 1B-A400M, with 4 of their 24 layers.
+QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
 }
+GRANITE_MOE = {
+    "model_type": "granitemoe",
+    "vocab_size": 49155,
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "router_aux_loss_coef": 0.001,
+    "tie_word_embeddings": True,
+}
+JOBS: dict[str, dict] = {
+    "long_prompt": {"shape": "384,32,8,1"},
+    "bf16": {"shape": "384,32,8,1", "dtype": "bfloat16", "checkpointing": True},
+    "long_completion": {"shape": "32,128,8,1"},
+    "common_prefix": {"shape": "544,16,4,4", "common": 512},
+    "hybrid": {"shape": "384,32,8,1", "config": QWEN3_5},
+    "experts": {"shape": "384,32,8,1", "config": GRANITE_MOE},
+    "tools": {"shape": "384,16,8,1", "turns": 3},
+    "accumulation": {"shape": "128,16,8,4"},
+    "grammar": {"shape": "24,48,8,1,520"},
+}
+SHAPES = {"standard": list(JOBS), "scaling": ["32,16,4,1", "320,16,4,1", "32,160,4,1", "32,16,40,1"]}
 TRL_SETTINGS = ["default", "eager", "static_cache", "continuous_batching"]
 PHASES = ["sampling", "reference", "forward", "backward", "other"]
 
@@ -31,6 +67,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--lora_r", type=int, default=16, help="0 is full fine-tuning")
     parser.add_argument("--beta", type=float, default=0.0)
     parser.add_argument("--checkpointing", action="store_true", help="turn activation checkpointing on in both")
+    parser.add_argument("--sampler_dtype", help="for our trainer only")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
     parser.add_argument(
         "--trl", nargs="*", choices=TRL_SETTINGS, default=["default"], help="settings to try; the fastest is the peer"
@@ -38,15 +75,15 @@ def parse_args() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def measure(args: argparse.Namespace, shape: str, trainer: str) -> dict | None:
-    job = json.dumps({**vars(args), "shape": shape, "trainer": trainer})
+def measure(args: argparse.Namespace, job: dict, trainer: str) -> dict | None:
+    text = json.dumps({**vars(args), "common": 0, "turns": 1, "config": None, **job, "trainer": trainer})
     worker = subprocess.run(
-        [sys.executable, Path(__file__).with_name("grpo_worker.py"), job], capture_output=True, text=True
+        [sys.executable, Path(__file__).with_name("grpo_worker.py"), text], capture_output=True, text=True
     )
     if worker.returncode == 0:
         return json.loads(worker.stdout.splitlines()[-1])
     if trainer in ("ours", "default"):
-        sys.exit(f"{trainer} failed on {shape} with status {worker.returncode}:\n{worker.stderr[-3000:]}")
+        sys.exit(f"{trainer} failed on {job} with status {worker.returncode}:\n{worker.stderr[-3000:]}")
     print(f"  trl {trainer} failed: {(worker.stderr.strip().splitlines() or ['killed'])[-1][:200]}")
     return None
 
@@ -60,17 +97,18 @@ def line(name: str, result: dict) -> str:
 def main() -> None:
     args = parse_args()
     for shape in [shape for name in args.shapes for shape in SHAPES.get(name, [name])]:
-        prompt, completion, group, accumulation, *allowed = shape.split(",")
+        job = JOBS.get(shape, {"shape": shape})
+        prompt, completion, group, accumulation, *allowed = job["shape"].split(",")
         vocabulary = f"{allowed[0]} allowed tokens" if allowed else "whole vocabulary"
-        print(f"\nprompt {prompt}, completion {completion}, group {group}, accumulation {accumulation}, {vocabulary}")
+        print(f"\n{shape}: prompt {prompt}, completion {completion}, group {group} × {accumulation}, {vocabulary}")
         print(f"  {'':<24}{'s a step (range)':>22}{'peak GB':>9}" + "".join(f"{phase:>11}" for phase in PHASES))
-        peers = {name: result for name in args.trl if (result := measure(args, shape, name))}
+        peers = {name: result for name in args.trl if (result := measure(args, job, name))}
         for name, result in peers.items():
             print(line(f"trl {name}", result), flush=True)
-        ours = measure(args, shape, "ours")
+        ours = measure(args, job, "ours")
         print(line("hf_rlft", ours))
-        for job, reason in ours["fallbacks"].items():
-            print(f"  {job} fell back: {reason}")
+        for part, reason in ours["fallbacks"].items():
+            print(f"  {part} fell back: {reason}")
         print(
             f"  floor on {ours['device']}: {ours['floor']:.2f} s of matrix products at {ours['gflops']:.0f} GFLOPS; "
             f"we take {ours['seconds'] / ours['floor']:.1f}× that ({ours['seconds'] / ours['memory_floor']:.1f}× "

@@ -21,6 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from trl.trainer import utils as trl_utils
 
 CUDA = torch.cuda.is_available()
+TOOL_TOKENS = 16
 TRL_SETTINGS = {
     "static_cache": {"cache_implementation": "static"},
     "continuous_batching": {"use_transformers_continuous_batching": True},
@@ -56,16 +57,39 @@ class Clock(TrainerCallback):
 
 
 def load_model(job: SimpleNamespace) -> Any:
-    config = AutoConfig.from_pretrained(job.model)
+    config = AutoConfig.for_model(**job.config) if job.config else AutoConfig.from_pretrained(job.model)
     if job.layers:
         config.num_hidden_layers = job.layers
         if getattr(config, "layer_types", None):
             config.layer_types = config.layer_types[: job.layers]
     options = {"dtype": getattr(torch, job.dtype), "attn_implementation": "eager" if job.trainer == "eager" else None}
     torch.manual_seed(0)
-    if job.random_weights:
+    if job.random_weights or job.config:
         return AutoModelForCausalLM.from_config(config, **options)
     return AutoModelForCausalLM.from_pretrained(job.model, config=config, **options)
+
+
+def look_up(number: int) -> str:
+    """Look up a number.
+
+    Args:
+        number: The number.
+    """
+    return " ".join(f"t{100 + (number + place) % 900}" for place in range(TOOL_TOKENS))
+
+
+def call_a_tool_in_every_turn(tokenizer: Any) -> None:
+    """Read whatever the model writes as a call, so that the turns do not depend on its skill."""
+
+    def parse_response(ids: list[int], **context: Any) -> dict:
+        call = {"type": "function", "function": {"name": "look_up", "arguments": {"number": ids[0]}}}
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+    tokenizer.parse_response, tokenizer.response_template = parse_response, {"fields": {}}
+    tokenizer.chat_template = (
+        "{% for message in messages %}{{ message.content }} {% for call in message.tool_calls or [] %}"
+        "{{ call.function.name }} {{ call.function.arguments }} {% endfor %}{% endfor %}"
+    )
 
 
 def make_trainer(job: SimpleNamespace, folder: str) -> Any:
@@ -78,9 +102,17 @@ def make_trainer(job: SimpleNamespace, folder: str) -> Any:
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=f"t{end}", padding_side="left")
     model.generation_config.eos_token_id = end
     ids = torch.randint(100, 1000, ((job.steps + 1) * accumulation, prompt), generator=torch.Generator().manual_seed(0))
+    ids[:, : job.common] = ids[0, : job.common]
+    prompts: list[Any] = [" ".join(f"t{i}" for i in row) for row in ids.tolist()]
 
-    kind, extras = trl.GRPOTrainer, {}
+    kind, config, extras = trl.GRPOTrainer, trl.GRPOConfig, {}
     settings = {"max_completion_length": completion, "generation_kwargs": {"min_new_tokens": completion}}
+    if job.turns > 1:
+        call_a_tool_in_every_turn(tokenizer)
+        prompts, extras["tools"] = [[{"role": "user", "content": text}] for text in prompts], [look_up]
+        settings["generation_kwargs"]["max_new_tokens"] = completion
+        length = job.turns * completion + (job.turns - 1) * TOOL_TOKENS
+        settings |= {"max_completion_length": length, "max_tool_calling_iterations": job.turns - 1}
     settings |= TRL_SETTINGS.get(job.trainer, {})
     if job.trainer == "continuous_batching":
         # It ignores `min_new_tokens`, and by default would take half of the machine's memory for its cache.
@@ -89,17 +121,18 @@ def make_trainer(job: SimpleNamespace, folder: str) -> Any:
     if job.trainer == "ours":
         import hf_rlft
 
-        kind = hf_rlft.GRPOTrainer
+        kind, config = hf_rlft.GRPOTrainer, hf_rlft.GRPOConfig
         if allowed:
             # TRL cannot restrict its head, and is spared a logits processor. Our rows also get a forced end token.
             extras["grammar"] = hf_rlft.Grammar(tokenizer, [(range(100, 100 + allowed[0]), completion, completion)])
             settings = {"max_completion_length": completion + 1}
+        settings["sampler_dtype"] = job.sampler_dtype
 
     def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
         job.tokens += sum(len(row) - (row[-1] == end) for row in completion_ids)
         return [sum(token % 2 for token in row) / len(row) for row in completion_ids]
 
-    args = trl.GRPOConfig(
+    args = config(
         folder,
         use_cpu=not CUDA,
         bf16=job.dtype == "bfloat16",
@@ -118,7 +151,7 @@ def make_trainer(job: SimpleNamespace, folder: str) -> Any:
         model=model,
         reward_funcs=reward,
         args=args,
-        train_dataset=Dataset.from_dict({"prompt": [" ".join(f"t{i}" for i in row) for row in ids.tolist()]}),
+        train_dataset=Dataset.from_dict({"prompt": prompts}),
         processing_class=tokenizer,
         peft_config=LoraConfig(r=job.lora_r, target_modules="all-linear", task_type="CAUSAL_LM")
         if job.lora_r
@@ -146,6 +179,9 @@ def floors(job: SimpleNamespace, model: Any) -> dict[str, float]:
         for name, p in model.named_parameters()
         if p.ndim == 2 and id(p) not in embeddings and "lora_" not in name
     )
+    body += sum(p[0].numel() for p in model.parameters() if p.ndim == 3) * getattr(
+        model.config, "num_experts_per_tok", 0
+    )
     head_size = (allowed[0] if allowed else len(head)) * head.size(1)
 
     side = 8192 if CUDA else 1536
@@ -154,7 +190,8 @@ def floors(job: SimpleNamespace, model: Any) -> dict[str, float]:
     weights = torch.ones(2**27, device=head.device, dtype=head.dtype)
     weights_a_second = len(weights) / best_seconds(weights.sum)
 
-    reading = accumulation * 2 * body * prompt / flops
+    completion *= job.turns
+    reading = 2 * body * (job.common + accumulation * (prompt - job.common)) / flops
     writing = accumulation * group * 2 * (body * (completion - 1) + head_size * completion) / flops
     # Sampling, forward, backward to the inputs, and perhaps backward to the weights and the reference.
     passes = 3 + (not job.lora_r) + (job.beta > 0)
@@ -183,7 +220,7 @@ def main() -> None:
     steps = sorted(clock.steps[1:], key=lambda step: step["total"])
     middle = {name: statistics.median(step[name] for step in steps) for name in {*steps[0], "reference", "head"}}
     phases = {name: middle[name] for name in ("sampling", "reference", "forward", "backward")}
-    prompt, completion = job.shape[:2]
+    prompt, completion = job.shape[0], trainer.max_completion_length
     result = {
         "seconds": middle["total"],
         "fastest": steps[0]["total"],

@@ -11,11 +11,12 @@ from hf_rlft.catalog import lazy_exports
 if TYPE_CHECKING:
     from hf_rlft.geo.configs import GASPConfig, GeoPPOConfig
     from hf_rlft.geo.data.images import draw_landscape
-    from hf_rlft.geo.data.loading import load_data
+    from hf_rlft.geo.data.loading import READER, load_data
     from hf_rlft.geo.data.settings import GeoDataConfig
     from hf_rlft.geo.evaluation.metric import GeoMetrics
+    from hf_rlft.geo.evaluation.results import evaluate_models
     from hf_rlft.geo.modeling import GeoAgent, GeoAgentConfig
-    from hf_rlft.geo.pipeline import GeoSearch, Search
+    from hf_rlft.geo.pipeline import GeoSearch, Search, generate, report_samples
     from hf_rlft.geo.rewards import GeoSearchEnv, dense_reward, sparse_reward
     from hf_rlft.geo.trainer import GASPTrainer, GeoPPOTrainer
 

@@ -252,7 +252,7 @@ def generate(folder: Path, image: str, output: Path | None, seed: int | None, co
     return json.dumps(search.as_dict())
 
 
-def samples(models: dict[str, Path], images: Dataset) -> Samples:
+def report_samples(models: dict[str, Path], images: Dataset) -> Samples:
     """Draw each model's search on one task in each of a few images."""
     agents = {name: GeoAgent.from_pretrained(folder) for name, folder in models.items()}
     images = images.select(np.unique(np.linspace(0, len(images) - 1, _SAMPLES).astype(int)))

@@ -1,8 +1,18 @@
 """The method, stage by stage: pretrain on random walks, then learn to search by PPO."""
 
-from hf_rlft.geo import GASPConfig, GASPTrainer, GeoAgent, GeoPPOConfig, GeoPPOTrainer, GeoSearch, configs, pipeline
-from hf_rlft.geo.data.loading import READER
-from hf_rlft.geo.evaluation.results import evaluate
+from hf_rlft.geo import (
+    READER,
+    GASPConfig,
+    GASPTrainer,
+    GeoAgent,
+    GeoPPOConfig,
+    GeoPPOTrainer,
+    GeoSearch,
+    configs,
+    evaluate_models,
+    generate,
+    report_samples,
+)
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
 
@@ -32,10 +42,10 @@ SYSTEM = System(
     evaluation_config=configs.EvaluationConfig,
     generate_config=configs.GenerateConfig,
     check=configs.check,
-    evaluate=evaluate,
+    evaluate=evaluate_models,
     load=GeoSearch,
-    generate=pipeline.generate,
-    samples=pipeline.samples,
+    generate=generate,
+    samples=report_samples,
     higher_is_better={"success_ratio": True},
     usage=(
         'from hf_rlft import load\n\nsearch = load("{model}")("drawn")  # Or the path of an aerial image.\n'

@@ -42,7 +42,9 @@ def measure_episodes(episodes: Sequence[Episode], environment: Environment) -> d
     return measures | {"length": Measure.mean(np.array([len(episode) for episode in episodes]))}
 
 
-def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
+def evaluate_models(
+    models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int
+) -> Results:
     """Actions are the likeliest ones and the split fixes the resets, so `seed` has no part."""
     environment, seeds = environment_of(splits[split]), seeds_of(splits[split], config.episodes, "evaluation.episodes")
     measures = {"dataset": measure_episodes(episodes_of(splits["train"]), environment)} if "train" in splits else {}

@@ -102,7 +102,7 @@ def generate(folder: Path, text: str, output: Path | None, seed: int | None, con
     return json.dumps(summary | {"length": len(episode), "terminated": episode.terminated})
 
 
-def samples(models: dict[str, Path], split: Dataset) -> Samples:
+def report_samples(models: dict[str, Path], split: Dataset) -> Samples:
     """Show the split's first episode before and after the online stage."""
     (seed,), films = seeds_of(split, 1, "The report"), dict[str, bytes | str]()
     for name in [name for name in ("offline", "online") if name in models]:

@@ -3,18 +3,19 @@
 from dataclasses import fields
 
 from hf_rlft.online_dt import (
+    READER,
     OfflineDTTrainer,
     OnlineDT,
     OnlineDTTrainer,
     OnlineDTTrainingConfig,
     Policy,
     best_episodes,
+    check_recipe,
     configs,
-    evaluation,
-    pipeline,
+    evaluate_models,
+    generate,
+    report_samples,
 )
-from hf_rlft.online_dt.data.sources import READER
-from hf_rlft.online_dt.trainer import OPTIMIZERS, check_recipe
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
 
@@ -57,12 +58,12 @@ SYSTEM = System(
     evaluation_config=configs.EvaluationConfig,
     generate_config=configs.GenerateConfig,
     check=check_recipe,
-    evaluate=evaluation.evaluate,
+    evaluate=evaluate_models,
     # Only the next stage needs that file, so the run's final model goes without.
-    finish_model=lambda copy, final_path: (copy / OPTIMIZERS).unlink(missing_ok=True),
+    finish_model=lambda copy, final_path: (copy / OfflineDTTrainer.OPTIMIZERS_NAME).unlink(missing_ok=True),
     load=Policy,
-    generate=pipeline.generate,
-    samples=pipeline.samples,
+    generate=generate,
+    samples=report_samples,
     higher_is_better={"return": True},
     usage=(
         'from hf_rlft import load\n\npolicy = load("{model}")\nenv = policy.make_env()\n'

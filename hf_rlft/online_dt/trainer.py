@@ -42,7 +42,6 @@ from hf_rlft.trainers.base import BaseTrainer
 
 logger = logging.getLogger(__name__)
 
-OPTIMIZERS = "optimizers.safetensors"
 _TEMPERATURE = "temperature.safetensors"
 _REPLAY = "replay.safetensors"
 _CPU = torch.device("cpu")
@@ -92,6 +91,7 @@ class OfflineDTTrainer(BaseTrainer):
         kwargs: `Trainer`'s, such as `callbacks`.
     """
 
+    OPTIMIZERS_NAME = "optimizers.safetensors"
     config_class = OfflineDTConfig
     validates_loss = False
 
@@ -206,11 +206,11 @@ class OfflineDTTrainer(BaseTrainer):
             moments = self.optimizer.state_dict()["state"] if self.optimizer and self._optimizer_name else {}
             records: list[dict[str, Any]] = [self.temperature.state_dict(), {"optim": self._optimizer_name}]
             records += [moments[index] for index in sorted(moments)]
-            save_buffer(Path(folder) / OPTIMIZERS, records, self._earlier_updates + self.state.global_step)
+            save_buffer(Path(folder) / self.OPTIMIZERS_NAME, records, self._earlier_updates + self.state.global_step)
 
     def load_optimizers(self, folder: str | Path) -> None:
         """Call before `train`, to go on from `save_optimizers`. What was given as `optimizers` is left as it is."""
-        if not (path := Path(folder) / OPTIMIZERS).exists():
+        if not (path := Path(folder) / self.OPTIMIZERS_NAME).exists():
             raise InputError(f"{path}: the file is missing. Write it with the earlier trainer's `save_optimizers`.")
         (temperature, earlier, *moments), self._earlier_updates = load_buffer(path, _CPU)
         self.temperature.load_state_dict(temperature)

@@ -161,9 +161,8 @@ class Decoder:
         rows, length = sorted(ended), self._read.size(1)
         for call, cache in enumerate(self._caches):
             for pieces, states in ((history.keys, cache.keys), (history.values, cache.values)):
-                pieces[call].append(
-                    states[rows, :, self._own_width : self._own_width + length].transpose(1, 2).flatten(0, 1)
-                )
+                own = states[rows, :, self._own_width : self._own_width + length]
+                pieces[call].append(own.transpose(1, 2).flatten(0, 1))
         for row, read in zip(rows, self._read[rows].tolist(), strict=True):
             end = Segment(self._ends[row], history.size, length, self._ends[row].end)
             history.size += length

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
-from operator import itemgetter
-from os.path import commonprefix
+from itertools import groupby, takewhile
+from operator import eq, itemgetter
 from typing import NamedTuple
 
 import torch
@@ -106,7 +105,7 @@ class Packing:
             if len(group) == 1:
                 ends[group[0]] = self.add(group[0][depth:], parent, offset)
             elif group:
-                common = len(commonprefix([group[0], group[-1]]))
+                common = sum(takewhile(bool, map(eq, group[0], group[-1])))
                 shared = min(common, min(map(len, group)) - LEAST_SEGMENT)
                 if shared - depth >= _LEAST_SHARED:
                     parent = self.add(group[0][depth:shared], parent, offset)

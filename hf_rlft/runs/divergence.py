@@ -99,8 +99,9 @@ class StopOnDivergence(TrainerCallback):
         trainer, (inputs, kwargs) = self.trainer, self._last_batch
         # A pass in training mode moves running statistics, such as a codebook.
         buffers = {name: buffer.clone() for name, buffer in trainer.model.named_buffers()}
+        trainer.model_wrapped.train()
         with torch.no_grad(), trainer.compute_loss_context_manager():
-            loss = trainer.compute_loss(trainer.model_wrapped.train(), inputs, **kwargs)
+            loss = trainer.compute_loss(trainer.model_wrapped, inputs, **kwargs)
             for name, buffer in buffers.items():
                 trainer.model.get_buffer(name).copy_(buffer)
         if self._on_any_process(loss)[0]:

@@ -11,10 +11,10 @@ from hf_rlft.catalog import lazy_exports
 if TYPE_CHECKING:
     from hf_rlft.summarization.configs import ConstrainedSummarizationConfig, SummarizationSFTConfig, SummarizerConfig
     from hf_rlft.summarization.data.controls import Controls, Request
-    from hf_rlft.summarization.data.reading import load_data, made_up_chats
-    from hf_rlft.summarization.evaluation import SummaryEvaluator
+    from hf_rlft.summarization.data.reading import READER, load_data, made_up_chats
+    from hf_rlft.summarization.evaluation import SummaryEvaluator, evaluate_models
     from hf_rlft.summarization.modeling import Summarizer
-    from hf_rlft.summarization.pipeline import Summarization
+    from hf_rlft.summarization.pipeline import Summarization, generate, report_samples
     from hf_rlft.summarization.rewards import Answerability, make_scorer
     from hf_rlft.summarization.trainer import ConstrainedSummarizationTrainer, SummarizationSFTTrainer
 

@@ -109,7 +109,7 @@ class SummaryEvaluator:
         return tables
 
 
-def evaluate(
+def evaluate_models(
     models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int
 ) -> ResultsWithTables:
     """Measure the models beside the documents' first three sentences or turns, which are not cut to any length."""

@@ -93,7 +93,7 @@ def generate(folder: Path, text: str, output: Path | None, seed: int | None, con
     return lines
 
 
-def samples(models: dict[str, Path], pairs: Dataset) -> Samples:
+def report_samples(models: dict[str, Path], pairs: Dataset) -> Samples:
     """Show a few documents, picked at random, beside each model's summary under the next request in the rotation."""
     pairs = sample_pairs(pairs, _REPORT_SAMPLES)
     columns = {"document": list(pairs["document"]), "reference": list(pairs["summary"])}

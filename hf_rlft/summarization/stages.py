@@ -10,17 +10,19 @@ from hf_rlft.rewards.text_models import BERTScore, bertscore_layer
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
 from hf_rlft.summarization import (
+    READER,
     Answerability,
     ConstrainedSummarizationConfig,
     ConstrainedSummarizationTrainer,
     Controls,
+    Summarization,
     SummarizationSFTTrainer,
     Summarizer,
     configs,
-    evaluation,
-    pipeline,
+    evaluate_models,
+    generate,
+    report_samples,
 )
-from hf_rlft.summarization.data.reading import READER
 from hf_rlft.tokens.text import load_tokenizer
 
 
@@ -78,10 +80,10 @@ SYSTEM = System(
     evaluation_config=configs.EvaluationConfig,
     generate_config=configs.GenerateConfig,
     check=check,
-    evaluate=evaluation.evaluate,
-    load=pipeline.Summarization,
-    generate=pipeline.generate,
-    samples=pipeline.samples,
+    evaluate=evaluate_models,
+    load=Summarization,
+    generate=generate,
+    samples=report_samples,
     higher_is_better={"control_accuracy": True, "rouge_l": True, "repeated_trigrams": False, "fragments": False},
     usage='from hf_rlft import load\n\nprint(load("{model}")("Ada: Shall we meet at the park?\\nBen: Yes."))',
 )

@@ -166,7 +166,8 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
                 "tools that return only text, so a tokenizer and no processor": self.tools
                 and self.processing_class is not self.text_tokenizer,
             }
-            require_followed({"sampler_dtype": f"it needs {need}." for need, holds in unmet.items() if holds})
+            for need in filter(unmet.get, unmet):
+                raise InputError(f"`sampler_dtype` needs {need}. Change that, or remove it.")
             self.rollouts.sampler.dtype = getattr(torch, dtype)
 
     def _sampling_settings(self) -> SamplingSettings | None:

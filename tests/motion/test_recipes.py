@@ -190,6 +190,7 @@ def test_a_stage_that_is_added_outdates_those_that_now_start_from_it(home, tmp_p
     run = shutil.copytree(home / "run", tmp_path / "run")
     recorded = yaml.safe_load((run / "recipe.yaml").read_text())
     del recorded["stages"]["t2m_grpo"]
+    shutil.rmtree(run / "t2m_grpo")
     for name in ("recipe.yaml", ".recipe_as_run.yaml"):
         (run / name).write_text(yaml.safe_dump(recorded, sort_keys=False))
 

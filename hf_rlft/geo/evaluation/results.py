@@ -120,7 +120,9 @@ def _mean(values: np.ndarray, counted: np.ndarray, units: np.ndarray, bounds: tu
     return EpisodeMeasure(ratio.statistic, ratio.n, bounds, episodes=int(counted.sum()))
 
 
-def evaluate(models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int) -> Results:
+def evaluate_models(
+    models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int
+) -> Results:
     agents = {name: GeoAgent.from_pretrained(folder).to(PartialState().device) for name, folder in models.items()}
     last = list(agents.values())[-1]
     budget = last.config.budget

@@ -65,7 +65,11 @@ def load_model(job: SimpleNamespace) -> Any:
     options = {"dtype": getattr(torch, job.dtype), "attn_implementation": "eager" if job.trainer == "eager" else None}
     torch.manual_seed(0)
     if job.random_weights or job.config:
-        return AutoModelForCausalLM.from_config(config, **options)
+        model = AutoModelForCausalLM.from_config(config, **options)
+        for weight in model.parameters():
+            # Checkpoints are published in bf16.
+            weight.data.copy_(weight.bfloat16())
+        return model
     return AutoModelForCausalLM.from_pretrained(job.model, config=config, **options)
 
 

@@ -21,18 +21,12 @@ from trl.trainer import grpo_trainer, sft_trainer
 from trl.trainer.utils import FusedCausalLMOutput, global_then_local_main_first
 
 from hf_rlft.compat.patching import Patch, patched
+from hf_rlft.compat.trl_batches import SAMPLER_KEY, Batch, batch_of, has_advantage, join, loss_mask, with_stand_ins
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.data.tensor_files import load_buffer, save_buffer
 from hf_rlft.objectives.advantages import group_advantages
 
-Batch = dict[str, Any]
-# The keys of a batch of rollouts that hold a value for each completion token.
-PER_TOKEN_KEYS = ("completion_ids", "completion_mask", "old_per_token_logps", "ref_per_token_logps", "tool_mask")
-# A hook may add keys that begin with this. Each holds a tensor with one entry for each row.
-EXTRA_PREFIX = "own_"
-# Each row's mean entropy as it was sampled, which stands in for that of a row that the update does not run.
-ENTROPY_KEY = f"{EXTRA_PREFIX}entropy"
-_SAMPLER_KEY = "sampling_per_token_logps"
+_TOGETHER_KEY = "scored_together"
 
 
 class DrawnRow(NamedTuple):
@@ -44,15 +38,6 @@ class DrawnRow(NamedTuple):
     extra_scores: list[float]
     has_ended: bool
     has_advantage: bool
-
-
-def batch_of(batch: Batch) -> RolloutBatch:
-    return RolloutBatch(*(batch[key] for key in RolloutBatch._fields))
-
-
-def loss_mask(batch: Batch) -> Tensor:
-    """Return which completion tokens the policy wrote, and not a tool."""
-    return (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
 
 
 class _NeverTooFew(int):
@@ -118,6 +103,7 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
 
     _train_sampler: Any = None
     _loss_inputs: Batch | None = None
+    _in_a_pass: int | None = None
     _step: int
 
     # Hooks
@@ -186,6 +172,10 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
 
     def arrange_micro_batches(self, micro_batches: list[Batch]) -> list[Batch]:
         """Rearrange a new batch of rollouts. Each micro-batch has its rows' original places under `row`."""
+        raise NotImplementedError
+
+    def micro_batches_in_a_pass(self, micro_batches: list[Batch]) -> int:
+        """Return how many consecutive ones to score at once. It must be the same on every process."""
         raise NotImplementedError
 
     # What the hooks may ask
@@ -271,7 +261,7 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
             [row[1:] for row in generated],
             *(self.local_rows(scores).tolist() for scores in (self.rollout_rewards, extra_scores)),
             self.rollout_ended.tolist(),
-            self.has_advantage(batch).tolist(),
+            has_advantage(batch).tolist(),
         )
         return gather_object(list(map(DrawnRow, *columns)))
 
@@ -290,11 +280,6 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         ]
         with patched([*patches, *self._unlogged()]):
             return self.roll_out([row.example for row in own])[0]
-
-    @staticmethod
-    def has_advantage(batch: Batch) -> Tensor:
-        """Return whether each row has any token that counts, and has an advantage."""
-        return (batch["advantages"].view(len(batch["advantages"]), -1) * loss_mask(batch)).any(dim=1)
 
     def _unlogged(self) -> list[Patch]:
         return [(self, name, copy.deepcopy(getattr(self, name))) for name in ("_metrics", "_logs")]
@@ -375,7 +360,7 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
             if scored := [chunk for chunk in chunks if chunk is not None]:
                 log_probs, entropies, _ = (torch.cat(field) for field in zip(*scored, strict=True))
                 if inputs is not None and "needed" in options:
-                    log_probs, entropies = _with_stand_ins(inputs, options["needed"], log_probs, entropies)
+                    log_probs, entropies = with_stand_ins(inputs, options["needed"], log_probs, entropies)
                 router_loss = torch.stack(router_losses).mean() if router_losses else None
                 return log_probs, entropies if compute_entropy else None, router_loss
         return super()._get_per_token_logps_and_entropies(
@@ -407,20 +392,48 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
         previous = self.__dict__["_buffered_inputs"]
         inputs = super()._prepare_inputs(generation_batch)
-        if self.__dict__["_buffered_inputs"] is previous:
+        if not self.model.training:
             return inputs
-        self._buffered_inputs: list[Batch] = self.arrange_micro_batches(self._buffered_inputs)
-        return self._buffered_inputs[self._step % self.args.steps_per_generation]
+        if self.__dict__["_buffered_inputs"] is not previous:
+            self._buffered_inputs: list[Batch] = self.arrange_micro_batches(self._buffered_inputs)
+            self._in_a_pass = None
+        if self._in_a_pass is None:
+            is_ours = self._has_trls_loss and type(self).compute_loss is GRPOSeams.compute_loss
+            self._in_a_pass = self.micro_batches_in_a_pass(self._buffered_inputs) if is_ours else 1
+        end = self._step % self.args.steps_per_generation + 1
+        if self._in_a_pass == 1:
+            return self._buffered_inputs[end - 1]
+        # The last of them takes the losses of all, since only its backward pass may be the one that reduces gradients.
+        together = [] if end % self._in_a_pass else self._buffered_inputs[end - self._in_a_pass : end]
+        return {**self._buffered_inputs[end - 1], _TOGETHER_KEY: together}
+
+    @property
+    def _has_trls_loss(self) -> bool:
+        """A subclass's own loss may read any token's scores."""
+        return type(self)._compute_loss is trl.GRPOTrainer._compute_loss
 
     def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        if (together := inputs.get(_TOGETHER_KEY)) is None:
+            return self._trls_loss(model, inputs, [], *args, **kwargs)
+        loss = torch.zeros((), device=self.accelerator.device, requires_grad=True)
+        if not together:
+            return loss
+        rows = batch_of(joined := join(together))
+        with patched([(self, "_loss_inputs", joined)]):
+            ids, mask, width = torch.cat(rows[::2], dim=1), torch.cat(rows[1::2], dim=1), rows.completion_ids.size(1)
+            scores = self._get_per_token_logps_and_entropies(model, ids, mask, width, compute_entropy=True)
+        for batch, *parts in zip(together, *(field.chunk(len(together)) for field in scores[:2]), strict=True):
+            own = *(part[:, : batch["completion_ids"].size(1)] for part in parts), None
+            scored = (self, "_get_per_token_logps_and_entropies", lambda *args, own=own, **kwargs: own)
+            loss = loss + self._trls_loss(model, batch, [scored], *args, **kwargs)
+        return loss
+
+    def _trls_loss(self, model: nn.Module, inputs: Batch, patches: list[Patch], *args: Any, **kwargs: Any) -> Tensor:
         if inputs["advantages"].ndim == 2:
             # TRL has cut the micro-batch's own tensors to its longest completion.
             inputs = {**inputs, "advantages": inputs["advantages"][:, : inputs["completion_mask"].size(1)]}
-        patches: list[Patch] = []
-        # A subclass's own loss may read any token's scores.
-        if type(self)._compute_loss is trl.GRPOTrainer._compute_loss:
-            patches.append((self, "_loss_inputs", inputs))
-        if _SAMPLER_KEY in inputs and self.rollout_func is None:
+        patches.append((self, "_loss_inputs", inputs if self._has_trls_loss else None))
+        if SAMPLER_KEY in inputs and self.rollout_func is None:
             # TRL corrects for its sampler only under vLLM.
             patches.append((self, "use_vllm", True))
         with patched(patches):
@@ -511,36 +524,3 @@ class _Calling:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
-
-
-def _with_stand_ins(inputs: Batch, needed: Tensor, log_probs: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
-    """Fill in the tokens that were not scored, so that their ratios are 1 and the logged entropy keeps its meaning."""
-    known = inputs.get("old_per_token_logps", inputs.get(_SAMPLER_KEY, torch.zeros_like(log_probs)))
-    stand_ins = inputs[ENTROPY_KEY][:, None] if ENTROPY_KEY in inputs else entropies[needed].mean()
-    skipped = loss_mask(inputs) & ~needed
-    return torch.where(needed, log_probs, known.nan_to_num()), torch.where(skipped, stand_ins, entropies)
-
-
-_PER_ROW_KEYS = ("prompt_ids", "prompt_mask", "advantages", "row")
-
-
-def regroup(micro_batches: list[Batch], span: int) -> list[Batch]:
-    """Sort the rows of each `span` consecutive micro-batches into their original order, where groups are whole.
-
-    The gradient is the same if those micro-batches are in one optimiser step, and the loss is a sum over rows.
-    """
-    keys = micro_batches[0].keys()
-    per_row_keys = [*_PER_ROW_KEYS, *(key for key in keys if key.startswith(EXTRA_PREFIX))]
-    if span == 1 or not keys <= {*PER_TOKEN_KEYS, *per_row_keys, _SAMPLER_KEY, "num_items_in_batch"}:
-        return micro_batches
-    per_token_keys = keys & {*PER_TOKEN_KEYS, _SAMPLER_KEY}
-    regrouped = []
-    for start in range(0, len(micro_batches), span):
-        parts = micro_batches[start : start + span]
-        width = max(part["completion_ids"].size(1) for part in parts)
-        joined = {key: torch.cat([part[key] for part in parts]) for key in per_row_keys}
-        for key in per_token_keys:
-            joined[key] = torch.cat([nn.functional.pad(part[key], (0, width - part[key].size(1))) for part in parts])
-        for rows in joined["row"].argsort().chunk(len(parts)):
-            regrouped.append({**parts[0], **{key: values[rows] for key, values in joined.items()}})
-    return regrouped

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from hf_rlft.compat.peft import select_rows
 from hf_rlft.data.batches import TokenScores
-from hf_rlft.rollouts.layers import linear_for_few_rows
+from hf_rlft.rollouts.products import HalfCopies, linear_for_few_rows
 from hf_rlft.tokens.grammar import Grammar
 
 # How many logits exist at once. A CPU gains nothing from more; a GPU needs large products to stay busy.
@@ -54,9 +54,10 @@ class Head:
             self.weight, self.bias = self.weight.float(), None if self.bias is None else self.bias.float()
         self._project: Callable[[Tensor], Tensor] = partial(nn.functional.linear, weight=self.weight, bias=self.bias)
 
-    def prepare_for_decoding(self, dtype: torch.dtype | None = None) -> None:
+    def prepare_for_decoding(self, dtype: torch.dtype | None = None, halves: HalfCopies | None = None) -> None:
         """Be quicker for a few rows at a time, without gradients, and perhaps in a lower precision."""
-        self._project = linear_for_few_rows(self.weight, self.bias, None if self._in_fp32 else dtype)
+        product = halves.product(self.weight, self.bias) if halves else None
+        self._project = product or linear_for_few_rows(self.weight, self.bias, None if self._in_fp32 else dtype)
 
     def logits(self, hidden: Tensor, states: Tensor | None, temperature: float = 1.0) -> Tensor:
         """Return fp32 logits `(N, V)` for hidden states `(N, D)`, with −∞ where the grammar's states forbid."""

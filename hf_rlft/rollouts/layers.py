@@ -15,10 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from hf_rlft.compat.patching import Patch
 from hf_rlft.compat.peft import embed
 from hf_rlft.compat.transformers import is_dispatched
+from hf_rlft.rollouts.products import HalfCopies, Product, linear_for_few_rows
 
-# Above this many rows, the ordinary matrix product is as fast as a batch of thin ones.
-_FEW_ROWS = 64
-_SLICE = 32
 # A, B and the scale.
 _Adapter = tuple[Tensor, Tensor, float]
 
@@ -34,22 +32,30 @@ def lean_layers(lm: PreTrainedModel) -> Iterator[Patch]:
             yield layer, "forward", partial(_lora_forward, partial(_linear, layer.base_layer), adapters)
 
 
-def decoding_layers(lm: PreTrainedModel, fold_adapters: bool, dtype: torch.dtype | None = None) -> Iterator[Patch]:
+def decoding_layers(
+    lm: PreTrainedModel, fold_adapters: bool, dtype: torch.dtype | None = None, halves: HalfCopies | None = None
+) -> Iterator[Patch]:
     """Stand-ins for a few rows at a time, without gradients.
 
     Args:
         fold_adapters: Whether to fold adapters into a copy of the weights, since folding in place cannot be undone
             exactly. Only fp32 layers are folded: in bf16 a small adapter would round away.
         dtype: A lower precision for a copy of the weights. Adapters are then not folded.
+        halves: Where these have a weight, it is used instead.
     """
     for layer in projections(lm.get_decoder()):
         base = layer.base_layer if type(layer) is lora.Linear else layer
-        if (adapters := _adapters(layer)) is not None and _is_plain(base, adapters):
+        if (adapters := _adapters(layer)) is None or not _is_plain(base, adapters):
+            continue
+        product = halves.product(base.weight, base.bias) if halves and type(base) is nn.Linear else None
+        if product is None:
             weight = base.weight.T if isinstance(base, Conv1D) else base.weight
             while fold_adapters and dtype is None and adapters:
                 down, up, scale = adapters.pop()
                 weight = torch.addmm(weight, up, down, alpha=scale)
-            yield layer, "forward", partial(_lora_forward, linear_for_few_rows(weight, base.bias, dtype), adapters)
+            product = linear_for_few_rows(weight, base.bias, dtype)
+        updates = [(down.T.contiguous(), (scale * up).T.contiguous()) for down, up, scale in adapters]
+        yield layer, "forward", partial(_decoding_forward, product, updates)
 
 
 def projections(module: nn.Module) -> Iterator[Any]:
@@ -76,36 +82,6 @@ def _is_plain(base: Any, adapters: list[_Adapter]) -> bool:
     )
 
 
-def linear_for_few_rows(
-    weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None
-) -> Callable[[Tensor], Tensor]:
-    """Return `x ↦ x @ weight.T + bias` for `x` of shape `(B, D)`.
-
-    MKL rearranges a large weight on every call, which for a few rows takes as long as the product. It takes a batch of
-    thin slices of the same memory as they are.
-    """
-    if dtype is not None:
-        rounded = linear_for_few_rows(weight.to(dtype), None if bias is None else bias.to(dtype))
-        return lambda rows: rounded(rows.to(dtype)).to(rows.dtype)
-    ordinary = partial(nn.functional.linear, weight=weight, bias=bias)
-    is_mkl = weight.device.type == "cpu" and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
-    whole = len(weight) // _SLICE * _SLICE
-    if not (is_mkl and whole and weight.is_contiguous()) or torch.is_autocast_enabled("cpu"):
-        return ordinary
-    slices, rest = weight[:whole].view(-1, _SLICE, weight.size(1)).mT, weight[whole:]
-    count, has_rest = len(slices), len(rest) > 0
-
-    def product(rows: Tensor) -> Tensor:
-        if rows.size(0) > _FEW_ROWS:
-            return ordinary(rows)
-        outputs = torch.bmm(rows.expand(count, -1, -1), slices).transpose(0, 1).reshape(-1, whole)
-        if has_rest:
-            outputs = torch.cat([outputs, rows @ rest.T], dim=1)
-        return outputs if bias is None else outputs.add_(bias)
-
-    return product
-
-
 def _adapters(layer: Any) -> list[_Adapter] | None:
     """Return each adapter in use, or `None` if only PEFT knows how to apply one."""
     if type(layer) is not lora.Linear:
@@ -122,6 +98,14 @@ def _adapters(layer: Any) -> list[_Adapter] | None:
 
 def _linear(layer: Any, rows: Tensor) -> Tensor:
     return nn.functional.linear(rows, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+
+
+def _decoding_forward(product: Product, updates: list[tuple[Tensor, Tensor]], inputs: Tensor) -> Tensor:
+    rows = inputs.flatten(0, -2)
+    outputs = product(rows)
+    for down, up in updates:
+        outputs.addmm_(rows.mm(down), up)
+    return outputs.view(*inputs.shape[:-1], -1)
 
 
 def _lora_forward(base: Callable[[Tensor], Tensor], adapters: list[_Adapter], inputs: Tensor) -> Tensor:

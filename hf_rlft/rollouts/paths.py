@@ -8,6 +8,7 @@ from torch import nn
 
 from hf_rlft.data.batches import RolloutBatch, TokenIds, TokenScores
 from hf_rlft.rollouts import plain, scoring, support
+from hf_rlft.rollouts.packing import pack_rollouts
 from hf_rlft.rollouts.sampling import Sampler, Turn
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
@@ -79,6 +80,10 @@ class Rollouts:
             return plain.score(wrapped, batch, self.grammar, settings)
         how = self.grammar, settings, self.sampler.head_in_fp32, self._ignores_padding
         return scoring.score(wrapped, support.causal_lm(model), batch, *how)
+
+    def count_tokens(self, batch: RolloutBatch, count_padding: bool) -> int:
+        """Return how many tokens a causal LM reads to score this batch on the fast path."""
+        return len(pack_rollouts(batch, count_padding and not self._ignores_padding)[0])
 
     def _check(self, batch: RolloutBatch) -> None:
         if obstacle := support.structural_obstacle(self.model):

@@ -22,6 +22,7 @@ from hf_rlft.rollouts.decoding import Decoder, History, OwnCacheDecoder
 from hf_rlft.rollouts.head import Head, score_logits
 from hf_rlft.rollouts.input_hook import hooked_decoding
 from hf_rlft.rollouts.layers import decoding_layers, lean_layers
+from hf_rlft.rollouts.products import HalfCopies
 from hf_rlft.rollouts.seq2seq import Seq2SeqDecoder, start_token
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings
 from hf_rlft.tokens.grammar import Grammar
@@ -53,6 +54,7 @@ class Sampler:
         fold_adapters: Whether to fold adapters into a second copy of the weights, which makes each token quicker.
         dtype: A lower precision for the linear layers, once the prompts are read.
         uses_own_cache: Whether to leave the cache to the model, for layers whose state we cannot keep.
+        halves: Copies of frozen weights that are kept from call to call.
     """
 
     lm: PreTrainedModel
@@ -61,6 +63,7 @@ class Sampler:
     head_in_fp32: bool = False
     dtype: torch.dtype | None = None
     uses_own_cache: bool = False
+    halves: HalfCopies | None = None
 
     def decoder(self, prompts: RolloutBatch, history: History | None = None) -> AnyDecoder:
         if self.lm.config.is_encoder_decoder:
@@ -86,8 +89,8 @@ class Sampler:
                 hook(rows)
 
             hidden = decoder.start()
-            head.prepare_for_decoding(self.dtype)
-            with patched(decoding_layers(lm, self.fold_adapters, self.dtype)):
+            head.prepare_for_decoding(self.dtype, self.halves)
+            with patched(decoding_layers(lm, self.fold_adapters, self.dtype, self.halves)):
                 yield decoder, keep, hidden
 
     @torch.no_grad()

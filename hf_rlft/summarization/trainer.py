@@ -18,9 +18,9 @@ from accelerate.utils import send_to_device
 from datasets import Dataset, Features, List, Value
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import Seq2SeqTrainer, TrainerCallback
+from transformers import Seq2SeqTrainer
 
-from hf_rlft.compat.trl import EXTRA_PREFIX, Batch, batch_of
+from hf_rlft.compat.trl_batches import EXTRA_PREFIX, Batch, batch_of
 from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.data.splits import stream_to_dataset
 from hf_rlft.errors import InputError
@@ -35,7 +35,7 @@ from hf_rlft.summarization.data.text import count_words, focus_on, fragment_dens
 from hf_rlft.summarization.evaluation import SummaryEvaluator
 from hf_rlft.summarization.modeling import COUNTDOWN, Summarizer
 from hf_rlft.summarization.rewards import fault_finders, makers, tokens_at_fault
-from hf_rlft.trainers.base import BaseTrainer, ExtraPart
+from hf_rlft.trainers.base import BaseTrainer, ExtraPart, as_list
 from hf_rlft.trainers.checks import trainer_obstacle
 from hf_rlft.trainers.grpo import GRPOTrainer
 from hf_rlft.trainers.sharding import whole_copies
@@ -54,12 +54,42 @@ _RL_COLUMNS = Features(
 )
 
 
-class SummarizationSFTTrainer(BaseTrainer):
+class SummarizerTrainer(BaseTrainer):
+    """What both trainers share."""
+
+    def set_up(self, model: Summarizer, args: Any) -> Any:
+        """Return the trainer's config, having frozen what it says."""
+        if not isinstance(model, Summarizer):
+            raise InputError(f"`model` must be a `Summarizer`, but is a {type(model).__name__}.")
+        self.summarizer, args = model, self.checked_args(args)
+        model.freeze(args.freeze_embeddings, args.frozen_layers)
+        return args
+
+    def negative_log_likelihood(self, model: nn.Module, rows: RolloutBatch) -> Tensor:
+        with self.accelerator.autocast():
+            scores = self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, ScoringSettings())
+        return -scores.log_probs.sum()
+
+    def measure(self) -> dict[str, Measure]:
+        return SummaryEvaluator(self.summarizer.controls, self._validated)(self.summarizer)
+
+    def extra_parts(self) -> dict[str, ExtraPart]:
+        countdown = self.summarizer.countdown
+        return {} if countdown is None else {COUNTDOWN: ExtraPart(countdown, self.args.countdown_learning_rate)}
+
+    def save_final_model(self, folder: Path) -> None:
+        weights = whole_copies(self, self.summarizer.stored_weights())
+        self.summarizer.save_pretrained(folder, self.args.should_save, weights)
+
+
+class SummarizationSFTTrainer(SummarizerTrainer):
     """Teaches each reference under the request that it obeys, scored just as RL scores samples.
 
     Args:
         data_collator: Turns rows of `prompt_ids` and `completion_ids` into the fields of a `RolloutBatch`.
     """
+
+    config_class = SummarizationSFTConfig
 
     def __init__(
         self,
@@ -68,14 +98,12 @@ class SummarizationSFTTrainer(BaseTrainer):
         data_collator: Callable[[list[Batch]], Batch] | None = None,
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | dict[str, Dataset] | None = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
         **kwargs: Any,
     ) -> None:
-        self.summarizer, args = model, _prepare(model, args, SummarizationSFTConfig)
+        args = self.set_up(model, args)
         args.check_metric_applies(model.controls)
         examples = train_dataset and sft_examples(model, train_dataset, args.omit_share, args.seed)
-        kwargs |= {"processing_class": model.tokenizer, "callbacks": callbacks, "optimizers": optimizers}
+        kwargs["processing_class"] = model.tokenizer
         super().__init__(model.lm, args, data_collator or _collate, examples, eval_dataset, **kwargs)
         self.model_accepts_loss_kwargs, self.rollouts, model.is_as_saved = True, model.rollouts, False
         self.rollouts.fall_back(trainer_obstacle(self))
@@ -95,7 +123,7 @@ class SummarizationSFTTrainer(BaseTrainer):
     ) -> Any:
         rows, total = batch_of(inputs), num_items_in_batch
         count = rows.completion_mask.sum() if total is None else total / self.accelerator.num_processes
-        loss = _negative_log_likelihood(self, model, rows) / count
+        loss = self.negative_log_likelihood(model, rows) / count
         return (loss, {}) if return_outputs else loss
 
     @torch.no_grad()
@@ -104,26 +132,19 @@ class SummarizationSFTTrainer(BaseTrainer):
         return self.compute_loss(model, inputs, num_items_in_batch=self._count_tokens([inputs])), None, None
 
     def get_eval_dataloader(self, eval_dataset: str | Dataset | None = None) -> Any:
-        self._validated = sample_pairs(_eval_split(self, eval_dataset), self.args.validation_examples)
+        self._validated = sample_pairs(self.eval_split(eval_dataset), self.args.validation_examples)
         return super().get_eval_dataloader(sft_examples(self.summarizer, self._validated, 0, self.args.seed, False))
 
-    def measure(self) -> dict[str, Measure]:
-        return SummaryEvaluator(self.summarizer.controls, self._validated)(self.summarizer)
 
-    def extra_parts(self) -> dict[str, ExtraPart]:
-        return _countdown_part(self)
-
-    def save_final_model(self, folder: Path) -> None:
-        _save_summarizer(self, folder)
-
-
-class ConstrainedSummarizationTrainer(GRPOTrainer):
+class ConstrainedSummarizationTrainer(SummarizerTrainer, GRPOTrainer):
     """`GRPOTrainer` on requests for summaries, with the paper's greedy baseline and its likelihood term as options.
 
     Args:
         reward_funcs: As in TRL. They follow those that `args` names. With no reward in either, it is ROUGE-L.
         costs: These follow those that `args` names.
     """
+
+    config_class = ConstrainedSummarizationConfig
 
     def __init__(
         self,
@@ -133,11 +154,9 @@ class ConstrainedSummarizationTrainer(GRPOTrainer):
         eval_dataset: Dataset | dict[str, Dataset] | None = None,
         reward_funcs: Any = None,
         costs: Cost | Sequence[Cost] | None = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
         **kwargs: Any,
     ) -> None:
-        self.summarizer, args = model, _prepare(model, args, ConstrainedSummarizationConfig)
+        args = self.set_up(model, args)
         if train_dataset is None:
             raise InputError("The trainer needs a `train_dataset`. Pass the 'train' split of `load_data`.")
         has_adapter = isinstance(model.lm, PeftModel)
@@ -145,19 +164,17 @@ class ConstrainedSummarizationTrainer(GRPOTrainer):
         args.max_completion_length = args.max_completion_length or model.settings.max_summary_length
         named = args.named_scorers(has_other_rewards=bool(reward_funcs))
         named_rewards, named_costs = named.build_scorers(makers(model.controls), args.device)
-        self._limits = named.cost_limits() | {f"own {cost.name}": {"limit": cost.limit} for cost in _listed(costs)}
+        self._limits = named.cost_limits() | {f"own {cost.name}": {"limit": cost.limit} for cost in as_list(costs)}
         starting_countdown = copy.deepcopy(model.countdown) if args.beta else None
         with _named_for_its_weights(model) if args.beta and not (has_adapter or model.is_as_saved) else nullcontext():
             super().__init__(
                 model=model.lm,
-                reward_funcs=named_rewards + _listed(reward_funcs),
-                costs=named_costs + _listed(costs),
+                reward_funcs=named_rewards + as_list(reward_funcs),
+                costs=named_costs + as_list(costs),
                 args=args,
                 train_dataset=rl_examples(model, train_dataset, args.requests == "random", args.omit_share, args.seed),
                 eval_dataset=eval_dataset,
                 processing_class=model.tokenizer,
-                callbacks=callbacks,
-                optimizers=optimizers,
                 **kwargs,
             )
         model.is_as_saved = False
@@ -220,26 +237,20 @@ class ConstrainedSummarizationTrainer(GRPOTrainer):
         # At least one row, so that every process makes the pass.
         kept = rows.completion_mask.any(dim=1)
         kept[0] |= ~kept.any()
-        total = _negative_log_likelihood(self, model, RolloutBatch(*(part[kept] for part in rows)))
+        total = self.negative_log_likelihood(model, RolloutBatch(*(part[kept] for part in rows)))
         return (1 - weight) * loss + weight * (total / self.tokens_in_a_step(inputs[_REFERENCE_TOKENS][0]))
 
     def get_eval_dataloader(self, eval_dataset: str | Dataset | None = None) -> Any:
-        pairs, args = _eval_split(self, eval_dataset), self.args
+        pairs, args = self.eval_split(eval_dataset), self.args
         self._validated, few = sample_pairs(pairs, args.validation_examples), sample_pairs(pairs, _HELD_OUT_PROMPTS)
         return super().get_eval_dataloader(rl_examples(self.summarizer, few, args.requests == "random", 0, args.seed))
-
-    def measure(self) -> dict[str, Measure]:
-        return SummaryEvaluator(self.summarizer.controls, self._validated)(self.summarizer)
-
-    def extra_parts(self) -> dict[str, ExtraPart]:
-        return _countdown_part(self)
 
     def save_final_model(self, folder: Path) -> None:
         self.summarizer.settings.costs = {
             name: {**settings, "in_training": None if math.isnan(mean) else mean}
             for (name, settings), mean in zip(self._limits.items(), self.multipliers.recent_means(), strict=True)
         }
-        _save_summarizer(self, folder)
+        super().save_final_model(folder)
 
 
 def sft_examples(model: Summarizer, pairs: Dataset, omit_share: float, seed: int, warn: bool = True) -> Dataset:
@@ -304,18 +315,6 @@ def _collate(examples: list[Batch]) -> Batch:
     return RolloutBatch.from_lists(prompts, completions, torch.device("cpu"))._asdict()
 
 
-def _prepare(model: Summarizer, args: Any, kind: Any) -> Any:
-    """Return the trainer's config, having frozen what it says."""
-    if not isinstance(model, Summarizer) or not isinstance(args := args or kind(), kind):
-        raise InputError(f"The trainer takes a `Summarizer` as `model`, and a `{kind.__name__}` as `args`.")
-    model.freeze(args.freeze_embeddings, args.frozen_layers)
-    return args
-
-
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
-
-
 @contextmanager
 def _named_for_its_weights(model: Summarizer) -> Iterator[None]:
     """TRL loads the reference by the model's name, which would give the base model and not what SFT made of it."""
@@ -326,26 +325,3 @@ def _named_for_its_weights(model: Summarizer) -> Iterator[None]:
             yield
         finally:
             config.name_or_path = name
-
-
-def _eval_split(trainer: Any, given: str | Dataset | None) -> Dataset:
-    pairs = trainer.eval_dataset[given] if isinstance(given, str) else given or trainer.eval_dataset
-    if not pairs:
-        raise InputError("There is nothing to evaluate. Pass a split of `load_data` as `eval_dataset`.")
-    return pairs
-
-
-def _negative_log_likelihood(trainer: Any, model: nn.Module, rows: RolloutBatch) -> Tensor:
-    with trainer.accelerator.autocast():
-        scores = trainer.rollouts.score(model, trainer.accelerator.unwrap_model(model), rows, ScoringSettings())
-    return -scores.log_probs.sum()
-
-
-def _countdown_part(trainer: Any) -> dict[str, ExtraPart]:
-    countdown = trainer.summarizer.countdown
-    return {} if countdown is None else {COUNTDOWN: ExtraPart(countdown, trainer.args.countdown_learning_rate)}
-
-
-def _save_summarizer(trainer: Any, folder: Path) -> None:
-    weights = whole_copies(trainer, trainer.summarizer.stored_weights())
-    trainer.summarizer.save_pretrained(folder, trainer.args.should_save, weights)

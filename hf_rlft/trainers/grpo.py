@@ -19,7 +19,8 @@ from transformers.trainer_utils import has_length
 
 from hf_rlft.compat.patching import patched
 from hf_rlft.compat.peft import copy_token_rows, has_token_rows, mend_token_rows
-from hf_rlft.compat.trl import ENTROPY_KEY, Batch, GRPOSeams, loading_encoder_decoders_whole, loss_mask, regroup
+from hf_rlft.compat.trl import GRPOSeams, loading_encoder_decoders_whole
+from hf_rlft.compat.trl_batches import ENTROPY_KEY, Batch, batch_of, has_advantage, is_text, join, loss_mask, regroup
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.models.adapters import load_reference
@@ -32,6 +33,7 @@ from hf_rlft.rollouts.decoding import History
 from hf_rlft.rollouts.input_hook import has_input_hook
 from hf_rlft.rollouts.layers import projections
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.products import HalfCopies
 from hf_rlft.rollouts.sampling import Turn
 from hf_rlft.rollouts.seq2seq import start_token
 from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings, Stops
@@ -56,6 +58,8 @@ from hf_rlft.trainers.sharding import whole_weights
 logger = logging.getLogger(__name__)
 
 _TOKENS_TO_REPAY_A_FOLD = 16
+# Micro-batches share a pass if it has at most this many times the tokens of one, and this share of theirs in all.
+_MOST_GROWTH, _MOST_LEFT = 2, 0.8
 
 
 class GRPOTrainer(GRPOSeams, BaseTrainer):
@@ -117,7 +121,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         self._held_out: list[dict[str, Any]] | None = None
         self._draws: Counter[tuple[int, bool]] = Counter()
         self._stop_reader = StopReader(self.text_tokenizer)
-        self._turn = Turn()
+        self._turn, self._halves = Turn(), HalfCopies()
         self._first_prompts: set[tuple[int, ...]] | None = None
         self._choose_paths()
         # A `rollout_func` may read any setting itself.
@@ -220,7 +224,9 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             return None
         settings = replace(settings, do_sample=False) if greedy else settings
         prompts = RolloutBatch.from_prompts(prompt_ids, causal_lm(self.model).device, settings.pad_token_id)
-        self.rollouts.sampler.fold_adapters = self._should_fold(prompts.prompt_ids.size(1))
+        sampler, has_room = self.rollouts.sampler, self._has_room_for_a_copy(prompts.prompt_ids.size(1))
+        sampler.fold_adapters = has_room and settings.max_new_tokens > _TOKENS_TO_REPAY_A_FOLD
+        sampler.halves = self._halves if has_room else None
         with self.accelerator.autocast():
             is_fast = self.rollouts.is_fast("sampling", prompts)
             if not (is_fast or greedy or self._is_beyond_trl):
@@ -287,12 +293,10 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         reads_every_row = self.beta or self.has_entropy_bonus or self.top_entropy_quantile < 1.0
         if reads_every_row or not (self.options.skip_zero_advantages and self.model.training):
             return loss_mask(inputs) if "tool_mask" in inputs else None
-        return loss_mask(inputs) & self.has_advantage(inputs)[:, None]
+        return loss_mask(inputs) & has_advantage(inputs)[:, None]
 
-    def _should_fold(self, prompt_length: int) -> bool:
-        """Whether a folded copy of the weights pays, and is smaller than the activations of TRL's update."""
-        if self.max_completion_length <= _TOKENS_TO_REPAY_A_FOLD:
-            return False
+    def _has_room_for_a_copy(self, prompt_length: int) -> bool:
+        """Whether a copy of the weights is smaller than the activations of TRL's update."""
         if self.args.gradient_checkpointing or self.model.device.type != "cpu" or "sampling" in self.rollouts.fallbacks:
             return False
         shapes = [layer.weight.shape for layer in projections(self.model.get_decoder())]
@@ -327,8 +331,34 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         depends_on_partition |= self.aux_loss_enabled or has_stretching_rope(causal_lm(self.model))
         if depends_on_partition or "scoring" in self.rollouts.fallbacks:
             return micro_batches
-        # An optimiser step begins at a multiple of this, in every pass over the rollouts.
-        return regroup(micro_batches, math.gcd(self.args.gradient_accumulation_steps, len(micro_batches)))
+        return regroup(micro_batches, self._span)
+
+    @property
+    def _span(self) -> int:
+        """An optimiser step begins at a multiple of this many micro-batches, in every pass over the rollouts."""
+        return math.gcd(self.args.gradient_accumulation_steps, self.args.steps_per_generation)
+
+    def micro_batches_in_a_pass(self, micro_batches: list[Batch]) -> int:
+        lm = causal_lm(self.model)
+        by_itself = self.aux_loss_enabled or has_stretching_rope(lm) or lm.config.is_encoder_decoder
+        # DeepSpeed counts a backward pass for each.
+        if self._span == 1 or by_itself or self.is_deepspeed_enabled:
+            return 1
+        sizes = [size for size in range(1, self._span + 1) if self._span % size == 0]
+        with self.accelerator.autocast():
+            is_fast = self.rollouts.is_fast("scoring", batch_of(micro_batches[0]))
+        fitting = {1}
+        if is_fast and is_text(micro_batches[0]):
+            tokens = {size: self._most_tokens(micro_batches, size) for size in sizes}
+            unshared = max(batch["prompt_ids"].numel() + batch["completion_ids"].numel() for batch in micro_batches)
+            # Memory stays under TRL's, and near that of one micro-batch.
+            limit = min(unshared, _MOST_GROWTH * tokens[1])
+            fitting |= {size for size in sizes if tokens[size] <= min(limit, _MOST_LEFT * size * tokens[1])}
+        return max(set.intersection(*gather_object([fitting])))
+
+    def _most_tokens(self, micro_batches: list[Batch], size: int) -> int:
+        passes = (join(micro_batches[start : start + size]) for start in range(0, len(micro_batches), size))
+        return max(self.rollouts.count_tokens(batch_of(batch), not self._is_beyond_trl) for batch in passes)
 
     def extra_scorers(self) -> dict[str, Callable[..., Any]]:
         return {cost.name: cost for cost in self.multipliers.costs}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from trl.models.utils import disable_gradient_checkpointing
 
 from hf_rlft.compat.patching import patched
-from hf_rlft.compat.trl import Batch, batch_of, loss_mask
+from hf_rlft.compat.trl_batches import Batch, batch_of, loss_mask
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores

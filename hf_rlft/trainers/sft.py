@@ -10,7 +10,8 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.compat.peft import mend_token_rows
-from hf_rlft.compat.trl import Batch, SFTSeams, is_encoder_decoder, loading_encoder_decoders_whole
+from hf_rlft.compat.trl import SFTSeams, is_encoder_decoder, loading_encoder_decoders_whole
+from hf_rlft.compat.trl_batches import Batch
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import sample_weights
@@ -163,7 +164,7 @@ class _CollatorWithWeights:
         ours = WeightedSFTTrainer.kept_columns
         batch = self.collator([{key: row[key] for key in row if key not in ours} for row in examples])
         if self.has_scores:
-            batch["sample_scores"] = torch.tensor([_score(example) for example in examples])
+            batch["sample_scores"] = torch.tensor([sample_score(example) for example in examples])
         if TOKEN_WEIGHTS in examples[0]:
             masks = batch["labels"] != -100 if self.is_seq2seq else batch["attention_mask"].bool()
             batch[TOKEN_WEIGHTS] = torch.zeros(masks.shape)
@@ -174,16 +175,16 @@ class _CollatorWithWeights:
         return batch
 
 
-def _score(example: Batch) -> float:
+def sample_score(example: Batch) -> float:
     """Return the first score that a row has, or NaN. A column can be there and hold nulls."""
     for name in _SCORE_COLUMNS:
         value = example.get(name)
         try:
             score = math.nan if value is None else float(value)
-        except (TypeError, ValueError):
+        except (OverflowError, TypeError, ValueError):
             score = math.inf
         if math.isinf(score):
-            raise InputError(f"The column '{name}' holds {value!r}, but needs a finite number or a null.")
+            raise InputError(f"The column '{name}' holds {value!r:.40}, but needs a finite number or a null.")
         if not math.isnan(score):
             return score
     return math.nan

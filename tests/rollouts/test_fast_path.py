@@ -12,8 +12,9 @@ from torch.testing import assert_close
 from hf_rlft import Grammar, add_codebook_tokens
 from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts import head, plain, scoring
-from hf_rlft.rollouts.layers import decoding_layers, linear_for_few_rows
+from hf_rlft.rollouts.layers import decoding_layers
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.products import HalfCopies, linear_for_few_rows
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
 from tests import families, tiny
@@ -140,6 +141,17 @@ def test_the_product_for_few_rows_is_a_linear_layers(rows, outputs, has_bias):
     layer, inputs = torch.nn.Linear(5, outputs, has_bias).requires_grad_(False), torch.randn(rows, 5)
 
     assert_close(linear_for_few_rows(layer.weight, layer.bias)(inputs), layer(inputs))
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs FBGEMM")
+def test_a_half_copy_is_made_only_of_what_it_holds_exactly_and_follows_a_merge():
+    halves, layer, inputs = HalfCopies(), torch.nn.Linear(40, 70).requires_grad_(False), torch.randn(3, 40)
+    assert halves.product(layer.weight, layer.bias) is None
+
+    for scale in (1, 2):
+        layer.weight.data.copy_(scale * layer.weight.bfloat16())
+        assert_close(halves.product(layer.weight, layer.bias)(inputs), layer(inputs), atol=1e-6, rtol=1e-6)
+    assert halves.product(layer.weight.requires_grad_(), layer.bias) is None
 
 
 def test_adapters_are_folded_in_only_in_fp32():

@@ -9,7 +9,7 @@ from transformers import EarlyStoppingCallback, TrainingArguments
 
 import hf_rlft
 from hf_rlft import Cost, InputError
-from hf_rlft.compat.trl import batch_of
+from hf_rlft.compat.trl_batches import batch_of
 from hf_rlft.summarization import (
     ConstrainedSummarizationConfig,
     ConstrainedSummarizationTrainer,

@@ -109,6 +109,29 @@ def test_accumulated_micro_batches_are_whole_groups(tmp_path):
     assert prompts_seen == [1] * 6
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"loss_type": "grpo", "beta": 0.1, "num_iterations": 2}, {"loss_type": "bnpo"}, {"top_entropy_quantile": 0.4}],
+    ids=str,
+)
+def test_micro_batches_with_a_long_prefix_in_common_share_one_pass(settings, tmp_path):
+    dataset = Dataset.from_dict({"prompt": [" ".join([*tiny.WORDS[3:] * 3, text]) for text in PROMPTS]})
+    rows_in_the_update = []
+
+    def make():
+        model = lora()()
+        model.register_forward_pre_hook(
+            lambda _, args, kwargs: rows_in_the_update.extend([len(kwargs["input_ids"])] * torch.is_grad_enabled()),
+            with_kwargs=True,
+        )
+        return model
+
+    ours, theirs = compare(tmp_path, make, settings | ACCUMULATE, lambda: {"train_dataset": dataset})
+
+    assert rows_in_the_update == [12] * 2 + [4] * 6
+    assert logged(ours, "loss") == pytest.approx(logged(theirs, "loss"), abs=1e-5)
+
+
 def conversations():
     return {"train_dataset": Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in PROMPTS]})}
 

@@ -1,0 +1,71 @@
+"""Matrix products for a few rows at a time, without gradients. Their time goes to reading the weights."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+Product = Callable[[Tensor], Tensor]
+# Above this many rows, the ordinary matrix product is as fast as a batch of thin ones.
+_FEW_ROWS = 64
+_SLICE = 32
+
+
+def linear_for_few_rows(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None) -> Product:
+    """Return `x ↦ x @ weight.T + bias` for `x` of shape `(B, D)`, perhaps on a copy in a lower precision.
+
+    MKL rearranges a large weight on every call, which for a few rows takes as long as the product. It takes a batch of
+    thin slices of the same memory as they are.
+    """
+    if dtype is not None:
+        rounded = linear_for_few_rows(weight.to(dtype), None if bias is None else bias.to(dtype))
+        return lambda rows: rounded(rows.to(dtype)).to(rows.dtype)
+    ordinary = partial(nn.functional.linear, weight=weight, bias=bias)
+    whole = len(weight) // _SLICE * _SLICE
+    if not (_is_fp32_on_cpu(weight) and torch.backends.mkl.is_available() and whole and weight.is_contiguous()):
+        return ordinary
+    slices, rest = weight[:whole].view(-1, _SLICE, weight.size(1)).mT, weight[whole:]
+    count, has_rest = len(slices), len(rest) > 0
+
+    def product(rows: Tensor) -> Tensor:
+        if rows.size(0) > _FEW_ROWS:
+            return ordinary(rows)
+        outputs = torch.bmm(rows.expand(count, -1, -1), slices).transpose(0, 1).reshape(-1, whole)
+        if has_rest:
+            outputs = torch.cat([outputs, rows @ rest.T], dim=1)
+        return outputs if bias is None else outputs.add_(bias)
+
+    return product
+
+
+class HalfCopies:
+    """Frozen fp32 weights that came from a 16-bit checkpoint, kept in 16 bits again, so that half as much is read.
+
+    FBGEMM widens them as it reads, and computes in fp32. So the result is the fp32 one.
+    """
+
+    def __init__(self) -> None:
+        self._copies = WeakIdKeyDictionary()
+
+    def product(self, weight: Tensor, bias: Tensor | None) -> Product | None:
+        """As `linear_for_few_rows`, or `None` if this weight has no such copy."""
+        is_frozen = type(weight) is nn.Parameter and not weight.requires_grad
+        if not (is_frozen and _is_fp32_on_cpu(weight) and torch.backends.quantized.engine in ("x86", "fbgemm")):
+            return None
+        # Merging an adapter writes through `.data`, which no counter notes. It would change these entries.
+        sample = weight.flatten()[:: max(1, weight.numel() // 256) | 1]
+        if weight not in self._copies or not torch.equal(self._copies[weight][0], sample):
+            # Only weights under 2**-17 may have lost bits, and must weigh less than fp32's own rounding.
+            lost = max(float((part - part.half()).norm()) for part in weight.split(4096))
+            fits = lost <= torch.finfo(torch.float32).eps * float(weight[:4096].norm())
+            self._copies[weight] = sample.clone(), torch.ops.quantized.linear_prepack_fp16(weight) if fits else None
+        if (packed := self._copies[weight][1]) is None:
+            return None
+        multiply = torch.ops.quantized.linear_dynamic_fp16.default
+        return (lambda rows: multiply(rows, packed)) if bias is None else lambda rows: multiply(rows, packed).add_(bias)
+
+
+def _is_fp32_on_cpu(weight: Tensor) -> bool:
+    return weight.device.type == "cpu" and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")

@@ -11,10 +11,7 @@ from typing import Any
 _MIX_INS = ("measuring", "noting", "extra_state", "rates")
 # Each old module, and where its names are now.
 _MOVED = {
-    "dialog.evaluation.metric": "dialog",
     "geo.environment": "geo",
-    "geo.evaluation.metric": "geo",
-    "motion.evaluation.metric": "motion",
     **{f"{system}.system": f"{system}.stages" for system in ("motion", "summarization", "dialog", "online_dt", "geo")},
 }
 

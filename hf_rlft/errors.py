@@ -1,7 +1,8 @@
 """Endings that need a message, and no traceback."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 MOST_SHOWN = 10
 _MOST_CHOICES = 40
@@ -28,6 +29,15 @@ class Diverged(Stopped):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, status=3)
+
+
+@contextmanager
+def prefixed(place: str) -> Iterator[None]:
+    """Begin the message of any `InputError` with the place where it arose."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place} {error}") from None
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -66,6 +66,24 @@ def test_a_system_has_the_same_files_and_exports_as_the_others(system, tmp_path)
     assert f"from hf_rlft.{system}." not in Path(package.__file__).with_name("stages.py").read_text()
 
 
+@pytest.mark.parametrize(
+    ("system", "config", "key", "value"),
+    [
+        ("motion", "MotionVQVAETrainingConfig", "foot_weight", -1),
+        ("motion", "MotionSFTConfig", "task", "dance"),
+        ("motion", "MotionGRPOConfig", "task", "dance"),
+        ("summarization", "SummarizationSFTConfig", "frozen_layers", -1),
+        ("summarization", "ConstrainedSummarizationConfig", "requests", "all"),
+        ("dialog", "DialogRLConfig", "lookahead", -1),
+        ("online_dt", "OnlineDTTrainingConfig", "updates_per_round", 0),
+        ("geo", "GeoPPOConfig", "whiten", "rewards"),
+    ],
+)
+def test_a_config_checks_its_keys_as_a_recipe_does(system, config, key, value, tmp_path):
+    with pytest.raises(hf_rlft.InputError, match=f"`{key}` is"):
+        getattr(getattr(hf_rlft, system), config)(output_dir=tmp_path, **{key: value})
+
+
 @pytest.mark.parametrize("name", [*SYSTEMS, "grpo"])
 def test_an_example_leaves_a_model_that_load_opens(name, tmp_path, monkeypatch):
     path = ROOT / "examples" / f"{name}.py"

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -137,6 +137,14 @@ def write_output(path: Path, content: bytes) -> None:
             _write_whole(target, content)
     except OSError as error:
         raise InputError(f"{path} cannot be written ({error.strerror}). Choose another path.") from None
+
+
+def output_suffix(path: Path | None, suffixes: Collection[str], content: str) -> str:
+    """Return the extension of a file that the user named, if they did, in lower case. It must be one of `suffixes`."""
+    if path is not None and path.suffix.lower() not in suffixes:
+        choices = (" or " if len(suffixes) == 2 else ", ").join(suffixes)
+        raise InputError(f"{path}: {content} cannot be written as '{path.suffix}'. End the name in {choices}.")
+    return "" if path is None else path.suffix.lower()
 
 
 def require_apart(output: Path, inputs: Iterable[object]) -> None:

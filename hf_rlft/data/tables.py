@@ -5,6 +5,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from itertools import dropwhile, islice
 from pathlib import Path
 from statistics import mode
@@ -54,7 +55,7 @@ def iter_table(path: Path, columns: Collection[str] = ()) -> Iterator[tuple[int,
         raise InputError(f"{path}: the table is empty. Write a header, and a row below it.")
     if len(header) > MAX_COLUMNS:
         raise InputError(f"{path}, line {header_line}: has over {MAX_COLUMNS:,} columns. Write one row on each line.")
-    names = [_column_name(cell) or f"column_{number}" for number, cell in enumerate(header, start=1)]
+    names = [column_name(cell) or f"column_{number}" for number, cell in enumerate(header, start=1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{path}, line {header_line}: two columns are called '{repeated[0]}'. Rename one.")
     for line, cells in rows:
@@ -95,7 +96,7 @@ def _find_header(path: Path, separator: str, quoted: bool, columns: Collection[s
     if not rows:
         return (is_declared, 0, 0, 0), 1 + is_declared
     # A document is no name, and taking it apart would be slow.
-    known = [sum(len(cell) < 1000 and _column_name(cell) in columns for cell in row[:MAX_COLUMNS]) for _, row in rows]
+    known = [sum(len(cell) < 1000 and column_name(cell) in columns for cell in row[:MAX_COLUMNS]) for _, row in rows]
     filled = [sum(map(bool, cells)) for _, cells in rows]
     # One known name could be a title such as "Captions". With none, a title is a row that is mostly empty.
     counts, least = (known, min(2, max(known))) if any(known) else (filled, mode(reversed(filled)) // 2 + 1)
@@ -105,5 +106,6 @@ def _find_header(path: Path, separator: str, quoted: bool, columns: Collection[s
     return (is_declared, known[start], as_wide, len(header)), line
 
 
-def _column_name(cell: str) -> str:
+@lru_cache(maxsize=1024)
+def column_name(cell: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", cell.lower()))

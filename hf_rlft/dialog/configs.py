@@ -10,7 +10,7 @@ from hf_rlft.dialog.rewards import COSTS
 from hf_rlft.errors import suggest
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.runs.configs import build_config
-from hf_rlft.runs.keys import HIGHER, LOWER, BestCheckpointKeys, keeping_the_best, key
+from hf_rlft.runs.keys import HIGHER, LOWER, BestCheckpointKeys, key
 from hf_rlft.runs.user_code import import_function
 from hf_rlft.runs.user_scores import UserScoreKeys
 from hf_rlft.tokens.text import UNTRAINED
@@ -63,8 +63,7 @@ class GameKeys(BestCheckpointKeys):
         if self.feature_dropout >= 1:
             raise ValueError(f"`feature_dropout` must be below 1, but is {self.feature_dropout}.")
         self.remove_unused_columns, self.prediction_loss_only = False, True
-        with keeping_the_best(self, self.validation_metrics):
-            super().__post_init__()  # type: ignore[misc]
+        super().__post_init__()
         if not any(bot.learning_rate for bot in self.bots()):
             raise ValueError("both bots have a `learning_rate` of 0, so nothing would learn. Raise one.")
         follows_steps = self.lr_scheduler_type.value not in ("reduce_lr_on_plateau", "greedy")

@@ -17,7 +17,7 @@ from datasets import Dataset, DatasetDict
 from PIL import Image
 
 from hf_rlft.data.images import read_photo
-from hf_rlft.data.storage import FORMAT_VERSION, write_output
+from hf_rlft.data.storage import FORMAT_VERSION, output_suffix, write_output
 from hf_rlft.data.textfiles import refuse_file_name
 from hf_rlft.dialog.configs import GenerateConfig
 from hf_rlft.dialog.data.dataset import (
@@ -46,13 +46,9 @@ from hf_rlft.runs.system import Samples
 logger = logging.getLogger(__name__)
 
 _SAMPLES = 6
+_FORMATS = (".txt", ".json")
 # Takes the turns so far, from the caption on, and returns the next. No text ends the game.
 Person = Callable[[list[str]], str | None]
-
-
-def check_output(path: Path) -> None:
-    if path.suffix.lower() not in (".txt", ".json"):
-        raise InputError(f"{path}: a transcript is saved as .txt or .json. Change the extension.")
 
 
 @dataclass
@@ -79,8 +75,7 @@ class Transcript:
         return {"format_version": FORMAT_VERSION, **vars(self)}
 
     def save(self, path: str | Path) -> None:
-        check_output(path := Path(path).expanduser())
-        as_json = path.suffix.lower() == ".json"
+        as_json = output_suffix(path := Path(path).expanduser(), _FORMATS, "a transcript") == ".json"
         write_output(path, f"{json.dumps(self.as_dict(), ensure_ascii=False) if as_json else self}\n".encode())
 
 
@@ -240,8 +235,7 @@ def _describe(regions: np.ndarray, settings: RegionSettings) -> str:
 
 
 def generate(folder: Path, image: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
-    if output is not None:
-        check_output(output)
+    output_suffix(output, _FORMATS, "a transcript")
     transcript = DialogGame(folder)(image, seed, **asdict(config))
     if output is not None:
         transcript.save(output)

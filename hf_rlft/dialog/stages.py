@@ -1,25 +1,12 @@
 """The method, stage by stage: both bots imitate human dialogs, then play with each other."""
 
-from hf_rlft.dialog import (
-    READER,
-    DialogBots,
-    DialogGame,
-    DialogRLConfig,
-    DialogRLTrainer,
-    DialogSFTConfig,
-    DialogSFTTrainer,
-    EvaluationConfig,
-    GenerateConfig,
-    check_recipe,
-    evaluate_models,
-    generate,
-    report_samples,
-)
+from hf_rlft import dialog
+from hf_rlft.dialog import DialogBots, DialogRLTrainer, DialogSFTTrainer
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
 
 
-def sft(run: Run, config: DialogSFTConfig) -> None:
+def sft(run: Run, config: dialog.DialogSFTConfig) -> None:
     """Learn to ask and to answer as people do, and to guess the image from what was said."""
     bots = DialogBots.from_dataset(run.data["train"], config, gallery=run.data["validation"])
     trainer = DialogSFTTrainer(bots, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"])
@@ -27,7 +14,7 @@ def sft(run: Run, config: DialogSFTConfig) -> None:
     run.save_model(trainer)
 
 
-def rl(run: Run, config: DialogRLConfig) -> None:
+def rl(run: Run, config: dialog.DialogRLConfig) -> None:
     """Take over from the humans after a few rounds, and learn to say what brings the guess nearer."""
     bots = DialogBots.from_pretrained(run.output_of("sft"))
     trainer = DialogRLTrainer(bots, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"])
@@ -36,19 +23,19 @@ def rl(run: Run, config: DialogRLConfig) -> None:
 
 
 SYSTEM = System(
-    **vars(READER),
+    **vars(dialog.READER),
     stages={
-        "sft": Stage(DialogSFTConfig, sft, makes_model=True),
-        "rl": Stage(DialogRLConfig, rl, needs=("sft",), makes_model=True),
+        "sft": Stage(dialog.DialogSFTConfig, sft, makes_model=True),
+        "rl": Stage(dialog.DialogRLConfig, rl, needs=("sft",), makes_model=True),
     },
-    evaluation_config=EvaluationConfig,
-    generate_config=GenerateConfig,
-    check=check_recipe,
-    evaluate=evaluate_models,
+    evaluation_config=dialog.EvaluationConfig,
+    generate_config=dialog.GenerateConfig,
+    check=dialog.check_recipe,
+    evaluate=dialog.evaluate_models,
     higher_is_better={"percentile_rank": True, "repeated_questions": False},
-    load=DialogGame,
-    generate=generate,
-    samples=report_samples,
+    load=dialog.DialogGame,
+    generate=dialog.generate,
+    samples=dialog.report_samples,
     usage=(
         "from hf_rlft import load\n\n# Or a picture with its caption, or an image id with its data.\n"
         'print(load("{model}")("drawn"))'

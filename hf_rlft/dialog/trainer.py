@@ -70,7 +70,6 @@ class DialogSFTTrainer(BaseTrainer):
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | None = None,
         callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
         **kwargs: Any,
     ) -> None:
         keys: Any = args or DialogSFTConfig()
@@ -89,7 +88,7 @@ class DialogSFTTrainer(BaseTrainer):
             bot.requires_grad_(bot_keys.learning_rate > 0)
             if bot_keys.freeze_lm and "lm" in bot:
                 bot.lm.requires_grad_(False)
-        kwargs |= {"callbacks": [*(callbacks or []), _ClipEachBot(self._bots)], "optimizers": optimizers}
+        kwargs["callbacks"] = [*(callbacks or []), _ClipEachBot(self._bots)]
         super().__init__(model, keys, data_collator or collate_dialogs, corpus, eval_dataset, **kwargs)
         if keys.freeze_feature_head:
             model.questioner.head.requires_grad_(False)
@@ -150,9 +149,7 @@ class DialogSFTTrainer(BaseTrainer):
         return total / (len(errors) * bots.config.rounds)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        split = self.eval_dataset if eval_dataset is None else eval_dataset
-        if not (split := self.eval_dataset[split] if isinstance(split, str) else split):
-            raise InputError("There is nothing to evaluate on. Pass an `eval_dataset`.")
+        split = self.eval_split(eval_dataset)
         self._validation = Corpus(split.take(min(self.args.validation_examples, len(split))), self.model.vocabulary)
         return super().get_eval_dataloader(self._validation)
 
@@ -191,10 +188,7 @@ class DialogRLTrainer(DialogSFTTrainer):
         self,
         model: DialogBots,
         args: DialogRLConfig | None = None,
-        data_collator: Callable[..., Batch] | None = None,
-        train_dataset: Dataset | None = None,
-        eval_dataset: Dataset | None = None,
-        callbacks: list[TrainerCallback] | None = None,
+        *others: Any,
         optimizers: tuple[Any, Any] = (None, None),
         costs: Sequence[Cost] = (),
         **kwargs: Any,
@@ -211,7 +205,7 @@ class DialogRLTrainer(DialogSFTTrainer):
         turn_off_dropout(model)
         self.baselines, self.multipliers = [0.0, 0.0], Multipliers([*args.question_costs(), *costs])
         self.latest_games: LatestGames | None = None
-        super().__init__(model, args, data_collator, train_dataset, eval_dataset, callbacks, optimizers, **kwargs)
+        super().__init__(model, args, *others, optimizers=optimizers, **kwargs)
         human = self.train_dataset.dialogs if self.train_dataset and self.multipliers.costs else []
         self._asked = rewards.count_questions(model.vocabulary, human)
 

@@ -12,7 +12,7 @@ from hf_rlft.errors import InputError
 from hf_rlft.geo.data.atlas import blanks_of, check_distances, find_areas
 from hf_rlft.geo.data.settings import require_same_embedding, settings_of
 from hf_rlft.geo.rewards import find_reward
-from hf_rlft.runs.keys import HIGHER, LOWER, BestCheckpointKeys, keeping_the_best, key
+from hf_rlft.runs.keys import HIGHER, LOWER, BestCheckpointKeys, key
 from hf_rlft.runs.user_scores import UserScoreKeys
 from hf_rlft.tokens.text import load_tokenizer
 
@@ -44,8 +44,7 @@ class EpisodeKeys(BestCheckpointKeys):
         self.train_sampling_strategy = "sequential"
         if self.validation_distances is None:
             self.validation_distances = self.distances
-        with keeping_the_best(self, self.validation_metrics):
-            super().__post_init__()  # type: ignore[misc]
+        super().__post_init__()
 
 
 @dataclass

@@ -18,7 +18,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
 from hf_rlft.data.images import read_raster
-from hf_rlft.data.storage import write_output
+from hf_rlft.data.storage import output_suffix, write_output
 from hf_rlft.errors import InputError
 from hf_rlft.geo.configs import GenerateConfig
 from hf_rlft.geo.data.atlas import Atlas, Tasks, fixed_tasks
@@ -39,12 +39,6 @@ _MILLISECONDS_A_MOVE = 600
 _SAMPLES = 4
 _NOWHERE = -1
 _MAY_BE_DEEP = ("PNG", "TIFF", "JPEG2000")
-
-
-def output_format(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS:
-        raise InputError(f"{path}: a search cannot be saved as '{path.suffix}'. Choose from: {', '.join(_FORMATS)}.")
-    return _FORMATS[path.suffix.lower()]
 
 
 @dataclass
@@ -76,7 +70,7 @@ class Search:
 
     def save(self, path: str | Path) -> None:
         """The extension picks the format: `.png` or `.jpg`, `.gif` for move by move, or `.json`."""
-        write_output(Path(path), self.encode(output_format(Path(path))))
+        write_output(Path(path), self.encode(_FORMATS[output_suffix(Path(path), _FORMATS, "a search")]))
 
     def encode(self, kind: str) -> bytes:
         if kind == "JSON":
@@ -244,8 +238,7 @@ def _search(
 
 
 def generate(folder: Path, image: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
-    if output is not None:
-        output_format(output)
+    output_suffix(output, _FORMATS, "a search")
     search = GeoSearch(folder)(image, seed, **asdict(config))
     if output is not None:
         search.save(output)

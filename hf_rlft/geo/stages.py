@@ -1,23 +1,12 @@
 """The method, stage by stage: pretrain on random walks, then learn to search by PPO."""
 
-from hf_rlft.geo import (
-    READER,
-    GASPConfig,
-    GASPTrainer,
-    GeoAgent,
-    GeoPPOConfig,
-    GeoPPOTrainer,
-    GeoSearch,
-    configs,
-    evaluate_models,
-    generate,
-    report_samples,
-)
+from hf_rlft import geo
+from hf_rlft.geo import GASPTrainer, GeoAgent, GeoPPOTrainer, configs
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
 
 
-def gasp(run: Run, config: GASPConfig) -> None:
+def gasp(run: Run, config: geo.GASPConfig) -> None:
     """Learn which way the goal lies, from what a random walk has seen."""
     agent = GeoAgent.from_dataset(run.data["train"], **config.agent_settings)
     trainer = GASPTrainer(agent, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"])
@@ -25,7 +14,7 @@ def gasp(run: Run, config: GASPConfig) -> None:
     run.save_model(trainer)
 
 
-def ppo(run: Run, config: GeoPPOConfig) -> None:
+def ppo(run: Run, config: geo.GeoPPOConfig) -> None:
     """Learn where to look, and when to go for the goal."""
     agent = GeoAgent.from_pretrained(run.output_of("gasp"))
     trainer = GeoPPOTrainer(agent, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"])
@@ -34,18 +23,18 @@ def ppo(run: Run, config: GeoPPOConfig) -> None:
 
 
 SYSTEM = System(
-    **vars(READER),
+    **vars(geo.READER),
     stages={
-        "gasp": Stage(GASPConfig, gasp, makes_model=True),
-        "ppo": Stage(GeoPPOConfig, ppo, needs=("gasp",), makes_model=True),
+        "gasp": Stage(geo.GASPConfig, gasp, makes_model=True),
+        "ppo": Stage(geo.GeoPPOConfig, ppo, needs=("gasp",), makes_model=True),
     },
     evaluation_config=configs.EvaluationConfig,
     generate_config=configs.GenerateConfig,
     check=configs.check,
-    evaluate=evaluate_models,
-    load=GeoSearch,
-    generate=generate,
-    samples=report_samples,
+    evaluate=geo.evaluate_models,
+    load=geo.GeoSearch,
+    generate=geo.generate,
+    samples=geo.report_samples,
     higher_is_better={"success_ratio": True},
     usage=(
         'from hf_rlft import load\n\nsearch = load("{model}")("drawn")  # Or the path of an aerial image.\n'

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import StackDataset
-from transformers import TrainerCallback
 
 from hf_rlft.data.storage import write_text
 from hf_rlft.data.tensor_files import load_buffer, save_buffer
@@ -55,8 +54,6 @@ class EpisodeTrainer(BaseTrainer):
         reward: For PPO, in place of `args.reward`: a function or a name.
     """
 
-    args_class: Any
-
     def __init__(
         self,
         model: GeoAgent,
@@ -65,15 +62,11 @@ class EpisodeTrainer(BaseTrainer):
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | dict[str, Dataset] | None = None,
         *,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
         env: GeoSearchEnv | Callable[[], GeoSearchEnv] | None = None,
         reward: str | MoveReward | None = None,
         **kwargs: Any,
     ) -> None:
-        args, config = args or self.args_class(), model.config
-        if not isinstance(args, self.args_class):
-            raise InputError(f"`args` is a {type(args).__name__}. Pass a {self.args_class.__name__}.")
+        args, config = self.checked_args(args), model.config
         if (env is None) == (train_dataset is None):
             raise InputError("The areas to train on come from `train_dataset` or from `env`. Pass exactly one.")
         self.env = None if env is None else _checked_env(env, model, args)
@@ -90,9 +83,7 @@ class EpisodeTrainer(BaseTrainer):
         self.draw_episodes = partial(_draw_episodes, self.atlas, self.distances, args.seed, config.budget)
         episodes = self.episode_dataset(self.atlas, count, self.draw_episodes)
         self._validation_images = None
-        super().__init__(
-            model, args, data_collator, episodes, eval_dataset, callbacks=callbacks, optimizers=optimizers, **kwargs
-        )
+        super().__init__(model, args, data_collator, episodes, eval_dataset, **kwargs)
 
     def set_up(self, model: GeoAgent, args: Any, reward: str | MoveReward | None) -> None:
         """Choose which weights train, and refuse the settings that this trainer could not honour."""
@@ -103,10 +94,7 @@ class EpisodeTrainer(BaseTrainer):
         raise NotImplementedError
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        images = self.eval_dataset if eval_dataset is None else eval_dataset
-        if (images := self.eval_dataset[images] if isinstance(images, str) else images) is None:
-            raise InputError("An evaluation needs held-out images. Pass a split from `load_data` as `eval_dataset`.")
-        if images is not self._validation_images:
+        if (images := self.eval_split(eval_dataset)) is not self._validation_images:
             atlas, distances = self.model.atlas_of(images), self.args.validation_distances or self.distances
             self._validation = atlas, fixed_tasks(atlas, distances, self.args.validation_episodes, _VALIDATION_SEED)
             self._validation_images = images
@@ -175,7 +163,7 @@ class GASPTrainer(EpisodeTrainer):
     Both are labels only, and no reward is used. `EpisodeTrainer` describes the arguments.
     """
 
-    args_class = GASPConfig
+    config_class = GASPConfig
 
     def set_up(self, model: GeoAgent, args: GASPConfig, reward: str | MoveReward | None) -> None:
         if reward is not None:
@@ -210,7 +198,7 @@ class GeoPPOTrainer(EpisodeTrainer):
     `EpisodeTrainer` describes the arguments.
     """
 
-    args_class = GeoPPOConfig
+    config_class = GeoPPOConfig
     validates_loss = False
 
     def set_up(self, model: GeoAgent, args: GeoPPOConfig, reward: str | MoveReward | None) -> None:

@@ -15,7 +15,7 @@ from hf_rlft.compat.peft import mend_token_rows
 from hf_rlft.data.storage import MANIFEST, MANIFEST_VERSION, read_json, whole_folder, write_json
 from hf_rlft.errors import InputError
 from hf_rlft.models.pretrained import load_lm
-from hf_rlft.models.saving import require_finite_weights
+from hf_rlft.models.saving import require_files, require_finite_weights
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +59,7 @@ def load_with_adapter(
     folder: Path, subfolder: str = "", dtype: str = "float32", is_trainable: bool = False
 ) -> tuple[PeftModel, PreTrainedTokenizerBase]:
     """Return a folder's base model with the adapter in `subfolder`, sized for any added tokens, and its tokenizer."""
-    for name in (ADAPTER_CONFIG, _WEIGHTS, "tokenizer_config.json"):
-        if not (path := folder / subfolder / name).exists():
-            raise InputError(f"{path}: the file is missing. Copy the model's folder whole.")
+    require_files(folder / subfolder, ADAPTER_CONFIG, _WEIGHTS, "tokenizer_config.json")
     base, tokenizer = load_lm(base_of(folder), dtype), AutoTokenizer.from_pretrained(folder / subfolder)
     if len(tokenizer) > base.get_input_embeddings().weight.size(0):
         # The adapter holds the added rows, so how they start here is of no account.

@@ -56,9 +56,8 @@ class SystemModel(ModelSeams):
         """Also takes a run folder. transformers alone would fill in missing weights at random."""
         hub_options = {name: kwargs.pop(name) for name in ("revision", "token", "cache_dir") if name in kwargs}
         folder = model_folder(pretrained_model_name_or_path, **hub_options) / (kwargs.pop("subfolder", None) or "")
-        if not (config := folder / "config.json").exists():
-            raise InputError(f"{config}: the file is missing. {_ADVICE}")
-        if (found := read_json(config).get("model_type")) != cls.config_class.model_type:
+        require_files(folder, "config.json")
+        if (found := read_json(folder / "config.json").get("model_type")) != cls.config_class.model_type:
             raise InputError(f"{folder} holds a '{found}' model, not a {cls.__name__}.")
         if not (weights := folder / "model.safetensors").exists() and not any(folder.glob("model*.index.json")):
             raise InputError(f"{weights}: the file is missing. {_ADVICE}")
@@ -84,6 +83,12 @@ def model_folder(name: str | Path, **hub_options: Any) -> Path:
     return folder / "model" if (folder / "recipe.yaml").exists() else folder
 
 
+def require_files(folder: Path, *names: str) -> None:
+    for name in names:
+        if not (folder / name).exists():
+            raise InputError(f"{folder / name}: the file is missing. {_ADVICE}")
+
+
 def write_manifest(folder: Path, system: str, **settings: Any) -> None:
     """Say which system opens a model folder. `stage` names its row of results, and a run sets that to its own."""
     write_json(folder / MANIFEST, {"system": system, "stage": "model", **settings})
@@ -100,7 +105,3 @@ def require_finite_weights(folder: Path, refusal: str) -> None:
             for name in file.keys():  # noqa: SIM118
                 if (weight := file.get_tensor(name)).is_floating_point() and not weight.float().isfinite().all():
                     raise Diverged(f"{refusal}: '{name}' in {path.relative_to(folder)} is not finite.")
-
-
-def load_model(kind: Any, folder: Path) -> Any:
-    return kind.from_pretrained(folder, dtype=torch.float32)

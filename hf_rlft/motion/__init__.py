@@ -10,22 +10,13 @@ from hf_rlft.catalog import lazy_exports
 
 if TYPE_CHECKING:
     from hf_rlft.motion.configs import (
-        EncoderStageConfig,
         EvaluationConfig,
-        EvaluatorStageConfig,
         GenerateConfig,
-        GRPOStageConfig,
         MotionGRPOConfig,
         MotionPPOConfig,
         MotionSFTConfig,
         MotionVQVAETrainingConfig,
-        PPOStageConfig,
-        RewardEncoderStageConfig,
-        SFTStageConfig,
         TextMotionEncoderTrainingConfig,
-        VQVAEStageConfig,
-        earlier_stages,
-        starting_stage,
     )
     from hf_rlft.motion.data.clips import with_mirrors
     from hf_rlft.motion.data.features import features_to_joints, joints_to_features

@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import TrainingArguments
 
 from hf_rlft.errors import InputError
@@ -14,11 +13,18 @@ from hf_rlft.motion.data.reading import MotionDataConfig
 from hf_rlft.motion.modeling.language import M2T, MAX_COMPLETION_LENGTH, PLACEHOLDERS, T2M, Layout
 from hf_rlft.motion.rewards import COSTS, DEFAULT_REWARDS, NEED_AN_ENCODER, REWARDS
 from hf_rlft.rewards.text_models import BERTScore
-from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, check_metric, keeping_the_best, key
+from hf_rlft.runs.keys import (
+    HIGHER,
+    LOSS_TYPES,
+    LOWER,
+    BestCheckpointKeys,
+    TrainingKeys,
+    key,
+)
 from hf_rlft.runs.scorers import ScorerKeys
 from hf_rlft.runs.user_scores import UserScoreKeys
 from hf_rlft.tokens.text import UNTRAINED
-from hf_rlft.trainers.configs import GRPOConfig, PPOConfig, WeightedSFTConfig
+from hf_rlft.trainers.configs import GRPOConfig, PPOConfig, WeightedSFTConfig, check_keys
 
 TEMPLATED = "templated"
 _GUIDANCE = "Above 1, motions follow their captions more closely. By default, the model's saved scale is used."
@@ -35,7 +41,7 @@ SAMPLE_METRICS = {
 
 
 @dataclass
-class MirrorKeys:
+class MirrorKeys(TrainingKeys):
     mirror: bool = key(False, "Whether to train on each clip's left-right mirror too. Held-out clips stay as they are.")
 
 
@@ -43,19 +49,17 @@ class MirrorKeys:
 class MotionVQVAETrainingConfig(MirrorKeys, TrainingArguments):
     window_size: int = key(64, "A training window has this many frames, a multiple of 4.", least=FRAMES_PER_CODE)
     foot_weight: float = key(0.0, "The loss on the feet's velocity over the ground has this weight.", least=0)
+    validation_metrics = {"loss": LOWER, "reconstruction_error": LOWER, "codebook_use": HIGHER}  # noqa: RUF012
 
     def __post_init__(self) -> None:
         if self.window_size % FRAMES_PER_CODE:
             raise ValueError(f"`window_size` must be a multiple of {FRAMES_PER_CODE}, but is {self.window_size}.")
-        check_metric(self, {"loss": LOWER, "reconstruction_error": LOWER, "codebook_use": HIGHER})
         super().__post_init__()
 
 
 @dataclass
 class TextMotionEncoderTrainingConfig(MirrorKeys, TrainingArguments):
-    def __post_init__(self) -> None:
-        check_metric(self, {"loss": LOWER, **_R_PRECISIONS})
-        super().__post_init__()
+    validation_metrics = {"loss": LOWER} | _R_PRECISIONS
 
 
 @dataclass
@@ -64,12 +68,6 @@ class LMKeys(MirrorKeys, BestCheckpointKeys):
 
     task: str = key(T2M, "The model learns text to motion (`t2m`) or motion to text (`m2t`).", choices=[T2M, M2T])
     validation_repeats: int = key(1, "`eval_fid` uses this many samples for each validation clip.", least=1)
-
-    def __post_init__(self: Any) -> None:
-        # TRL would turn it on, which transformers refuses on a CPU.
-        if self.bf16 is None and not torch.accelerator.is_available():
-            self.bf16 = False
-        super().__post_init__()  # type: ignore[misc]
 
 
 @dataclass
@@ -94,6 +92,7 @@ class MotionSFTConfig(LMKeys, WeightedSFTConfig):
     max_length: int | None = key(None, "This must stay unset: a motion that is cut short teaches the model not to end.")
 
     def __post_init__(self) -> None:
+        check_keys(self)
         if self.packing or self.padding_free or self.label_smoothing_factor or self.max_length:
             raise ValueError("the motion grammar rules out packing, `padding_free`, label smoothing and `max_length`.")
         self.prompt_template = self.prompt_template or PLACEHOLDERS[self.task]
@@ -109,8 +108,8 @@ class MotionSFTConfig(LMKeys, WeightedSFTConfig):
             raise ValueError("`caption_dropout` is for text to motion. Remove it.")
         if (self.mirror or self.crops > 1) and self.reasoning not in (None, TEMPLATED):
             raise ValueError("`mirror` and `crops` need clips, but a `reasoning` file holds only codes. Remove them.")
-        with keeping_the_best(self, {**SAMPLE_METRICS[self.task], "loss": LOWER, "mean_token_accuracy": HIGHER}):
-            super().__post_init__()
+        self.validation_metrics = SAMPLE_METRICS[self.task] | {"loss": LOWER, "mean_token_accuracy": HIGHER}
+        super().__post_init__()
 
     def code_dropout_at(self, progress: float) -> float:
         final = self.code_dropout if self.final_code_dropout is None else self.final_code_dropout
@@ -135,14 +134,15 @@ class RLKeys(LMKeys, ScorerKeys):
     temperature: float = key(1.0, "Rollouts are sampled at this temperature.", least=1e-3)
 
     def __post_init__(self: Any) -> None:
+        check_keys(self)
         if self.use_vllm or self.use_transformers_continuous_batching or self.generation_kwargs:
             raise ValueError("the motion grammar rules out vLLM, continuous batching and `generation_kwargs`.")
         if self.rewording_share > (self.task == T2M):
             raise ValueError("`rewording_share` is at most 1, and is for text to motion.")
         if self.sync_ref_model:
             raise ValueError("`sync_ref_model` needs full fine-tuning, but a motion model trains an adapter.")
-        with keeping_the_best(self, SAMPLE_METRICS[self.task] | {"loss": LOWER} | self.reward_metrics()):
-            super().__post_init__()
+        self.validation_metrics = SAMPLE_METRICS[self.task] | {"loss": LOWER} | self.reward_metrics()
+        super().__post_init__()
 
 
 @dataclass

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from hf_rlft.data.storage import write_output
+from hf_rlft.data.storage import output_suffix, write_output
 from hf_rlft.data.textfiles import is_file, looks_like_file, read_lines, refuse_file_name
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.models.saving import model_folder
@@ -22,7 +22,7 @@ from hf_rlft.motion import rewards
 from hf_rlft.motion.configs import ChainConfig, GenerateConfig
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
 from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
-from hf_rlft.motion.data.output import Motion, motion_format, render_gif
+from hf_rlft.motion.data.output import FORMATS, Motion, render_gif
 from hf_rlft.motion.data.sources import read_clip
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, Layout, read_codes, split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM, Sampler, Subject, models_for, task_of
@@ -133,8 +133,7 @@ def generate_files(
     """Return a clip's caption. Or write each sentence's motion, by default to a GIF here, and return the paths."""
     config = config or GenerateConfig()
     if _is_clip(text):
-        if output is not None and output.suffix.lower() != ".txt":
-            raise InputError(f"{output}: a caption cannot be written as '{output.suffix}'. End the name in .txt.")
+        output_suffix(output, [".txt"], "a caption")
         [caption] = TextToMotion(folder).caption([text], seed, config.temperature, config)
         if output is not None:
             write_output(output, f"{caption}\n".encode())
@@ -172,7 +171,7 @@ def _output_paths(output: Path | None, number: int) -> list[Path]:
     """Return a path for each motion. Only a file that the user named may be replaced."""
     if output is None:
         return list(islice((path for n in count(1) if not (path := Path(f"motion-{n}.gif")).exists()), number))
-    motion_format(output)
+    output_suffix(output, FORMATS, "a motion")
     if number == 1:
         return [output]
     paths = [output.with_stem(f"{output.stem}-{n}") for n in range(1, number + 1)]

@@ -110,8 +110,11 @@ class Format(Reward):
 class _MotionReward(Reward):
     """Scores the decoded motion. A completion that cannot be decoded gets `None`, and only `Format` judges it."""
 
-    def __init__(self, name: str, vqvae: Decoder, columns: Sequence[str] = ("completions",)) -> None:
-        super().__init__(name=name, columns=columns, batch_size=256, device=vqvae.device)
+    name: str
+    columns: tuple[str, ...] = ("completions",)
+
+    def __init__(self, vqvae: Decoder) -> None:
+        super().__init__(name=self.name, columns=self.columns, batch_size=256, device=vqvae.device)
         self.vqvae = vqvae
 
     def score(self, completions: list[str], **columns: list[str]) -> Scores:  # type: ignore[override]
@@ -131,8 +134,11 @@ class _MotionReward(Reward):
 class Consistency(_MotionReward):
     """The cosine between the `caption` column and the motion, under an encoder that is not the judge."""
 
+    name = "consistency"
+    columns = ("completions", "caption")
+
     def __init__(self, vqvae: Decoder, encoder: ContrastiveEncoder) -> None:
-        super().__init__("consistency", vqvae, columns=["completions", "caption"])
+        super().__init__(vqvae)
         self.encoder = encoder
 
     def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
@@ -147,9 +153,7 @@ class Sides(Consistency):
     A motion and its mirror differ little in `consistency`, so by that alone a policy is slow to learn which is meant.
     """
 
-    def __init__(self, vqvae: Decoder, encoder: ContrastiveEncoder) -> None:
-        super().__init__(vqvae, encoder)
-        self.__name__ = "sides"
+    name = "sides"
 
     def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
         captions, scores = columns["caption"], np.zeros(len(clips))
@@ -163,8 +167,7 @@ class Sides(Consistency):
 class Physical(_MotionReward):
     """MoRL's penalty on large normalised features, steps and jerks. It knows no feet, and favours a frozen body."""
 
-    def __init__(self, vqvae: Decoder) -> None:
-        super().__init__("physical", vqvae)
+    name = "physical"
 
     def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
         normalized = (self.vqvae.normalize(torch.from_numpy(clip).to(self.vqvae.device)) for clip in clips)
@@ -174,8 +177,7 @@ class Physical(_MotionReward):
 class Foot(_MotionReward):
     """Minus the toes' horizontal speed while they touch the ground, in metres a second."""
 
-    def __init__(self, vqvae: Decoder) -> None:
-        super().__init__("foot", vqvae)
+    name = "foot"
 
     def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
         return [-contact_speed(features_to_joints(clip)) for clip in clips]
@@ -184,8 +186,7 @@ class Foot(_MotionReward):
 class FootSkating(_MotionReward):
     """A cost: the share of steps in which a toe slides, as the metric counts it."""
 
-    def __init__(self, vqvae: Decoder) -> None:
-        super().__init__("foot_skating", vqvae)
+    name = "foot_skating"
 
     def score_motions(self, clips: list[np.ndarray], **columns: list[str]) -> Sequence[float]:
         return [foot_skating(features_to_joints(clip)) for clip in clips]

@@ -5,14 +5,14 @@ from functools import partial
 from peft import LoraConfig
 
 from hf_rlft import motion
-from hf_rlft.motion import MotionLM, MotionVQVAE, TextMotionEncoder
+from hf_rlft.motion import MotionLM, MotionVQVAE, TextMotionEncoder, configs
 from hf_rlft.runs.folder import find_model
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
 from hf_rlft.tokens.text import UNTRAINED
 
 
-def vqvae(run: Run, config: motion.VQVAEStageConfig) -> None:
+def vqvae(run: Run, config: configs.VQVAEStageConfig) -> None:
     """Learn a codebook in which four frames are one code, or import the published one."""
     if config.pretrained:
         run.save(motion.import_vqvae(*config.published_paths).save_pretrained)
@@ -24,7 +24,7 @@ def vqvae(run: Run, config: motion.VQVAEStageConfig) -> None:
     run.save_model(trainer)
 
 
-def evaluator(run: Run, config: motion.EvaluatorStageConfig) -> None:
+def evaluator(run: Run, config: configs.EvaluatorStageConfig) -> None:
     """Learn the judge, or import the published one."""
     if config.pretrained:
         run.save(motion.import_evaluator(*config.published_paths).save_pretrained)
@@ -32,7 +32,7 @@ def evaluator(run: Run, config: motion.EvaluatorStageConfig) -> None:
         encoder(run, config)
 
 
-def encoder(run: Run, config: motion.EncoderStageConfig) -> None:
+def encoder(run: Run, config: configs.EncoderStageConfig) -> None:
     """Learn to match captions and motions. A recipe does this twice, so that RL cannot tune a policy to its judge."""
     clips = motion.with_mirrors(run.data["train"]) if config.mirror else run.data["train"]
     model = TextMotionEncoder.from_clips(clips, device=config.device, **config.model_settings)
@@ -41,9 +41,9 @@ def encoder(run: Run, config: motion.EncoderStageConfig) -> None:
     run.save_model(trainer)
 
 
-def sft(run: Run, config: motion.SFTStageConfig) -> None:
+def sft(run: Run, config: configs.SFTStageConfig) -> None:
     """Teach an LM to answer each caption with its clip's codes, or each clip's codes with a caption."""
-    clips, earlier = run.data["train"], motion.starting_stage(run.stage, run.stages)
+    clips, earlier = run.data["train"], configs.starting_stage(run.stage, run.stages)
     adapter = LoraConfig(
         r=config.lora_r,
         lora_alpha=config.lora_alpha,
@@ -70,12 +70,12 @@ def sft(run: Run, config: motion.SFTStageConfig) -> None:
     run.save_model(trainer, lambda folder: motion.pack_reward_encoder(folder, run.output_of(run.stage), model.source))
 
 
-def grpo(run: Run, config: motion.GRPOStageConfig | motion.PPOStageConfig) -> None:
+def grpo(run: Run, config: configs.GRPOStageConfig | configs.PPOStageConfig) -> None:
     """Improve the SFT model on its own samples, while keeping close to it. `ppo` differs only in its trainer."""
-    start = run.output_of(str(motion.starting_stage(run.stage, run.stages)))
+    start = run.output_of(str(configs.starting_stage(run.stage, run.stages)))
     # It brings the run's evaluator and reward encoder with it.
     model = MotionLM.from_pretrained(start, is_trainable=True, task=config.task)
-    kind = motion.MotionPPOTrainer if isinstance(config, motion.PPOStageConfig) else motion.MotionGRPOTrainer
+    kind = motion.MotionPPOTrainer if isinstance(config, configs.PPOStageConfig) else motion.MotionGRPOTrainer
     trainer = kind(model, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"])
     run.train(trainer)
     run.save_model(trainer, lambda folder: motion.pack_reward_encoder(folder, run.output_of(run.stage), start))
@@ -85,17 +85,17 @@ SYSTEM = System(
     **vars(motion.READER),
     # A stage's place here gives it its seed, so new ones go last.
     stages={
-        "vqvae": Stage(motion.VQVAEStageConfig, vqvae),
-        "evaluator": Stage(motion.EvaluatorStageConfig, evaluator),
-        "reward_encoder": Stage(motion.RewardEncoderStageConfig, encoder),
+        "vqvae": Stage(configs.VQVAEStageConfig, vqvae),
+        "evaluator": Stage(configs.EvaluatorStageConfig, evaluator),
+        "reward_encoder": Stage(configs.RewardEncoderStageConfig, encoder),
         **{
-            name: Stage(config, function, partial(motion.earlier_stages, name), makes_model=True, shards=True)
+            name: Stage(config, function, partial(configs.earlier_stages, name), makes_model=True, shards=True)
             for name, config, function in (
-                ("sft", motion.SFTStageConfig, sft),
-                ("grpo", motion.GRPOStageConfig, grpo),
-                ("t2m_sft", motion.SFTStageConfig, sft),
-                ("t2m_grpo", motion.GRPOStageConfig, grpo),
-                ("ppo", motion.PPOStageConfig, grpo),
+                ("sft", configs.SFTStageConfig, sft),
+                ("grpo", configs.GRPOStageConfig, grpo),
+                ("t2m_sft", configs.SFTStageConfig, sft),
+                ("t2m_grpo", configs.GRPOStageConfig, grpo),
+                ("ppo", configs.PPOStageConfig, grpo),
             )
         },
     },

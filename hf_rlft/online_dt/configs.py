@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainingArguments
 
-from hf_rlft.runs.keys import HIGHER, BestCheckpointKeys, keeping_the_best, key
+from hf_rlft.runs.keys import HIGHER, BestCheckpointKeys, key
 
 
 @dataclass
@@ -25,6 +25,7 @@ class OfflineDTConfig(BestCheckpointKeys, TrainingArguments):
     initial_temperature: float = key(0.1, "The temperature, which weighs the entropy in the loss, starts here.")
     temperature_learning_rate: float = key(1e-4, "The temperature learns at this rate, and 0 fixes it.", least=0)
     validation_episodes: int = key(10, "Each evaluation plays this many episodes.", least=1)
+    validation_metrics = {"return": HIGHER}  # noqa: RUF012
 
     def __post_init__(self: Any) -> None:
         strategies = (self.eval_strategy, self.save_strategy, self.logging_strategy)
@@ -38,8 +39,7 @@ class OfflineDTConfig(BestCheckpointKeys, TrainingArguments):
         # transformers refuses a name that it does not know.
         self.uses_lamb = self.optim == "lamb"
         self.optim = "adamw_torch" if self.uses_lamb else self.optim
-        with keeping_the_best(self, {"return": HIGHER}):
-            super().__post_init__()
+        super().__post_init__()
 
 
 OfflineDTTrainingConfig = OfflineDTConfig

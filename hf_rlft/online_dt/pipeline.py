@@ -19,7 +19,7 @@ from datasets import Dataset
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
-from hf_rlft.data.storage import write_output
+from hf_rlft.data.storage import output_suffix, write_output
 from hf_rlft.errors import InputError
 from hf_rlft.online_dt.configs import GenerateConfig
 from hf_rlft.online_dt.evaluation import Curve, load_curve
@@ -80,8 +80,7 @@ class Policy:
 
 def generate(folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
     pictures = {".gif": film_or_plot, ".png": plot}
-    if output is not None and output.suffix.lower() not in pictures:
-        raise InputError(f"{output}: an episode can be written as .gif, or as a plot in .png. Use one of those.")
+    suffix = output_suffix(output, pictures, "an episode")
     model = Policy(folder).model
     try:
         target = model.config.eval_rtg if text == "default" else float(text)
@@ -94,7 +93,7 @@ def generate(folder: Path, text: str, output: Path | None, seed: int | None, con
     seed = secrets.randbelow(2**31) if seed is None else abs(seed)
     (episode,) = model.play([seed], target, config.sample)
     if output is not None:
-        write_output(output, pictures[output.suffix.lower()](episode, model.environment))
+        write_output(output, pictures[suffix](episode, model.environment))
     summary = {"environment": model.environment.id, "seed": seed, "target_return": target}
     summary["return"] = episode.total_reward
     if model.environment.reference_scores:

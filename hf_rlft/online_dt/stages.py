@@ -2,20 +2,8 @@
 
 from dataclasses import fields
 
-from hf_rlft.online_dt import (
-    READER,
-    OfflineDTTrainer,
-    OnlineDT,
-    OnlineDTTrainer,
-    OnlineDTTrainingConfig,
-    Policy,
-    best_episodes,
-    check_recipe,
-    configs,
-    evaluate_models,
-    generate,
-    report_samples,
-)
+from hf_rlft import online_dt
+from hf_rlft.online_dt import OfflineDTTrainer, OnlineDT, OnlineDTTrainer, configs
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
 
@@ -32,14 +20,14 @@ def offline(run: Run, config: configs.OfflineStageConfig) -> None:
 def further_offline(run: Run, config: configs.FurtherOfflineStageConfig) -> None:
     """The control: more updates without acting. What `online` gains beyond this comes from acting."""
     model = OnlineDT.from_pretrained(run.output_of("offline"))
-    best = best_episodes(run.data["train"], config.replay_size)
+    best = online_dt.best_episodes(run.data["train"], config.replay_size)
     trainer = OfflineDTTrainer(model, config, train_dataset=best, eval_dataset=run.data["validation"])
     trainer.load_optimizers(run.output_of("offline"))
     run.train(trainer)
     run.save_model(trainer)
 
 
-def online(run: Run, config: OnlineDTTrainingConfig) -> None:
+def online(run: Run, config: online_dt.OnlineDTTrainingConfig) -> None:
     """Explore at a higher return than any seen, and learn from what really came of it."""
     model = OnlineDT.from_pretrained(run.output_of("offline"))
     trainer = OnlineDTTrainer(model, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"])
@@ -49,21 +37,21 @@ def online(run: Run, config: OnlineDTTrainingConfig) -> None:
 
 
 SYSTEM = System(
-    **vars(READER),
+    **vars(online_dt.READER),
     stages={
         "offline": Stage(configs.OfflineStageConfig, offline, makes_model=True),
         "further_offline": Stage(configs.FurtherOfflineStageConfig, further_offline, ("offline",), makes_model=True),
-        "online": Stage(OnlineDTTrainingConfig, online, ("offline",), makes_model=True),
+        "online": Stage(online_dt.OnlineDTTrainingConfig, online, ("offline",), makes_model=True),
     },
     evaluation_config=configs.EvaluationConfig,
     generate_config=configs.GenerateConfig,
-    check=check_recipe,
-    evaluate=evaluate_models,
+    check=online_dt.check_recipe,
+    evaluate=online_dt.evaluate_models,
     # Only the next stage needs that file, so the run's final model goes without.
     finish_model=lambda copy, final_path: (copy / OfflineDTTrainer.OPTIMIZERS_NAME).unlink(missing_ok=True),
-    load=Policy,
-    generate=generate,
-    samples=report_samples,
+    load=online_dt.Policy,
+    generate=online_dt.generate,
+    samples=online_dt.report_samples,
     higher_is_better={"return": True},
     usage=(
         'from hf_rlft import load\n\npolicy = load("{model}")\nenv = policy.make_env()\n'

@@ -107,8 +107,7 @@ class OfflineDTTrainer(BaseTrainer):
         optimizers: tuple[Any, Any] = (None, None),
         **kwargs: Any,
     ) -> None:
-        if not isinstance(args := args or self.config_class("tmp_trainer"), self.config_class):
-            raise InputError(f"`args` must be an {self.config_class.__name__}, but is a {type(args).__name__}.")
+        args = self.checked_args(args or self.config_class("tmp_trainer"))
         self.environment = _choose_environment(model, train_dataset, env)
         _check_entropy(args, self.environment, "args")
         if eval_dataset is None:
@@ -183,8 +182,7 @@ class OfflineDTTrainer(BaseTrainer):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         """A held-out split has seeds and no steps, so `measure` does the work."""
-        split = self.eval_dataset if eval_dataset is None else eval_dataset
-        self._evaluated_split = self.eval_dataset[split] if isinstance(split, str) else split
+        self._evaluated_split = self.eval_split(eval_dataset)
         return DataLoader([0] * self.args.validation_episodes, self.args.eval_batch_size)  # type: ignore[arg-type]
 
     def measure(self) -> dict[str, Measure]:

@@ -3,8 +3,6 @@
 import hashlib
 import logging
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +16,7 @@ from hf_rlft.data.storage import MANIFEST, read_json, whole_folder, write_json
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.processes import track
-from hf_rlft.runs.system import Data, System
+from hf_rlft.runs.system import Data, DataReader, System
 from hf_rlft.runs.user_code import asked_for
 
 logger = logging.getLogger(__name__)
@@ -27,26 +25,15 @@ HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 _DATASET = "dataset_dict.json"
 
 
-@dataclass(frozen=True)
-class DataReader:
-    """The fields of a `System` that say how its data is read. A system's `load_data` needs only these."""
-
-    name: str
-    data_config: type
-    built_in_data: dict[str, Callable[[], DatasetDict]]
-    read_raw: Callable[[Path, bool, Any], Data]
-    columns: tuple[str, ...]
-    convert: Callable[[DatasetDict, bool, Any], Data] | None = None
-    read_named: Callable[[str, bool, Any], Data | None] | None = None
-
-    def load(self, source: str | Path, skip_invalid: bool = False, **options: Any) -> DatasetDict:
-        options = {name: str(value) if isinstance(value, Path) else value for name, value in options.items()}
-        with asked_for([str(source), options]):
-            return open_data(self, str(source), skip_invalid, options).splits
+def load_splits(reader: DataReader, source: str | Path, skip_invalid: bool = False, **options: Any) -> DatasetDict:
+    """Open data for a system's `load_data`."""
+    options = {name: str(value) if isinstance(value, Path) else value for name, value in options.items()}
+    with asked_for([str(source), options]):
+        return open_data(reader, str(source), skip_invalid, options).splits
 
 
 def open_data(
-    system: DataReader | System, source: str | None, skip_invalid: bool = False, settings: dict[str, Any] | None = None
+    system: DataReader, source: str | None, skip_invalid: bool = False, settings: dict[str, Any] | None = None
 ) -> Data:
     """Open prepared data, raw files, built-in data or a Hub dataset. `settings` are those of `prepare`."""
     config = build_config(system.data_config, settings or {}, "prepare", {})
@@ -83,7 +70,7 @@ def open_data(
     return data
 
 
-def _lacks_columns(system: DataReader | System, data: Data) -> bool:
+def _lacks_columns(system: DataReader, data: Data) -> bool:
     return any(set(system.columns) - set(split.column_names) for split in data.splits.values())
 
 
@@ -135,7 +122,7 @@ def fingerprint(splits: DatasetDict) -> str:
     return digest.hexdigest()[:16]
 
 
-def _is_pushed_data(system: DataReader | System, repo_id: str) -> bool:
+def _is_pushed_data(system: DataReader, repo_id: str) -> bool:
     try:
         manifest = Path(hf_hub_download(repo_id, MANIFEST, repo_type="dataset"))
     except (EntryNotFoundError, HfHubHTTPError, ValueError):
@@ -145,14 +132,14 @@ def _is_pushed_data(system: DataReader | System, repo_id: str) -> bool:
     return True
 
 
-def _read_manifest(system: DataReader | System, path: Path, source: object) -> dict[str, Any]:
+def _read_manifest(system: DataReader, path: Path, source: object) -> dict[str, Any]:
     manifest = read_json(path) if path.exists() else {}
     if manifest.get("system", system.name) != system.name:
         raise InputError(f"{source} was prepared for {manifest['system']}, not for {system.name}.")
     return manifest
 
 
-def _open_prepared(system: DataReader | System, path: Path) -> Data:
+def _open_prepared(system: DataReader, path: Path) -> Data:
     manifest = _read_manifest(system, path / MANIFEST, path)
     if not is_whole(path):
         raise InputError(f"{path}: `prepare` was interrupted. Run it again, with `--overwrite`.")

@@ -1,57 +1,63 @@
-"""What the stage configs of every system share: `key`, which declares one, and how the best checkpoint is kept."""
+"""What the stage configs of every system share: `key`, which declares one, and their base classes."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from hf_rlft.errors import suggest
+from hf_rlft.runs.processes import device_defaults
+from hf_rlft.trainers.configs import check_keys
 from hf_rlft.trainers.configs import key as key
 
 LOWER, HIGHER = False, True
 LOSS_TYPES = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
 
 
+class TrainingKeys:
+    """The base of every system's training config. It stands before that of transformers or TRL among the bases.
+
+    Attributes:
+        validation_metrics: Which way is better, for each that can pick the best checkpoint. The first is the default.
+    """
+
+    validation_metrics: Mapping[str, bool]
+
+    def __post_init__(self: Any) -> None:
+        check_keys(self)
+        if self.bf16 is None:
+            # TRL would turn it on, which transformers refuses on a CPU.
+            self.bf16 = device_defaults(self.use_cpu).get("bf16")
+        if self.metric_for_best_model is not None:
+            if (metric := self.metric_for_best_model.removeprefix("eval_")) not in self.validation_metrics:
+                raise ValueError(f"`metric_for_best_model` is '{metric}'. {suggest(metric, self.validation_metrics)}")
+            if self.greater_is_better is None:
+                self.greater_is_better = self.validation_metrics[metric]
+        super().__post_init__()  # type: ignore[misc]
+
+
 @dataclass
-class BestCheckpointKeys:
-    """Keys of transformers whose defaults `keeping_the_best` fills in."""
+class BestCheckpointKeys(TrainingKeys):
+    """A stage that validates saves at each validation, and ends with its best checkpoint."""
 
     load_best_model_at_end: bool | None = key(None, "Whether a stage that validates keeps its best checkpoint.")
     save_strategy: str | None = key(None, "When to save a checkpoint. By default, at each validation.")
     save_steps: float | None = key(None, "Number of steps between checkpoints. By default, `eval_steps`.")
 
-
-def check_metric(config: Any, metrics: Mapping[str, bool]) -> None:
-    """Refuse a `metric_for_best_model` that the stage does not log. `metrics` says which way is better for each."""
-    if config.metric_for_best_model is not None:
-        if (metric := config.metric_for_best_model.removeprefix("eval_")) not in metrics:
-            raise ValueError(f"`metric_for_best_model` is '{metric}'. {suggest(metric, metrics)}")
-        if config.greater_is_better is None:
-            config.greater_is_better = metrics[metric]
-
-
-@contextmanager
-def keeping_the_best(config: Any, metrics: Mapping[str, bool]) -> Iterator[None]:
-    """Around `__post_init__`: a stage that validates saves at each validation, and ends with its best checkpoint.
-
-    Args:
-        metrics: As for `check_metric`. The first is the default.
-    """
-    validates = config.eval_strategy != "no"
-    keeps_best = validates and config.load_best_model_at_end is not False
-    # Hidden from transformers' check, which would forbid saving more often than validating.
-    config.load_best_model_at_end = False
-    config.save_strategy = config.save_strategy or (config.eval_strategy if validates else "steps")
-    interval = config.eval_steps or config.logging_steps
-    config.save_steps = config.save_steps or (interval if validates else 500)
-    if keeps_best:
-        config.metric_for_best_model = config.metric_for_best_model or next(iter(metrics))
-        misses_some = config.eval_strategy == "steps" and interval % config.save_steps
-        if config.save_strategy != config.eval_strategy or misses_some:
-            raise ValueError(
-                "to keep the best checkpoint, `save_strategy` must be `eval_strategy`, and `save_steps` must divide "
-                "`eval_steps`. Change them, or set `load_best_model_at_end: false`."
-            )
-    check_metric(config, metrics)
-    yield
-    config.load_best_model_at_end = keeps_best
+    def __post_init__(self: Any) -> None:
+        validates = self.eval_strategy != "no"
+        keeps_best = validates and self.load_best_model_at_end is not False
+        # Hidden from transformers' check, which would forbid saving more often than validating.
+        self.load_best_model_at_end = False
+        self.save_strategy = self.save_strategy or (self.eval_strategy if validates else "steps")
+        interval = self.eval_steps or self.logging_steps
+        self.save_steps = self.save_steps or (interval if validates else 500)
+        if keeps_best:
+            self.metric_for_best_model = self.metric_for_best_model or next(iter(self.validation_metrics))
+            misses_some = self.eval_strategy == "steps" and interval % self.save_steps
+            if self.save_strategy != self.eval_strategy or misses_some:
+                raise ValueError(
+                    "to keep the best checkpoint, `save_strategy` must be `eval_strategy`, and `save_steps` must "
+                    "divide `eval_steps`. Change them, or set `load_best_model_at_end: false`."
+                )
+        super().__post_init__()
+        self.load_best_model_at_end = keeps_best

@@ -4,13 +4,12 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from transformers import Seq2SeqTrainingArguments
 
 from hf_rlft.compat.trl import allowing_one_generation
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.models.pretrained import lm_config
-from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, keeping_the_best, key
+from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, key
 from hf_rlft.runs.scorers import ScorerKeys
 from hf_rlft.runs.user_scores import UserScoreKeys
 from hf_rlft.summarization.data.controls import LENGTH, LENGTH_BIN, NAMES, STYLE, Controls
@@ -88,12 +87,12 @@ class SharedKeys(BestCheckpointKeys):
 class SummarizationSFTConfig(SharedKeys, Seq2SeqTrainingArguments):
     remove_unused_columns: bool = key(False, "The trainer makes only the columns that it needs.", choices=[False])
     prediction_loss_only: bool = key(True, "Validation writes summaries, and needs no logits.", choices=[True])
+    validation_metrics = {"loss": LOWER} | _OF_SUMMARIES
 
     def __post_init__(self) -> None:
         if self.label_smoothing_factor or self.predict_with_generate:
             raise InputError("`label_smoothing_factor` and `predict_with_generate` do not apply to this trainer.")
-        with keeping_the_best(self, {"loss": LOWER, **_OF_SUMMARIES}):
-            super().__post_init__()
+        super().__post_init__()
 
 
 @dataclass
@@ -121,18 +120,13 @@ class ConstrainedSummarizationConfig(SharedKeys, ScorerKeys, GRPOConfig):
         is_greedy = self.advantage_baseline == "greedy"
         if self.use_vllm or self.use_transformers_continuous_batching or self.sync_ref_model:
             raise InputError("this trainer does not take vLLM, continuous batching or `sync_ref_model`.")
-        if self.advantage_baseline not in ("group", "greedy") or self.requests not in ("random", "reference"):
-            raise InputError("`advantage_baseline` must be group or greedy, and `requests` random or reference.")
-        if not 0 <= self.likelihood_weight <= 1:
+        if self.likelihood_weight > 1:
             raise InputError("`likelihood_weight` must be at least 0 and at most 1.")
         if is_greedy and self.reward_normalization:
             raise InputError("`reward_normalization` needs the group baseline.")
-        if self.bf16 is None and not torch.accelerator.is_available():
-            # TRL turns it on, and transformers then refuses a CPU.
-            self.bf16: bool | None = False
         (named := self.named_scorers()).check_scorers(REWARDS, COSTS)
-        one_is_enough = allowing_one_generation(self) if is_greedy else nullcontext()
-        with keeping_the_best(self, _OF_SUMMARIES | named.reward_metrics()), one_is_enough:
+        self.validation_metrics = _OF_SUMMARIES | named.reward_metrics()
+        with allowing_one_generation(self) if is_greedy else nullcontext():
             super().__post_init__()
 
     def named_scorers(self, has_other_rewards: bool = False) -> ScorerKeys:

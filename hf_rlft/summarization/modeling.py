@@ -20,7 +20,7 @@ from hf_rlft.data.tensor_files import restore_part, save_part
 from hf_rlft.errors import InputError
 from hf_rlft.models.adapters import ADAPTER_CONFIG, load_with_adapter
 from hf_rlft.models.pretrained import lm_config, load_lm, turn_off_dropout
-from hf_rlft.models.saving import model_folder, write_manifest
+from hf_rlft.models.saving import model_folder, require_files, write_manifest
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.settings import SamplingSettings
 from hf_rlft.rollouts.support import causal_lm
@@ -113,9 +113,7 @@ class Summarizer(nn.Module):
         if "controls" not in (manifest := read_json(folder / MANIFEST)):
             raise InputError(f"{folder} holds a '{manifest.get('system')}' model, not a Summarizer.")
         settings, has_adapter = Settings(**manifest["settings"]), (folder / ADAPTER_CONFIG).exists()
-        for name in ["tokenizer_config.json", "adapter_model.safetensors" if has_adapter else "config.json"]:
-            if not (folder / name).exists():
-                raise InputError(f"{folder / name}: the file is missing. Copy the model's folder whole.")
+        require_files(folder, "tokenizer_config.json", "adapter_model.safetensors" if has_adapter else "config.json")
         tokenizer = load_tokenizer(folder)
         if has_adapter:
             lm, _ = load_with_adapter(folder, dtype=settings.dtype, is_trainable=is_trainable)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from hf_rlft.data.storage import write_output
+from hf_rlft.data.storage import output_suffix, write_output
 from hf_rlft.data.textfiles import has_file_ending, is_file, looks_like_file, read_text, refuse_file_name
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
@@ -80,12 +80,11 @@ class Summarization:
 
 def generate(folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
     """Summarize a text, a text file, standard input, or each row of a table. Return a line for each document."""
-    if output is not None and output.suffix.lower() not in (".txt", ".jsonl"):
-        raise InputError(f"{output}: summaries cannot be written as '{output.suffix}'. End the name in .txt or .jsonl.")
+    suffix = output_suffix(output, (".txt", ".jsonl"), "summaries")
     documents = _documents(text)
     summaries = Summarization(folder).generate(documents, config, seed)
     lines = "\n".join(" ".join(summary.split()) for summary in summaries)
-    if output is not None and output.suffix.lower() == ".jsonl":
+    if output is not None and suffix == ".jsonl":
         rows = ({"document": given, "summary": summary} for given, summary in zip(documents, summaries, strict=True))
         write_output(output, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
     elif output is not None:

@@ -4,25 +4,13 @@ from typing import Any
 
 from datasets import DatasetDict
 
+from hf_rlft import summarization
 from hf_rlft.errors import InputError
 from hf_rlft.models.pretrained import read_config
 from hf_rlft.rewards.text_models import BERTScore, bertscore_layer
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
-from hf_rlft.summarization import (
-    READER,
-    Answerability,
-    ConstrainedSummarizationConfig,
-    ConstrainedSummarizationTrainer,
-    Controls,
-    Summarization,
-    SummarizationSFTTrainer,
-    Summarizer,
-    configs,
-    evaluate_models,
-    generate,
-    report_samples,
-)
+from hf_rlft.summarization import ConstrainedSummarizationTrainer, SummarizationSFTTrainer, Summarizer, configs
 from hf_rlft.tokens.text import load_tokenizer
 
 
@@ -36,7 +24,7 @@ def sft(run: Run, config: configs.SFTStageConfig) -> None:
     run.save_model(trainer)
 
 
-def constrained(run: Run, config: ConstrainedSummarizationConfig) -> None:
+def constrained(run: Run, config: configs.ConstrainedSummarizationConfig) -> None:
     """Raise the reward on the model's own summaries, while each cost's multiplier holds it to its limit."""
     model = Summarizer.from_pretrained(run.output_of("sft"))
     trainer = ConstrainedSummarizationTrainer(model, config, run.data["train"], run.data["validation"])
@@ -47,7 +35,7 @@ def constrained(run: Run, config: ConstrainedSummarizationConfig) -> None:
 def check(data: DatasetDict, settings: dict[str, Any]) -> None:
     """Refuse now what would otherwise fail after a stage has trained."""
     sft, rl = settings["sft"], settings.get("constrained")
-    controls = Controls.fit(data["train"], sft)
+    controls = summarization.Controls.fit(data["train"], sft)
     sft.check_metric_applies(controls, "sft.")
     sft.check_base_model("sft.", rl and rl.max_completion_length)
     if settings["evaluation"].num_beams > 1 and sft.request_input == "countdown":
@@ -66,24 +54,26 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
             load_tokenizer(model := options.model or BERTScore.DEFAULT, "constrained.reward_options.bertscore.model")
             bertscore_layer(model, options.layer)
         elif name == "qa":
-            model = options.model or Answerability.DEFAULT
+            model = options.model or summarization.Answerability.DEFAULT
             load_tokenizer(model, "constrained.costs.qa.model", needs_offsets=True)
             read_config(model)
 
 
 SYSTEM = System(
-    **vars(READER),
+    **vars(summarization.READER),
     stages={
         "sft": Stage(configs.SFTStageConfig, sft, makes_model=True, shards=True),
-        "constrained": Stage(ConstrainedSummarizationConfig, constrained, ("sft",), makes_model=True, shards=True),
+        "constrained": Stage(
+            configs.ConstrainedSummarizationConfig, constrained, ("sft",), makes_model=True, shards=True
+        ),
     },
     evaluation_config=configs.EvaluationConfig,
     generate_config=configs.GenerateConfig,
     check=check,
-    evaluate=evaluate_models,
-    load=Summarization,
-    generate=generate,
-    samples=report_samples,
+    evaluate=summarization.evaluate_models,
+    load=summarization.Summarization,
+    generate=summarization.generate,
+    samples=summarization.report_samples,
     higher_is_better={"control_accuracy": True, "rouge_l": True, "repeated_trigrams": False, "fragments": False},
     usage='from hf_rlft import load\n\nprint(load("{model}")("Ada: Shall we meet at the park?\\nBen: Yes."))',
 )

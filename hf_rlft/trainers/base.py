@@ -1,6 +1,7 @@
 """The base class of every trainer of ours."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from hf_rlft.compat.transformers import TrainerSeams
 from hf_rlft.data.storage import following_the_umask
 from hf_rlft.data.tensor_files import restore_part, save_part
+from hf_rlft.errors import InputError
 from hf_rlft.models.saving import TEXT, SystemModel, write_manifest
 from hf_rlft.trainers.sharding import has_sharded_weights, trained_weights, whole_weights
 
@@ -27,14 +29,29 @@ class BaseTrainer(TrainerSeams):
     `save_final_model`. Every process calls them.
 
     Attributes:
+        config_class: That of `args`, for a subclass that calls `checked_args`.
         validates_loss: Whether an evaluation takes the loss on `eval_dataset`, beside calling `measure`.
     """
 
+    config_class: Any
     validates_loss = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._recorded: dict[str, list[float]] = {}
         super().__init__(*args, **kwargs)
+
+    def checked_args(self, args: Any) -> Any:
+        """Return `args`, or by default a new `config_class`."""
+        if not isinstance(args := args or self.config_class(), self.config_class):
+            raise InputError(f"`args` must be a `{self.config_class.__name__}`, but is a {type(args).__name__}.")
+        return args
+
+    def eval_split(self, given: Any) -> Any:
+        """Return the split that `get_eval_dataloader` is asked for: itself, by its name, or by default."""
+        split = self.eval_dataset if given is None else given
+        if not (split := self.eval_dataset[split] if isinstance(split, str) else split):
+            raise InputError("There is nothing to evaluate on. Pass a split from `load_data` as `eval_dataset`.")
+        return split
 
     def measure(self) -> Mapping[str, Any]:
         """Return what the model does on held-out data, as numbers or `Measure`s. Each can pick the best checkpoint."""
@@ -82,10 +99,7 @@ class BaseTrainer(TrainerSeams):
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         if getattr(self.measure, "__func__", None) is BaseTrainer.measure:
             return output
-        if has_sharded_weights(self):
-            with whole_weights(self):
-                measures = self.measure()
-        else:
+        with whole_weights(self) if has_sharded_weights(self) else nullcontext():
             measures = self.measure()
         output.metrics.update({f"{metric_key_prefix}_{name}": getattr(x, "value", x) for name, x in measures.items()})
         return output
@@ -131,3 +145,7 @@ class BaseTrainer(TrainerSeams):
 def gather(values: Tensor) -> Tensor:
     """Join every process's values, which may differ in number, on this process's device."""
     return torch.cat(gather_object([values.detach().cpu()])).to(values.device)
+
+
+def as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]

@@ -22,7 +22,7 @@ both_trainers = pytest.mark.parametrize("kind", [GASPTrainer, GeoPPOTrainer])
 @pytest.fixture
 def make(tmp_path):
     def make(kind=GeoPPOTrainer, settings=None, model=None, **arguments):
-        args = kind.args_class(str(tmp_path), **{**_SMALL, "use_cpu": True, **(settings or {})})
+        args = kind.config_class(str(tmp_path), **{**_SMALL, "use_cpu": True, **(settings or {})})
         arguments = arguments if "env" in arguments else {"train_dataset": scenes.images(), **arguments}
         return kind(model=model or scenes.agent(budget=2), args=args, **arguments)
 
@@ -120,7 +120,9 @@ def test_what_cannot_be_honoured_is_refused(make):
         "out of reach": lambda: make(settings={"distances": [3]}),
         "`edge_bins=8`": lambda: make(model=GeoAgent(GeoAgentConfig(**scenes.SIZES))),
         "one split": lambda: make(train_dataset={"train": scenes.images()}),
-        "Pass a GASPConfig": lambda: GASPTrainer(scenes.agent(), TrainingArguments(), train_dataset=scenes.images()),
+        "must be a `GASPConfig`": lambda: GASPTrainer(
+            scenes.agent(), TrainingArguments(), train_dataset=scenes.images()
+        ),
     }
     for words, mistake in mistakes.items():
         with pytest.raises(ValueError, match=words):

@@ -130,7 +130,7 @@ def test_a_recipe_that_cannot_work_is_refused_before_training(home, tmp_path, ca
         (["drawn", "--goal", 25], "cells 0 to 24, but not 25"),
         (["drawn", "--start", 3, "--goal", 3], "Choose two cells"),
         (["drawn", "--row", 44], "0 to 43, but not 44"),
-        (["drawn", "--output", "a.mp4"], "Choose from: .png"),
+        (["drawn", "--output", "a.mp4"], "End the name in .png"),
         (["drawn", "--goal_text", "a lake"], "needs a dual encoder"),
         (["drawn", "--goal_text", "a lake", "--goal_encoder", "clip"], "cannot take such a goal"),
         (["nowhere.png"], "nowhere.png: the file is missing"),

@@ -23,10 +23,10 @@ from hf_rlft.dialog.data.dataset import COLUMNS, DRAWN, RegionSettings, drawn_di
 from hf_rlft.dialog.data.visdial import FEATURE_SUFFIXES, DialogFile, FeatureFile, read_annotations, read_any_json
 from hf_rlft.errors import InputError, listing, unusable
 from hf_rlft.models.vision import as_maps, load_vision_model, pixel_statistics
-from hf_rlft.runs.data import DataReader
+from hf_rlft.runs.data import load_splits
 from hf_rlft.runs.keys import key
 from hf_rlft.runs.processes import track
-from hf_rlft.runs.system import Data
+from hf_rlft.runs.system import Data, DataReader
 
 logger = logging.getLogger(__name__)
 
@@ -232,4 +232,4 @@ def load_data(source: str | Path, **options: Any) -> DatasetDict:
 
     The options are `skip_invalid`, and for pictures `encoder`, `regions_per_side` and `image_size`.
     """
-    return READER.load(source, **options)
+    return load_splits(READER, source, **options)

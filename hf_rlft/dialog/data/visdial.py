@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hf_rlft.data.textfiles import plain_phrase, read_text
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, prefixed
 
 Annotations = dict[int, dict[int, list[float]]]
 
@@ -67,10 +67,8 @@ class DialogFile:
         if max(annotated, default=0) > len(dialog["dialog"]):
             raise InputError(f"it has {len(dialog['dialog'])} rounds, but round {max(annotated)} is annotated.")
         for number, entry in enumerate(dialog["dialog"], start=1):
-            try:
+            with prefixed(f"round {number}:"):
                 rounds.append(self._round(_lowered(entry), annotated.get(number, [])))
-            except InputError as error:
-                raise InputError(f"round {number}: {error}") from None
         columns = {name: [entry[name] for entry in rounds] for name in rounds[0]}
         return {"image_id": image_id, "caption": plain_phrase(dialog["caption"], "`caption`"), **columns}
 
@@ -110,7 +108,7 @@ def read_annotations(path: Path) -> Annotations:
     if not isinstance(content, list):
         raise InputError(f"{path}: dense annotations are a list of `image_id`, `round_id` and `gt_relevance`.")
     for number, entry in enumerate(map(_lowered, content), start=1):
-        try:
+        with prefixed(f"{path}, item {number}:"):
             image_id, round_id = (whole_number(entry.get(name), name) for name in ("image_id", "round_id"))
             # The annotations of the training split call it `relevance`.
             relevance = entry.get("gt_relevance", entry.get("relevance"))
@@ -120,8 +118,6 @@ def read_annotations(path: Path) -> Annotations:
                 raise InputError("`gt_relevance` must be a list of numbers, none below 0.")
             if annotations.setdefault(image_id, {}).setdefault(round_id, relevance) != relevance:
                 raise InputError(f"round {round_id} of image {image_id} is annotated twice. Keep one.")
-        except InputError as error:
-            raise InputError(f"{path}, item {number}: {error}") from None
     return annotations
 
 
@@ -195,13 +191,11 @@ class FeatureFile:
         if not isinstance(ids, list | dict) or len(ids) != len(self):
             raise InputError(f"{origin}: must give an image id for each of the {len(self)} rows of features.")
         rows: dict[int, int] = {}
-        try:
+        with prefixed(f"{origin}:"):
             for image, row in ids.items() if isinstance(ids, dict) else zip(ids, range(len(ids)), strict=True):
                 image, row = whole_number(image, "image_id"), whole_number(row, "row")
                 if not 0 <= row < len(self):
                     raise InputError(f"image {image} has row {row}, but the rows are 0 to {len(self) - 1}.")
                 if rows.setdefault(image, row) != row:
                     raise InputError(f"image {image} has two rows, {rows[image]} and {row}. Keep one.")
-        except InputError as error:
-            raise InputError(f"{origin}: {error}") from None
         return rows

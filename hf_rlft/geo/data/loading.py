@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hf_rlft.data.images import read_raster
 from hf_rlft.data.splits import SPLITS, stream_to_dataset
-from hf_rlft.errors import InputError, first_few, listing, unusable
+from hf_rlft.errors import InputError, first_few, listing, prefixed, unusable
 from hf_rlft.geo.data.embedding import Embedder
 from hf_rlft.geo.data.images import (
     Lattice,
@@ -28,9 +28,9 @@ from hf_rlft.geo.data.images import (
 )
 from hf_rlft.geo.data.layout import Goal, ImageNames, Source, find_images, find_table, read_goals, split_images
 from hf_rlft.geo.data.settings import GeoDataConfig, describe
-from hf_rlft.runs.data import DataReader
+from hf_rlft.runs.data import load_splits
 from hf_rlft.runs.processes import track
-from hf_rlft.runs.system import Data
+from hf_rlft.runs.system import Data, DataReader
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def load_data(source: str | Path, **options: Any) -> DatasetDict:
         source: A folder of images, one image, prepared data, a Hub dataset, or `drawn` for made-up landscapes.
         options: `skip_invalid`, and the fields of `GeoDataConfig`, such as `patch_size` and `encoder`.
     """
-    return READER.load(source, **options)
+    return load_splits(READER, source, **options)
 
 
 def read_raw(source: Path, skip_invalid: bool, config: GeoDataConfig) -> Data:
@@ -218,10 +218,8 @@ def _in_an_area(patch: int, blank: np.ndarray, size: int) -> bool:
 
 def _embed_goal(goal: Goal, embedder: Embedder) -> Tensor:
     encoder = embedder.goals
-    try:
+    with prefixed(f"{goal.where}:"):
         return encoder.text(goal.content) if goal.kind == "text" else encoder.photo(read_goal_photo(Path(goal.content)))
-    except InputError as error:
-        raise InputError(f"{goal.where}: {error}") from None
 
 
 class _Ground:

@@ -15,7 +15,7 @@ from datasets import DatasetDict
 from hf_rlft.data.splits import SPLIT_NAMES, SPLITS, assign_splits
 from hf_rlft.data.tables import read_table
 from hf_rlft.data.textfiles import name_key, plain_phrase
-from hf_rlft.errors import MOST_SHOWN, InputError, listing, suggest
+from hf_rlft.errors import MOST_SHOWN, InputError, listing, prefixed, suggest
 from hf_rlft.motion.data.bvh import read_bvh
 from hf_rlft.motion.data.clips import mirror_joints, mirror_words, to_dataset
 from hf_rlft.motion.data.features import features_of_every_frame
@@ -122,10 +122,8 @@ def read_bvh_folder(folder: Path, table: Path, skip_invalid: bool, config: Motio
 
 
 def _row(path: Path, clip_id: str, captions: list[str], joints: np.ndarray) -> dict[str, Any]:
-    try:
+    with prefixed(f"{path}:"):
         features = features_of_every_frame(joints)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
     return {"id": clip_id, "captions": captions, "tagged_captions": [""] * len(captions), "features": features}
 
 

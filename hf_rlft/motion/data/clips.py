@@ -11,7 +11,7 @@ from datasets import Array2D, Dataset, Features, List, Value
 from torch import Tensor
 
 from hf_rlft.data.splits import stream_to_dataset
-from hf_rlft.errors import InputError
+from hf_rlft.errors import prefixed
 from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
 from hf_rlft.motion.data.skeleton import NUM_FEATURES, skeleton_of
 
@@ -73,10 +73,8 @@ def with_mirrors(clips: Dataset) -> Dataset:
             clip = {"id": name, "captions": captions, "tagged_captions": [], "features": row["features"]}
             yield clip
             if listed.isdisjoint(mirror_ids(name)):
-                try:
+                with prefixed(f"Clip '{name}' cannot be mirrored."):
                     features = mirror_features(row["features"])
-                except InputError as error:
-                    raise InputError(f"Clip '{name}' cannot be mirrored. {error}") from None
                 yield clip | {"id": f"M{name}", "captions": list(map(mirror_words, captions)), "features": features}
 
     return to_dataset(rows())

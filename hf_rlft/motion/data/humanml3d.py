@@ -12,7 +12,7 @@ import numpy as np
 from datasets import DatasetDict
 
 from hf_rlft.data.textfiles import name_key, plain_phrase, read_lines
-from hf_rlft.errors import InputError, first_few, listing
+from hf_rlft.errors import InputError, first_few, listing, prefixed
 from hf_rlft.motion.data.clips import mirror_features, mirror_ids, mirror_words, to_dataset
 from hf_rlft.motion.data.reading import Omissions, read_array, require_finite
 from hf_rlft.motion.data.skeleton import FPS, HUMANML3D, KIT, SKELETONS, Skeleton, skeleton_of
@@ -102,10 +102,8 @@ def read_humanml3d(path: Path, skip_invalid: bool = False, mirror: bool = False)
         spans = dict.fromkeys(caption.span for caption in captions if caption.span)
         cut_short.extend(f"{clip_id}:{start}-{end}" for start, end in spans if start < len(features) < end - _END_SLACK)
         if mirror and len(features) and listed.isdisjoint(mirror_ids(clip_id)):
-            try:
+            with prefixed(f"{file}: cannot be mirrored."):
                 features = mirror_features(features)
-            except InputError as error:
-                raise InputError(f"{file}: cannot be mirrored. {error}") from None
             captions = [Caption(mirror_words(text), mirror_words(tagged), span) for text, tagged, span in captions]
             rows += _cut(f"M{clip_id}", features, captions)
         return rows

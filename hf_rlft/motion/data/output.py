@@ -11,12 +11,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from scipy.spatial.transform import Rotation
 
-from hf_rlft.data.storage import write_output
-from hf_rlft.errors import InputError
+from hf_rlft.data.storage import output_suffix, write_output
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.data.skeleton import Skeleton, body_frame, bones, shortest_arc, skeleton_of, turn, unit
 
-_FORMATS = (".gif", ".npy", ".bvh")
+FORMATS = (".gif", ".npy", ".bvh")
 _LEFT, _RIGHT, _MIDDLE = "#1f77d0", "#e8590c", "#343a40"
 _COLORS = (_RIGHT, _LEFT, _MIDDLE, _RIGHT, _LEFT)
 _AZIMUTH, _ELEVATION = np.radians(35), np.radians(15)
@@ -58,20 +57,12 @@ class Motion:
     def save(self, path: str | Path) -> None:
         """Write an animation (`.gif`), the joints (`.npy`) or a skeleton with rotations (`.bvh`)."""
         path = Path(path)
-        if (extension := motion_format(path)) == ".npy":
+        if (extension := output_suffix(path, FORMATS, "a motion")) == ".npy":
             np.save(array := io.BytesIO(), self.joints)
             content = array.getvalue()
         else:
             content = to_bvh(self.joints).encode() if extension == ".bvh" else render_gif(self.joints, self.caption)
         write_output(path, content)
-
-
-def motion_format(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS:
-        raise InputError(
-            f"{path}: a motion cannot be written as '{path.suffix}'. End the name in {', '.join(_FORMATS)}."
-        )
-    return path.suffix.lower()
 
 
 def render_gif(joints: np.ndarray, title: str = "", size: int = 360) -> bytes:

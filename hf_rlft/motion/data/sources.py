@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from datasets import DatasetDict
 
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, prefixed
 from hf_rlft.motion.data.bvh import Capture, read_bvh
 from hf_rlft.motion.data.bvh_folder import bvh_files, find_table, is_table, read_bvh_folder
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE
@@ -20,8 +20,8 @@ from hf_rlft.motion.data.procedural import procedural_clips
 from hf_rlft.motion.data.reading import MotionDataConfig, read_array, require_finite
 from hf_rlft.motion.data.retarget import to_take
 from hf_rlft.motion.data.skeleton import chain_bones, skeleton_for, skeleton_of
-from hf_rlft.runs.data import DataReader
-from hf_rlft.runs.system import Data
+from hf_rlft.runs.data import load_splits
+from hf_rlft.runs.system import Data, DataReader
 
 logger = logging.getLogger(__name__)
 
@@ -73,10 +73,8 @@ def read_clip(path: Path, num_features: int, config: MotionDataConfig) -> np.nda
     if config.up_axis == "auto" and take.up_axis != "y":
         logger.warning("%s: the up axis was guessed to be %s. Set `up_axis` if that is wrong.", path, take.up_axis)
     joints = _long_enough(path, take.joints)
-    try:
+    with prefixed(f"{path}:"):
         return features_of_every_frame(joints)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
 
 
 def _read_motion(path: Path) -> np.ndarray:
@@ -84,10 +82,8 @@ def _read_motion(path: Path) -> np.ndarray:
     # Other text-to-motion programs save a batch of one.
     if motion.ndim > 2 and len(motion) == 1 and (motion.ndim == 4 or motion.shape[-1] != 3):
         motion = motion[0]
-    try:
+    with prefixed(f"{path}:"):
         skeleton = skeleton_of(motion)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
     if motion.shape[1:] not in ((skeleton.num_features,), (skeleton.num_joints, 3)) or len(motion) == 0:
         raise InputError(f"{path}: found the shape {motion.shape}. Save one motion, with its frames first.")
     require_finite(path, motion)
@@ -124,4 +120,4 @@ def load_data(source: str | Path, **options: Any) -> DatasetDict:
             dataset, or `procedural` or `procedural_sliding` for made-up clips.
         options: `skip_invalid`, and the fields of `MotionDataConfig`.
     """
-    return READER.load(source, **options)
+    return load_splits(READER, source, **options)

@@ -4,7 +4,7 @@ Each keeps the mean and std that it was trained with.
 """
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,7 +14,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_rlft.data.storage import read_json
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, prefixed
+from hf_rlft.models.saving import require_files
 from hf_rlft.motion.data.reading import read_array
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, Skeleton, skeleton_for
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, SentenceMotionEncoder, TextMotionEncoder
@@ -87,9 +88,8 @@ def import_evaluator(checkpoint: Path, glove: Path | None = None, meta: Path | N
 
 def load_encoder(folder: str | Path) -> ContrastiveEncoder | PublishedEvaluator:
     """Load a saved encoder of any kind."""
-    if not (config := Path(folder) / "config.json").exists():
-        raise InputError(f"{config}: the file is missing. Copy the model's folder whole.")
-    found = read_json(config).get("model_type")
+    require_files(Path(folder), "config.json")
+    found = read_json(Path(folder) / "config.json").get("model_type")
     for kind in (TextMotionEncoder, SentenceMotionEncoder, PublishedEvaluator):
         if found == kind.config_class.model_type:
             return kind.from_pretrained(folder)
@@ -121,10 +121,8 @@ def _shape(checkpoint: Path, weights: dict[str, Tensor], key: str, dimensions: i
 
 
 def _skeleton(checkpoint: Path, num_features: int) -> Skeleton:
-    try:
+    with prefixed(f"{checkpoint}:"):
         return skeleton_for(num_features)
-    except InputError as error:
-        raise InputError(f"{checkpoint}: {error}") from None
 
 
 def _meta_folders(skeleton: Skeleton, runs: tuple[str, ...]) -> list[str]:
@@ -176,7 +174,7 @@ def read_statistics(checkpoint: Path, meta: Path | None, usual: Sequence[str], w
         candidates = [folder / name for folder in nearby for name in ("meta", ".")]
         candidates += [folder / name for folder in above for name in usual]
     # By exact name: a data set's `Mean.npy` and `Std.npy` are a different pair.
-    found = (path for path in candidates if path.is_dir() and {"mean.npy", "std.npy"} <= set(_names(path)))
+    found = (path for path in candidates if {"mean.npy", "std.npy"} <= {file.name for file in path.glob("*.npy")})
     if (folder := next(found, None)) is None:
         raise InputError(
             f"{meta or checkpoint}: found no mean.npy and std.npy {'there' if meta else 'near it'}. The model needs "
@@ -232,7 +230,3 @@ def _read_plain_pickle(path: Path) -> Any:
 
 def _folders_above(checkpoint: Path) -> list[Path]:
     return list(checkpoint.absolute().parents)[:_LEVELS_SEARCHED]
-
-
-def _names(folder: Path) -> Iterator[str]:
-    return (path.name for path in folder.glob("*.npy"))

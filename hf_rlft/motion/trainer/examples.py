@@ -18,7 +18,7 @@ from datasets import Dataset
 from hf_rlft.data.jsonrows import read_json_rows
 from hf_rlft.data.storage import FORMAT_VERSION, check_version
 from hf_rlft.data.textfiles import plain_phrase
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, prefixed
 from hf_rlft.motion.configs import TEMPLATED, MotionSFTConfig
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE, caption_pairs, iter_features
 from hf_rlft.motion.extensions import describe, reword
@@ -26,10 +26,10 @@ from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, PLACEHOL
 from hf_rlft.motion.modeling.lm import MotionLM
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.runs.processes import track
+from hf_rlft.trainers.sft import sample_score
 
 logger = logging.getLogger(__name__)
 
-_SCORES = ("sample_weight", "reward", "advantage")
 # A draft is the reasoning less some of its sentences, so a model learns to keep what is there and add what is not.
 _KEPT_IN_A_DRAFT = 0.7
 
@@ -102,24 +102,10 @@ def _record(row: dict[str, Any], origin: str) -> Record:
         raise InputError(f'{origin}: `motion_tokens` must be whole numbers from 0, as [3, 17] or "3 17".')
     if not MIN_CODES <= len(codes) <= MAX_CODES:
         raise InputError(f"{origin}: `motion_tokens` has {len(codes)} codes, but needs {MIN_CODES} to {MAX_CODES}.")
-    caption, reasoning = (
-        plain_phrase(caption, f"{origin}: `caption`"),
-        plain_phrase(reasoning, f"{origin}: `reasoning`"),
-    )
-    return Record(origin, caption, codes, reasoning, _score(row, origin), row.get("codebook"))
-
-
-def _score(row: dict[str, Any], origin: str) -> float | None:
-    for name in _SCORES:
-        try:
-            score = math.nan if row.get(name) in (None, "") else float(row[name])
-        except (OverflowError, TypeError, ValueError):
-            score = math.inf
-        if math.isinf(score):
-            raise InputError(f"{origin}: `{name}` is {row[name]!r:.40}, but needs a finite number or null.")
-        if not math.isnan(score):
-            return score
-    return None
+    with prefixed(f"{origin}:"):
+        caption, reasoning = plain_phrase(caption, "`caption`"), plain_phrase(reasoning, "`reasoning`")
+        score = sample_score({name: value for name, value in row.items() if value != ""})
+    return Record(origin, caption, codes, reasoning, None if math.isnan(score) else score, row.get("codebook"))
 
 
 def training_examples(model: MotionLM, clips: Dataset, config: MotionSFTConfig) -> Dataset:

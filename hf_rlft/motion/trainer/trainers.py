@@ -9,7 +9,6 @@ from typing import Any
 from datasets import Dataset
 from peft.utils.other import TrainableTokensWrapper
 from torch import nn
-from transformers import TrainerCallback
 
 from hf_rlft.compat.patching import patched
 from hf_rlft.errors import InputError
@@ -27,7 +26,7 @@ from hf_rlft.motion.trainer.examples import held_out_examples, prompt_dataset, t
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.runs.keys import HIGHER, LOWER
 from hf_rlft.runs.scorers import ScorerKeys
-from hf_rlft.trainers.base import BaseTrainer
+from hf_rlft.trainers.base import BaseTrainer, as_list
 from hf_rlft.trainers.grpo import GRPOTrainer
 from hf_rlft.trainers.ppo import PPOTrainer
 from hf_rlft.trainers.sft import WeightedSFTTrainer
@@ -47,8 +46,6 @@ class ClipTrainer(BaseTrainer):
         eval_clips: The split that is being validated on. `eval_dataset` holds the examples made from it.
     """
 
-    config_class: Any
-
     def __init__(
         self,
         model: Any,
@@ -56,8 +53,6 @@ class ClipTrainer(BaseTrainer):
         *,
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | None = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
         **kwargs: Any,
     ) -> None:
         splits = [_checked_clips(clips) for clips in (train_dataset, eval_dataset) if clips is not None]
@@ -70,15 +65,10 @@ class ClipTrainer(BaseTrainer):
         given = self.prepare(model, train_dataset) | kwargs
         if eval_dataset is not None:
             given["eval_dataset"] = self.eval_examples(eval_dataset)
-        super().__init__(args=self.args, callbacks=callbacks, optimizers=optimizers, **given)
+        super().__init__(args=self.args, **given)
 
     def default_args(self, splits: list[Dataset]) -> Any:
         return self.config_class()
-
-    def checked_args(self, args: Any) -> Any:
-        if not isinstance(args, self.config_class):
-            raise InputError(f"`args` must be a `{self.config_class.__name__}`, but is a {type(args).__name__}.")
-        return args
 
     def prepare(self, model: Any, clips: Dataset | None) -> dict[str, Any]:
         """Return the arguments for the base class: at least the `model` that trains and its `train_dataset`."""
@@ -161,10 +151,6 @@ class MotionLMTrainer(ClipTrainer):
         model: MotionLM,
         args: Any = None,
         *,
-        train_dataset: Dataset | None = None,
-        eval_dataset: Dataset | None = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
         evaluator: ContrastiveEncoder | None = None,
         reward_encoder: ContrastiveEncoder | None = None,
         **kwargs: Any,
@@ -183,8 +169,7 @@ class MotionLMTrainer(ClipTrainer):
             logger.warning(
                 "`%s` needs an `evaluator`, so `%s` picks the best checkpoint.", metric, self.plain_metric[0]
             )
-        kwargs |= {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "processing_class": model.tokenizer}
-        super().__init__(model, args, callbacks=callbacks, optimizers=optimizers, **kwargs)
+        super().__init__(model, args, **kwargs | {"processing_class": model.tokenizer})
 
     def measure(self) -> Mapping[str, Any]:
         model, clips = self.motion_lm, self.eval_clips
@@ -246,17 +231,12 @@ class MotionGRPOTrainer(MotionLMTrainer, GRPOTrainer):
         model: MotionLM,
         args: configs.RLKeys | None = None,
         *,
-        train_dataset: Dataset | None = None,
-        eval_dataset: Dataset | None = None,
-        callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
         reward_funcs: Callable[..., Any] | str | Sequence[Callable[..., Any] | str] | None = None,
         costs: Cost | Sequence[Cost] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._given_rewards, self._given_costs = _as_list(reward_funcs), _as_list(costs)
-        kwargs |= {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
-        super().__init__(model, args, callbacks=callbacks, optimizers=optimizers, **kwargs)
+        self._given_rewards, self._given_costs = as_list(reward_funcs), as_list(costs)
+        super().__init__(model, args, **kwargs)
 
     def prepare(self, model: MotionLM, clips: Dataset | None) -> dict[str, Any]:
         args = self.args
@@ -312,7 +292,3 @@ def _checked_clips(clips: Any) -> Dataset:
     if not (isinstance(clips, Dataset) and {"id", "captions", "features"} <= set(clips.column_names)):
         raise InputError("A dataset must be one split from `load_data`, with the columns id, captions and features.")
     return clips
-
-
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]

@@ -26,7 +26,7 @@ _TOLERANCE = 1e-3
 class EpisodeDataConfig:
     env_id: str | None = key(None, "This Gymnasium id names the environment, in place of the id in the data.")
     env_kwargs: dict[str, Any] = key({}, "The environment gets these arguments, on top of those in the data.")
-    max_episode_steps: int | None = key(None, "This time limit replaces that of the data or the environment.")
+    max_episode_steps: int | None = key(None, "This time limit replaces that of the data or environment.", least=1)
     reference_scores: tuple[float, float] | None = key(None, "These returns count as 0 and 100, in place of D4RL's.")
     held_out_episodes: int = key(100, "The validation and test splits each hold this many reset seeds.", least=1)
     clip_actions: bool = key(False, "If true, actions outside the space are clipped. Otherwise they are refused.")
@@ -37,8 +37,6 @@ class EpisodeDataConfig:
     policy: str = key("random", "Recorded actions come from `random`, a model, or `module:function` of an observation.")
 
     def __post_init__(self) -> None:
-        if self.max_episode_steps is not None and self.max_episode_steps < 1:
-            raise ValueError(f"`max_episode_steps` must be at least 1, but is {self.max_episode_steps}.")
         if self.reference_scores and self.reference_scores[0] >= self.reference_scores[1]:
             raise ValueError("`reference_scores` must be a low return and then a higher one.")
 

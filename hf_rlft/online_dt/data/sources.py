@@ -23,9 +23,9 @@ from hf_rlft.online_dt.modeling import Actor, OnlineDT
 from hf_rlft.online_dt.rewards.environment import Environment, EnvSource, Spaces, names_environment
 from hf_rlft.online_dt.rewards.episodes import COLUMNS, Act, Behaviour, run_episodes
 from hf_rlft.runs.configs import build_config
-from hf_rlft.runs.data import HUB_ID, DataReader
+from hf_rlft.runs.data import HUB_ID, load_splits
 from hf_rlft.runs.folder import find_model
-from hf_rlft.runs.system import Data
+from hf_rlft.runs.system import Data, DataReader
 from hf_rlft.runs.user_code import asked_for, import_function, require_trust
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def load_data(source: Any, env: EnvSource | None = None, skip_invalid: bool = Fa
     """
     options |= {} if env is None else {"env_id": env}
     if isinstance(source, str | os.PathLike):
-        return replace(READER, data_config=_PythonDataConfig).load(os.fspath(source), skip_invalid, **options)
+        return load_splits(replace(READER, data_config=_PythonDataConfig), os.fspath(source), skip_invalid, **options)
     config = build_config(_PythonDataConfig, options, "load_data", {})
     with asked_for(options):
         data = _read_object(source, skip_invalid, config)

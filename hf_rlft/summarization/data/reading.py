@@ -3,11 +3,9 @@
 import hashlib
 import logging
 import random
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +13,13 @@ import numpy as np
 from datasets import Dataset, DatasetDict, Features, List, Value
 
 from hf_rlft.data.splits import assign_splits, check_shares, stream_to_dataset
+from hf_rlft.data.tables import column_name
 from hf_rlft.data.textfiles import composed, plain_phrase
 from hf_rlft.errors import InputError, listing, suggest, unusable
-from hf_rlft.runs.data import DataReader
+from hf_rlft.runs.data import load_splits
 from hf_rlft.runs.keys import key
 from hf_rlft.runs.processes import track
-from hf_rlft.runs.system import Data
+from hf_rlft.runs.system import Data, DataReader
 from hf_rlft.summarization.data.files import Located, find_splits, read_rows, split_named
 from hf_rlft.summarization.data.text import (
     capitalized_names,
@@ -85,7 +84,7 @@ def load_data(source: str | Path, **options: Any) -> DatasetDict:
         source: A file, a folder, prepared data, a Hub dataset's id, or `made_up_chats`.
         options: `skip_invalid`, and the keys of a recipe's `prepare`, such as `summary_column`.
     """
-    return READER.load(source, **options)
+    return load_splits(READER, source, **options)
 
 
 def sample_pairs(pairs: Dataset, count: int | None) -> Dataset:
@@ -96,7 +95,7 @@ def sample_pairs(pairs: Dataset, count: int | None) -> Dataset:
 def read_raw(path: Path, skip_invalid: bool, config: SummaryDataConfig) -> Data:
     """Read one file, a folder with a file for each split, or the paper's folders of numbered JSON files."""
     splits, left_out = find_splits(path)
-    named = [_plain(name) for role in _USUAL_NAMES if (name := getattr(config, f"{role}_column"))]
+    named = [column_name(name) for role in _USUAL_NAMES if (name := getattr(config, f"{role}_column"))]
     known = {*named, *(name for names in _USUAL_NAMES.values() for name in names)}
 
     def rows(files: list[Path]) -> Iterator[Located]:
@@ -118,7 +117,7 @@ def read_raw(path: Path, skip_invalid: bool, config: SummaryDataConfig) -> Data:
 
 def _split_in_row(origin: str, row: Any) -> str | None:
     """Return the split that a row's `split` column names."""
-    cell = next((row[name] for name in row if _plain(name) == "split"), None) if isinstance(row, dict) else None
+    cell = next((row[name] for name in row if column_name(name) == "split"), None) if isinstance(row, dict) else None
     if cell and not split_named(str(cell)):
         raise InputError(f"{origin}: the split is {cell!r:.40}. Write train, validation or test.")
     return split_named(str(cell)) if cell else None
@@ -149,7 +148,9 @@ def read_documents(path: Path) -> list[str]:
     for origin, row in read_rows(path, _USUAL_NAMES["document"]):
         if isinstance(row, InputError):
             raise row
-        cells = {_plain(name): value for name, value in row.items()} if isinstance(row, dict) else {"document": row}
+        cells = (
+            {column_name(name): value for name, value in row.items()} if isinstance(row, dict) else {"document": row}
+        )
         if (name := next((name for name in _USUAL_NAMES["document"] if name in cells), None)) is None:
             raise InputError(f"{origin}: there is no column 'document'. Give the texts' column that name.")
         documents.append(_text(cells[name], "document", origin))
@@ -189,7 +190,7 @@ class _Reader:
                 problem = row if isinstance(row, InputError) else f"{origin}: write an object with named keys."
                 self.invalid.append(str(problem))
                 continue
-            cells = {_plain(name): value for name, value in row.items()}
+            cells = {column_name(name): value for name, value in row.items()}
             try:
                 values = {role: self._cell(role, cells, origin, must_be_there=not has_columns) for role in _USUAL_NAMES}
                 has_columns = True
@@ -203,7 +204,7 @@ class _Reader:
 
     def _cell(self, role: str, cells: dict[str, Any], origin: str, must_be_there: bool) -> Any:
         named = getattr(self.config, f"{role}_column")
-        names = [_plain(named)] if named else _USUAL_NAMES[role]
+        names = [column_name(named)] if named else _USUAL_NAMES[role]
         found = next((name for name in names if name in cells), None)
         if found is None and must_be_there and (named or role in ("document", "summary")):
             raise InputError(
@@ -261,11 +262,6 @@ def _with_held_out(pairs: DatasetDict, config: SummaryDataConfig) -> DatasetDict
             if split != "train":
                 logger.warning("The data has no '%s' split, so %d rows of 'train' are set aside.", split, len(rows))
     return pairs
-
-
-@lru_cache(maxsize=1024)
-def _plain(name: str) -> str:
-    return "_".join(re.findall(r"[^\W_]+", name.lower()))
 
 
 def made_up_chats(sizes: Mapping[str, int] = _SIZES) -> DatasetDict:

@@ -4,10 +4,10 @@ import errno
 import logging
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 
-from hf_rlft.cli import commands
 from hf_rlft.cli.arguments import parse_args
 from hf_rlft.errors import Diverged, InputError, Stopped
 
@@ -16,24 +16,22 @@ logger = logging.getLogger("hf_rlft")
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(sys.argv[1:] if argv is None else argv)
-    _set_up_logging()
+    _set_up_logging(is_main_process := os.environ.get("RANK", "0") == "0")
     try:
         # Libraries print too, and stdout is for data alone.
         with redirect_stdout(sys.stderr):
-            if args.command is not commands.recipes:
-                _hide_loading_bars()
-            output = args.command(args)
+            output = _carry_out(args)
     except InputError as error:
         print(f"hf-rlft: {error}", file=sys.stderr)
         sys.exit(2)
     except (Exception, KeyboardInterrupt) as error:
         if (stopped := _as_stop(error)) is None:
             raise
-        resumes = args.command is commands.run and not isinstance(stopped, Diverged)
+        resumes = args.command == "run" and not isinstance(stopped, Diverged)
         advice = " The same command goes on from the last checkpoint." if resumes else ""
         print(f"hf-rlft: {stopped}{advice}", file=sys.stderr)
         sys.exit(stopped.status)
-    if output is not None and commands.is_main_process():
+    if output is not None and is_main_process:
         print(output)
 
 
@@ -49,7 +47,7 @@ def _as_stop(error: BaseException) -> Stopped | None:
     return None
 
 
-def _set_up_logging() -> None:
+def _set_up_logging(is_main_process: bool) -> None:
     # Each can be turned back on by setting its variable.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
@@ -57,11 +55,18 @@ def _set_up_logging() -> None:
     # On import, DeepSpeed warns that it found no GPU, and sets its own logger's level.
     logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())
     logger.handlers = [logging.StreamHandler(sys.stderr)]
-    logger.setLevel(logging.INFO if commands.is_main_process() else logging.ERROR)
+    logger.setLevel(logging.INFO if is_main_process else logging.ERROR)
 
 
-def _hide_loading_bars() -> None:
-    """transformers draws a bar for every model that it loads or saves, however small. Downloads keep theirs."""
+def _carry_out(args: Namespace) -> str | None:
+    if args.command == "recipes":
+        from hf_rlft.cli.recipes import show_recipes
+
+        return show_recipes(args.recipe, args.output)
     from transformers.utils.logging import set_tqdm_hook
 
+    from hf_rlft.cli import commands
+
+    # transformers draws a bar for every model that it loads or saves, however small. Downloads keep theirs.
     set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    return getattr(commands, args.command)(args)

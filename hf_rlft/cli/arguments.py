@@ -2,13 +2,12 @@
 
 import argparse
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from hf_rlft import __version__
 from hf_rlft.catalog import SYSTEMS, generate_help
-from hf_rlft.cli import commands
 
 _DATA = "a folder of raw files, a folder of prepared data, or a Hub dataset id"
 _MODEL = "a run folder, a model folder, or a Hub model id"
@@ -50,22 +49,22 @@ def _is_flag(word: str) -> bool:
 
 
 def parse_args(words: Sequence[str]) -> argparse.Namespace:
-    """Return a command line's arguments, with the function that carries it out as `command`."""
+    """Return a command line's arguments, with its name as `command`."""
     parser = argparse.ArgumentParser(prog="hf-rlft", description="RL fine-tuning on the Hugging Face stack.")
     parser.add_argument("--version", action="version", version=f"hf-rlft {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
 
-    def command(function: Callable[..., Any], summary: str, settings: str | None = None, **options: Any) -> Any:
+    def command(name: str, summary: str, settings: str | None = None, **options: Any) -> Any:
         """Add a command, and return its `add_argument`. `settings` is the help for the undeclared flags it takes."""
-        added = subparsers.add_parser(function.__name__, help=summary, description=summary, epilog=settings, **options)
-        added.set_defaults(command=function, settings=None if settings is None else {})
+        added = subparsers.add_parser(name, help=summary, description=summary, epilog=settings, **options)
+        added.set_defaults(command=name, settings=None if settings is None else {})
         return added.add_argument
 
     skip_invalid = {"action": "store_true", "help": "Leave out the examples that cannot be read, and list them."}
     revision = "The branch, tag or commit to use, if the model is on the Hub."
     run_data = f"The data to use in place of the run's: {_DATA}."
 
-    add = command(commands.recipes, "List the packaged recipes, or copy one out to edit.")
+    add = command("recipes", "List the packaged recipes, or copy one out to edit.")
     add("recipe", nargs="?", help="A recipe to print, such as motion/small, or a system whose recipes to list.")
     add("--output", type=Path, help="Copy the recipe to this new file.")
 
@@ -73,9 +72,7 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
         "Every key of the recipe is also a flag, as in --seed 1, --split validation or --grpo.learning_rate 1e-5. "
         "To drop a stage, set it to null, as in --grpo null."
     )
-    add = command(
-        commands.run, "Train and evaluate a recipe. Repeat the command to resume.", settings, allow_abbrev=False
-    )
+    add = command("run", "Train and evaluate a recipe. Repeat the command to resume.", settings, allow_abbrev=False)
     add("recipe", help="The recipe to run: a YAML file, or a packaged recipe such as motion/demo.")
     add("--output_dir", type=Path, required=True, help="The run folder, for checkpoints, the model and the results.")
     add("--data", help=f"The data to use in place of the recipe's: {_DATA}.")
@@ -86,7 +83,7 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
         "Every key of a recipe's `prepare` section is also a flag, such as --mirror for motion, or --summary_column "
         "for summarization. Summarization counts lengths in words."
     )
-    add = command(commands.prepare, "Check raw files once, and save them as a DatasetDict.", settings)
+    add = command("prepare", "Check raw files once, and save them as a DatasetDict.", settings)
     add("system", help=f"The system that the data is for: {', '.join(SYSTEMS)}.")
     add("source", help="The raw files to read, laid out as the system's page of the manual describes.")
     add("--output_dir", type=Path, required=True, help="The folder in which to save the prepared data.")
@@ -97,7 +94,7 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
         "Every key of a recipe's `evaluation` section is also a flag, such as --chain_of_motion. "
         "Write a key of the `prepare` section as --prepare.KEY."
     )
-    add = command(commands.evaluate, "Measure a model. Prints a table, or JSON if stdout is redirected.", settings)
+    add = command("evaluate", "Measure a model. Prints a table, or JSON if stdout is redirected.", settings)
     add("model", help=f"The model to measure: {_MODEL}.")
     add("--data", help=run_data)
     add("--split", help="The split to measure on: train, validation or test. The default is the run's split.")
@@ -106,33 +103,33 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
 
     inputs = [textwrap.fill(f"{name}: {text}", 78, subsequent_indent="  ") for name, text in generate_help().items()]
     raw = argparse.RawDescriptionHelpFormatter
-    add = command(commands.generate, "Use a trained model on one input.", "\n".join(inputs), formatter_class=raw)
+    add = command("generate", "Use a trained model on one input.", "\n".join(inputs), formatter_class=raw)
     add("model", help=f"The model to use: {_MODEL}.")
     add("input", help="What to give the model. The list below says what each system takes.")
     add("--output", type=Path, help="The file to write. Its extension chooses the format.")
     add("--seed", type=int, help="A random seed, which makes the output the same every time.")
     add("--revision", help=revision)
 
-    add = command(commands.annotate, "Write templated reasoning for captioned motion clips, as JSONL.")
+    add = command("annotate", "Write templated reasoning for captioned motion clips, as JSONL.")
     add("model", help=f"The motion model whose VQ-VAE encodes the clips: {_MODEL}.")
     add("--output", type=Path, required=True, help="The JSONL file to write.")
     add("--data", help=run_data)
     add("--split", default="train", help="The split whose clips to annotate. The default is train.")
     add("--revision", help=revision)
 
-    add = command(commands.export, "Merge an adapter into a plain model that transformers can load.")
+    add = command("export", "Merge an adapter into a plain model that transformers can load.")
     add("model", help=f"The model to merge: {_MODEL}. A folder with an adapter and its tokenizer also works.")
     add("--output_dir", type=Path, required=True, help="A new or empty folder for the merged model.")
     add("--subfolder", default="", help="The subfolder of a second adapter to merge, such as motion's captioning.")
     add("--revision", help=revision)
 
-    add = command(commands.report, "Write a run's report.html again, or compare several runs.")
+    add = command("report", "Write a run's report.html again, or compare several runs.")
     add("directory", nargs="+", help="The run folder to report on, or several run folders to compare.")
     page = "Write a page without samples to this file, even if a run has not finished."
     add("--output", type=Path, help=f"{page} For several runs, the default is comparison.html.")
     add("--data", help="The new location of the run's data, if the data has moved.")
 
-    add = command(commands.push, "Upload a model or prepared data to the Hugging Face Hub.")
+    add = command("push", "Upload a model or prepared data to the Hugging Face Hub.")
     add("directory", type=Path, help="What to upload: a run folder, a model folder, or a folder of prepared data.")
     add("repo", help="The Hub repository to upload to, such as user/name.")
     add("--public", action="store_true", help="Make a new repository public, or allow a push to a public repository.")

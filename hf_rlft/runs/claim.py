@@ -18,7 +18,7 @@ from hf_rlft.data.receipts import is_ours, is_whole, list_files, our_files, requ
 from hf_rlft.data.storage import move_files, remove, write_text
 from hf_rlft.data.textfiles import read_text
 from hf_rlft.errors import InputError
-from hf_rlft.runs.checkpoint_files import checkpoint_folders, intact_checkpoints, read_state
+from hf_rlft.runs.checkpoints import checkpoint_folders, intact_checkpoints, read_state
 from hf_rlft.runs.configs import with_current_names
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.recipe import Recipe, differences, read_recipe, texts_in

@@ -14,7 +14,7 @@ from transformers import Trainer, TrainerCallback
 from hf_rlft.compat.patching import patched
 from hf_rlft.compat.transformers import watch_grad_norm
 from hf_rlft.errors import BrokenModel, Diverged, InputError
-from hf_rlft.runs.checkpoint_files import list_checkpoints, set_aside
+from hf_rlft.runs.checkpoints import list_checkpoints, set_aside
 
 # A loss scaler starts at 2**16 or 2**32, and halves at each overflow. After this many in a row, the scale is not why.
 _MOST_OVERFLOWS = 40

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,13 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from hf_rlft.data.storage import MANIFEST, partial_path, read_json, whole_folder, write_json
 from hf_rlft.models.adapters import point_to_own_base
 from hf_rlft.models.saving import require_finite_weights
-from hf_rlft.runs.checkpoint_files import list_checkpoints, set_damaged_aside
-from hf_rlft.runs.checkpoints import ResumeExactly, lines_logged, save_checkpoints_whole
+from hf_rlft.runs.checkpoints import (
+    ResumeExactly,
+    lines_logged,
+    list_checkpoints,
+    save_checkpoints_whole,
+    set_damaged_aside,
+)
 from hf_rlft.runs.divergence import StopOnDivergence
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.interrupts import SaveOnSignal
@@ -26,30 +32,23 @@ from hf_rlft.runs.processes import shared_refusal
 logger = logging.getLogger(__name__)
 
 
+@dataclass
 class Run:
     """One stage's view of its run. `stages` names all of the recipe's."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        data: DatasetDict,
-        stage: str,
-        stages: Sequence[str] = (),
-        callbacks: Sequence[Any] = (),
-    ) -> None:
-        self._callbacks = callbacks
-        self.stages = stages
-        self.data = data
-        self.stage = stage
-        self._folder = folder
+    folder: RunFolder
+    data: DatasetDict
+    stage: str
+    stages: Sequence[str] = ()
+    callbacks: Sequence[Any] = ()
 
     def output_of(self, stage: str) -> Path:
-        return self._folder.output_of(stage)
+        return self.folder.output_of(stage)
 
     def train(self, trainer: Trainer) -> None:
         """Train from the stage's last whole checkpoint, or from the start."""
-        metrics = self._folder.metrics
-        stage_dir = self._folder.path / self.stage
+        metrics = self.folder.metrics
+        stage_dir = self.folder.path / self.stage
         if trainer.is_world_process_zero():
             has_costs = hasattr(trainer, "multipliers") and trainer.multipliers.costs
             set_damaged_aside(stage_dir, needed=["multipliers.json"] if has_costs else [])
@@ -63,7 +62,7 @@ class Run:
         progress = StageProgress(self.stage)
         if trainer.pop_callback(ProgressCallback) is not None:
             trainer.add_callback(progress)
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             trainer.add_callback(callback)
         trainer.add_callback(LogToFile(metrics, self.stage))
         trainer.add_callback(signals := SaveOnSignal(trainer.accelerator))

@@ -98,7 +98,7 @@ def install(monkeypatch):
     get_system = api.get_system
     monkeypatch.setattr(api, "get_system", lambda name: SYSTEM if name == "toy" else get_system(name))
     # The curves take longer than the training.
-    monkeypatch.setattr("hf_rlft.runs.report.page.curves_by_stage", lambda records: {})
+    monkeypatch.setattr("hf_rlft.runs.report.curves_by_stage", lambda records: {})
 
 
 def write_raw(folder):

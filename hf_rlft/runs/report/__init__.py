@@ -1,5 +1,113 @@
-"""A run's results, warning signs, samples and curves, in one HTML file that works offline."""
+"""The results, warning signs, samples and curves of one run or several, in one HTML file that works offline."""
 
-from hf_rlft.runs.report.page import compare_runs, is_report, write_report
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
 
-__all__ = ["compare_runs", "is_report", "write_report"]
+import jinja2
+
+from hf_rlft.data.storage import read_json, write_text
+from hf_rlft.runs.folder import RunFolder
+from hf_rlft.runs.recipe import differences
+from hf_rlft.runs.report.charts import Chart, make_charts
+from hf_rlft.runs.report.signs import Curves, curves_by_stage, warning_signs
+from hf_rlft.runs.results import Results, tabulate
+from hf_rlft.runs.system import Samples, System
+
+
+@dataclass(frozen=True)
+class _Shown:
+    """What a run folder holds so far. `outcome` is its `results.json`."""
+
+    name: str
+    recipe: dict[str, Any]
+    outcome: dict[str, Any]
+    stages: dict[str, Curves]
+    signs: list[str]
+
+    @classmethod
+    def of(cls, folder: RunFolder, system: System, name: str) -> "_Shown":
+        outcome = read_json(folder.results) if folder.results.exists() else {"results": {}}
+        stages = curves_by_stage(folder.metrics.read())
+        signs = warning_signs(stages, outcome["results"], system.higher_is_better, system.checks)
+        return cls(name, folder.recorded(), outcome, stages, signs)
+
+
+def write_report(folder: RunFolder, system: System, samples: Samples) -> list[str]:
+    """Write a finished run's `report.html`, and return its warning signs."""
+    run = _Shown.of(folder, system, folder.path.resolve().name)
+    tables = {"": tabulate(run.outcome["results"]), **run.outcome.get("tables", {})}
+    write_text(folder.report, _render([run], system, tables, samples))
+    return run.signs
+
+
+def is_report(path: Path) -> bool:
+    """Whether a file begins as every page of ours does."""
+    with path.open("rb") as file:
+        return b'style-src \'unsafe-inline\'">\n<link rel="icon" href="data:,">' in file.read(1024).replace(b"\r", b"")
+
+
+def compare_runs(folders: Sequence[RunFolder], system: System) -> str:
+    """Return a page of runs of one system, finished or not: what differs, their results, and their curves overlaid."""
+    names = [folder.path.resolve().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = [str(folder.path) for folder in folders]
+    runs = [_Shown.of(folder, system, name) for folder, name in zip(folders, names, strict=True)]
+    rows: dict[str, Results] = {}
+    for run in runs:
+        for row, metrics in run.outcome["results"].items():
+            rows.setdefault(row, {})[run.name] = metrics
+    tables = {row: tabulate(of_runs) for row, of_runs in reversed(rows.items())}
+    return _render(runs, system, tables, [])
+
+
+def _differing_settings(runs: list[_Shown]) -> list[list[str]]:
+    first, *others = runs
+    changes = [{name: (old, new) for name, old, new in differences(first.recipe, run.recipe)} for run in others]
+    firsts = {name: old for changed in changes for name, (old, _) in changed.items()}
+    return [
+        ["setting", *(run.name for run in runs)],
+        *(
+            [
+                name.removeprefix("stages."),
+                *map(_setting, [old, *(changed.get(name, (old, old))[1] for changed in changes)]),
+            ]
+            for name, old in firsts.items()
+        ),
+    ]
+
+
+def _setting(value: Any) -> str:
+    return "not set" if value is None else str(value)
+
+
+def _render(runs: list[_Shown], system: System, tables: dict[str, list[list[str]]], samples: Samples) -> str:
+    measured = {metric for run in runs for row in run.outcome["results"].values() for metric in row}
+    charts: dict[str, list[Chart]] = {
+        stage: make_charts([run.stages.get(stage, {}) for run in runs], measured | set(system.higher_is_better))
+        for stage in dict.fromkeys(stage for run in runs for stage in run.stages)
+    }
+    return _template().render(
+        runs=runs,
+        system=system.name,
+        is_same_data=len({(run.recipe.get("data_fingerprint"), run.recipe.get("split")) for run in runs}) == 1,
+        settings=_differing_settings(runs),
+        tables=tables,
+        samples=samples,
+        charts=charts,
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["data_url"] = _data_url
+    return environment.get_template("page.html.jinja")
+
+
+def _data_url(picture: bytes) -> str:
+    return f"data:image/{'gif' if picture.startswith(b'GIF') else 'png'};base64,{base64.b64encode(picture).decode()}"

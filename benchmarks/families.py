@@ -46,6 +46,8 @@ FAMILIES = {
     "qwen3_moe": "experts",
     "deepseek_v3": "latent attention, experts",
     "gpt_oss": "attention sinks, experts",
+    "qwen4": "vision tower, gated delta, sparse attention",
+    "deepseek_v32": "sparse attention, experts",
     "llama4_text": "chunked attention, experts",
     "bloom": "ALiBi",
 }
@@ -73,7 +75,9 @@ def describe(model_type: str) -> str:
         settings = ScoringSettings(count_padding=True)
         expected = gradient(model, plain.score(model, rows, None, settings).log_probs)
         found = gradient(model, rollouts.score(model, model, rows, settings).log_probs)
-        update = "shared" if backbone_of(model).hands_on_state else "shared, but for the mixers"
+        update = "shared in linear layers and MLPs"
+        if not rollouts.sharing.needs_whole_rows:
+            update = "shared" if backbone_of(model).hands_on_state else "shared, but for the mixers"
         error = f"{(found - expected).norm() / expected.norm():.0e}"
     layers = FAMILIES.get(model_type, "; ".join(set(rollouts.fallbacks.values()))[:150])
     return f"| `{model_type}` | {layers} | {sampling} | {update} | {error} |"

@@ -36,7 +36,8 @@ DYNAMIC_ROPE = {"max_position_embeddings": 20, "rope_parameters": {**_ROPE, "rop
 # What shrinking alone gets wrong, or would leave untested.
 CHANGES = {
     "bamba": {"attn_layer_indices": [1, 3]},
-    "deepseek_v3": _LATENT,
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"], _LATENT),
+    "kimi_linear": _HYBRID | _LATENT,
     "gemma3": _LOCAL,
     "gemma3_text": _LOCAL,
     "gemma4": _LOCAL | {"num_kv_shared_layers": 2},

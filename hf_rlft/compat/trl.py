@@ -243,7 +243,8 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
 
     def draw_rows(self, inputs: list[dict[str, Any]], is_logged: bool) -> list[DrawnRow]:
         """As `roll_out`, with no pass of the model to score. Returns every process's rows."""
-        generate, generated = self._generate, []
+        generate = self._generate
+        generated: list[tuple[Any, ...]] = []
 
         def note(prompts: list[Any]) -> Any:
             output = generate(prompts)
@@ -256,14 +257,14 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         patches = [(self, "_generate", note), (self, "_get_per_token_logps_and_entropies", unscored)]
         with patched([*patches, *([] if is_logged else self._unlogged())]):
             batch, extra_scores = self.roll_out(inputs)
-        columns = (
+        columns: tuple[Any, ...] = (
             [{**example, "prompt": row[0]} for example, row in zip(inputs, generated, strict=True)],
             [row[1:] for row in generated],
             *(self.local_rows(scores).tolist() for scores in (self.rollout_rewards, extra_scores)),
             self.rollout_ended.tolist(),
             has_advantage(batch).tolist(),
         )
-        return gather_object(list(map(DrawnRow, *columns)))
+        return gather_object([DrawnRow(*row) for row in zip(*columns, strict=True)])
 
     def batch_from(self, rows: list[DrawnRow]) -> Batch:
         """Return what `roll_out` would, had the processes sampled these rows. It logs nothing."""
@@ -421,7 +422,7 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
         rows = batch_of(joined := join(together))
         with patched([(self, "_loss_inputs", joined)]):
             ids, mask, width = torch.cat(rows[::2], dim=1), torch.cat(rows[1::2], dim=1), rows.completion_ids.size(1)
-            scores = self._get_per_token_logps_and_entropies(model, ids, mask, width, compute_entropy=True)
+            scores: Any = self._get_per_token_logps_and_entropies(model, ids, mask, width, compute_entropy=True)
         for batch, *parts in zip(together, *(field.chunk(len(together)) for field in scores[:2]), strict=True):
             own = *(part[:, : batch["completion_ids"].size(1)] for part in parts), None
             scored = (self, "_get_per_token_logps_and_entropies", lambda *args, own=own, **kwargs: own)

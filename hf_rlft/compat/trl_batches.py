@@ -74,7 +74,7 @@ def regroup(micro_batches: list[Batch], span: int) -> list[Batch]:
 
 def with_stand_ins(inputs: Batch, needed: Tensor, log_probs: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
     """Fill in the tokens that were not scored, so that their ratios are 1 and the logged entropy keeps its meaning."""
-    known = inputs.get("old_per_token_logps", inputs.get(SAMPLER_KEY, torch.zeros_like(log_probs)))
+    known = next((inputs[key] for key in ("old_per_token_logps", SAMPLER_KEY) if key in inputs), log_probs)
     stand_ins = inputs[ENTROPY_KEY][:, None] if ENTROPY_KEY in inputs else entropies[needed].mean()
     skipped = loss_mask(inputs) & ~needed
     return torch.where(needed, log_probs, known.nan_to_num()), torch.where(skipped, stand_ins, entropies)

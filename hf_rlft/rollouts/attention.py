@@ -112,12 +112,10 @@ class PackedAttention:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, settings: LayerSettings) -> Tensor:
         """Take shapes `(N, heads, D)`. The keys and values begin with those of earlier passes."""
-        outputs = [
-            self._attend(block, gather(query, block.queries), *(gather(x, block.keys) for x in (key, value)), settings)
-            .transpose(1, 2)
-            .flatten(0, 1)
-            for block in self.blocks
-        ]
+        outputs = []
+        for block in self.blocks:
+            queries, keys, values = gather(query, block.queries), gather(key, block.keys), gather(value, block.keys)
+            outputs.append(self._attend(block, queries, keys, values, settings).transpose(1, 2).flatten(0, 1))
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, self.places)[None]
 
     def _attend(self, block: Block, query: Tensor, key: Tensor, value: Tensor, settings: LayerSettings) -> Tensor:
@@ -126,7 +124,7 @@ class PackedAttention:
         # Off the CPU, the fused kernels that take a mask or fp32 do not take grouped keys.
         if (repeats := query.size(1) // key.size(1)) > 1 and (settings.softcap or query.device.type != "cpu"):
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-        if settings.softcap:
+        if settings.softcap and mask is not None:
             scores = torch.tanh(query @ key.mT * (settings.scale / settings.softcap)) * settings.softcap + mask
             sinks = None if settings.sinks is None else settings.sinks[:, None, None]
             return nn.functional.dropout(softmax(scores, sinks).to(value.dtype), settings.dropout) @ value

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 from hf_rlft.compat.patching import Patch, patched, without_dropout
-from hf_rlft.rollouts.attention import Attention, PackedAttention, attending
+from hf_rlft.rollouts.attention import Attention, PackedAttention, Unsupported, attending
 from hf_rlft.rollouts.mixers import Arguments, Mixer, Mixing, PackedMixing
 from hf_rlft.rollouts.packing import Packing
 
@@ -28,23 +28,21 @@ class Backbone:
     Attributes:
         attentions: The layers that call transformers' attention interface.
         mixers: The others.
-        is_rotary: Whether the model has rotary positions, or none, and so should not care where a row starts.
-        rope_limit: The length past which the rotary frequencies depend on a batch's longest row, if they ever do.
-        rope_switches: Whether they change once at that length, as long RoPE's do, and not with each token.
     """
 
     def __init__(self, lm: PreTrainedModel) -> None:
+        if getattr(lm.config.get_text_config(), "attn_temperature_tuning", False):
+            # Only past thousands of tokens, where the self-check does not look.
+            raise Unsupported("the model scales its attention by a token's place in the row")
         modules = list(lm.get_decoder().modules())
-        self.attentions = [module for module in modules if _calls_attention(type(module))]
+        self.attentions = [module for module in modules if _calls_attention(module)]
         self.mixers = [Mixer(module) for module in dict.fromkeys(_find_mixers(lm.get_decoder()))]
         configs = [lm.config, *(getattr(module, "config", None) for module in modules)]
         self._configs = list({id(one): one for one in configs if isinstance(one, PreTrainedConfig)}.values())
 
-        rotaries = [module for module in modules if hasattr(module, "rope_type")]
-        self.is_rotary = bool(rotaries) or not self.attentions
-        self._stretching = [module for module in rotaries if _rope_limits(module.config)]
-        limits = [limit for module in self._stretching for limit in _rope_limits(module.config)]
-        self.rope_limit, self.rope_switches = min(limits, default=(None, False))
+        self._stretching = [
+            module for module in modules if hasattr(module, "rope_type") and _rope_limits(module.config)
+        ]
         if self.mixers:
             self._try_mixers(lm)
 
@@ -66,7 +64,8 @@ class Backbone:
 
     def _try_mixers(self, lm: PreTrainedModel) -> None:
         """Find out, for one mixer of each class, whether it can hand on its state."""
-        packing, examples = Packing(lm.device), {}
+        examples: dict[type, tuple[Mixer, Arguments]] = {}
+        packing = Packing(lm.device)
         packing.add([0, 0])
 
         def note(mixer: Mixer, arguments: Arguments) -> Any:
@@ -89,8 +88,16 @@ def backbone_of(lm: PreTrainedModel) -> Backbone:
     return _BACKBONES[lm]
 
 
-def has_stretching_rope(lm: PreTrainedModel) -> bool:
-    return bool(_rope_limits(lm.config.get_text_config()))
+def is_rotary(lm: PreTrainedModel) -> bool:
+    return any(hasattr(module, "rope_type") for module in lm.get_decoder().modules())
+
+
+def rope_limit(lm: PreTrainedModel) -> tuple[int | None, bool]:
+    """Return the length past which the rotary frequencies depend on a batch's longest row, if they ever do.
+
+    Also return whether they change once at that length, as long RoPE's do, and not with each token.
+    """
+    return min(_rope_limits(lm.config.get_text_config(decoder=True)), default=(None, False))
 
 
 def run_backbone(lm: PreTrainedModel, input_ids: Tensor, position_ids: Tensor, **kwargs: Any) -> Any:
@@ -99,11 +106,12 @@ def run_backbone(lm: PreTrainedModel, input_ids: Tensor, position_ids: Tensor, *
 
 
 def _body(lm: PreTrainedModel) -> Any:
-    return lm.get_decoder() if lm.base_model is lm else lm.base_model
+    inner = (child for child in lm.children() if isinstance(child, PreTrainedModel))
+    return next(inner, lm.get_decoder()) if lm.base_model is lm else lm.base_model
 
 
-@cache
-def _calls_attention(kind: type) -> bool:
+def _calls_attention(module: nn.Module) -> bool:
+    kind = type(module)
     functions = (inspect.unwrap(x) for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x))
     return not issubclass(kind, PreTrainedModel) and any(
         "ALL_ATTENTION_FUNCTIONS" in function.__code__.co_names for function in functions
@@ -114,7 +122,7 @@ def _find_mixers(module: nn.Module) -> Iterator[nn.Module]:
     """Yield the outermost modules that carry a state, and are neither attention nor a whole layer of the model."""
     for child in module.children():
         is_container = isinstance(child, nn.ModuleList | nn.ModuleDict | GradientCheckpointingLayer | PreTrainedModel)
-        if is_container or isinstance(module, nn.ModuleList) or any(_calls_attention(type(x)) for x in child.modules()):
+        if is_container or isinstance(module, nn.ModuleList) or any(_calls_attention(x) for x in child.modules()):
             yield from _find_mixers(child)
         elif _STATE_ARGUMENTS & inspect.signature(child.forward).parameters.keys() or any(
             isinstance(part, nn.Conv1d) for part in child.modules()

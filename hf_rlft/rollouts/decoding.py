@@ -1,7 +1,9 @@
 """Reading each shared prefix once, then one token a row at a time."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -13,10 +15,11 @@ from transformers import PreTrainedModel
 
 from hf_rlft.compat.patching import patched
 from hf_rlft.data.batches import RolloutBatch, TokenIds
-from hf_rlft.rollouts.attention import LayerSettings, PackedAttention, Unsupported, by_token, gather, softmax
-from hf_rlft.rollouts.backbone import backbone_of, run_backbone
-from hf_rlft.rollouts.mixers import Arguments, Mixer, MixerState, PackedMixing
+from hf_rlft.rollouts.attention import Attention, LayerSettings, PackedAttention, Unsupported, by_token, gather, softmax
+from hf_rlft.rollouts.backbone import backbone_of, rope_limit, run_backbone
+from hf_rlft.rollouts.mixers import Arguments, Mixer, MixerState, Mixing, PackedMixing
 from hf_rlft.rollouts.packing import Packing, Segment
+from hf_rlft.rollouts.reuse import ROOT, KeptOutputs
 
 _GROWTH = 32
 # Attending to shared keys apart takes more operations, which cost as much as reading this many more keys.
@@ -70,15 +73,29 @@ class Decoder:
 
     Args:
         history: What earlier turns have read. Each row is added to it as it ends.
+        kept: Where to keep the linear layers' outputs, for the update.
     """
 
-    def __init__(self, lm: PreTrainedModel, prompts: RolloutBatch, history: History | None = None) -> None:
-        self.lm, self.backbone = lm, backbone_of(lm)
+    # For each row: its prompt's length, its keys' positions (−1 for padding), and the number of its shared prefix.
+    _lengths: Tensor
+    _positions: Tensor
+    _owners: Sequence[int]
+    _num_shared: int
+
+    def __init__(
+        self,
+        lm: PreTrainedModel,
+        prompts: RolloutBatch,
+        history: History | None = None,
+        kept: KeptOutputs | None = None,
+    ) -> None:
+        self.lm, self.backbone, self._kept = lm, backbone_of(lm), kept
         if not self.backbone.hands_on_state:
             raise Unsupported("a layer cannot go on from a prefix's state")
         self._prompts = prompts.prompts()
         self._longest = max(map(len, self._prompts))
-        is_stretched = self.backbone.rope_limit is not None and self._longest > self.backbone.rope_limit
+        self._rope_limit, self._rope_switches = rope_limit(lm)
+        is_stretched = self._rope_limit is not None and self._longest > self._rope_limit
         self._history = None if is_stretched else history
 
     def start(self) -> Tensor:
@@ -108,15 +125,17 @@ class Decoder:
             self._states.append(MixerState.join([states[end] for end in self._ends]))
             return output
 
-        with patched(self.backbone.patches(attend, mix, self._longest)):
-            hidden = run_backbone(self.lm, packing.input_ids, packing.position_ids).last_hidden_state
+        hidden, first_row = self._run(attend, mix, packing.input_ids, packing.position_ids)
+        if self._kept:
+            rows = ((end.path - packing.first + first_row).tolist() for end in self._ends)
+            self._last_rows = list(map(partial(self._kept.link, ROOT), self._prompts, rows))
         return hidden[0, [end.start + end.length - 1 - packing.first for end in self._ends]]
 
     def step(self, tokens: Tensor) -> Tensor:
         """Read one more token for each row that is left. Returns shape `(B, D)`."""
         self._read = torch.cat([self._read, tokens[:, None]], dim=1)
         self._longest += 1
-        if self.backbone.rope_switches and self._longest - 1 == self.backbone.rope_limit:
+        if self._rope_switches and self._longest - 1 == self._rope_limit:
             # The keys so far were rotated by the frequencies for short sequences.
             self._prompts = [prompt + read for prompt, read in zip(self._prompts, self._read.tolist(), strict=True)]
             self._history = None
@@ -132,8 +151,19 @@ class Decoder:
         def mix(mixer: Mixer, arguments: Arguments) -> Any:
             return mixer.forward(arguments, next(states))
 
-        with patched(self.backbone.patches(attend, mix, self._longest)):
-            return run_backbone(self.lm, tokens[:, None], positions).last_hidden_state[:, 0]
+        hidden, first_row = self._run(attend, mix, tokens[:, None], positions)
+        if self._kept:
+            pairs = enumerate(zip(self._last_rows, tokens.tolist(), strict=True), first_row)
+            self._last_rows = [self._kept.link(before, [token], [row]) for row, (before, token) in pairs]
+        return hidden[:, 0]
+
+    def _run(self, attend: Attention, mix: Mixing, ids: Tensor, positions: Tensor) -> tuple[Tensor, int]:
+        """Return the hidden states, and the row of the first token among the kept outputs."""
+        with (
+            patched(self.backbone.patches(attend, mix, self._longest)),
+            self._kept.keeping(ids) if self._kept else nullcontext(0) as first_row,
+        ):
+            return run_backbone(self.lm, ids, positions).last_hidden_state, first_row
 
     def keep(self, rows: Tensor) -> None:
         """Go on with only these rows, in this order."""
@@ -141,6 +171,8 @@ class Decoder:
         self.remember(set(range(len(self._ends))) - set(kept))
         self._prompts, self._ends = [self._prompts[row] for row in kept], [self._ends[row] for row in kept]
         self._read, self._lengths, self._positions = self._read[rows], self._lengths[rows], self._positions[rows]
+        if self._kept:
+            self._last_rows = [self._last_rows[row] for row in kept]
         self._states = [state.select(rows) for state in self._states]
         owners = [self._owners[row] for row in kept]
         live = sorted(set(owners))

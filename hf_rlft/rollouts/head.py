@@ -19,6 +19,7 @@ from hf_rlft.tokens.grammar import Grammar
 # How many logits exist at once. A CPU gains nothing from more; a GPU needs large products to stay busy.
 _CHUNK_LOGITS = {"cpu": 2**23}
 _DEFAULT_CHUNK_LOGITS = 2**26
+_BLOCK, _BLOCK_ROWS = 2048, 512
 
 
 def score_logits(logits: Tensor, targets: Tensor) -> tuple[TokenScores, Tensor]:
@@ -56,20 +57,21 @@ class Head:
 
     def prepare_for_decoding(self, dtype: torch.dtype | None = None, halves: HalfCopies | None = None) -> None:
         """Be quicker for a few rows at a time, without gradients, and perhaps in a lower precision."""
-        product = halves.product(self.weight, self.bias) if halves else None
+        product = halves.product([self.weight], self.bias) if halves else None
         self._project = product or linear_for_few_rows(self.weight, self.bias, None if self._in_fp32 else dtype)
 
     def logits(self, hidden: Tensor, states: Tensor | None, temperature: float = 1.0) -> Tensor:
         """Return fp32 logits `(N, V)` for hidden states `(N, D)`, with −∞ where the grammar's states forbid."""
         with self._precision():
-            logits = self._project(hidden.to(self.weight.dtype)).float()
-        if self.softcap:
-            logits = torch.tanh(logits * (self.scale / self.softcap)) * (self.softcap / temperature)
-        elif self.scale != temperature:
-            logits = logits.mul_(self.scale / temperature)
+            logits = self._scaled(self._project(hidden.to(self.weight.dtype)).float(), temperature)
         if self.grammar is not None and states is not None:
             logits = logits.masked_fill_(~self.grammar.allowed(states), -torch.inf)
         return logits
+
+    def _scaled(self, logits: Tensor, temperature: float) -> Tensor:
+        if self.softcap:
+            return torch.tanh(logits * (self.scale / self.softcap)) * (self.softcap / temperature)
+        return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
 
     def score(
         self, hidden: Tensor, columns: Tensor, states: Tensor | None, temperature: float, entropy_gradient: bool
@@ -77,9 +79,15 @@ class Head:
         """Score one column for each hidden state, holding a bounded number of logits at a time."""
         size = max(1, _CHUNK_LOGITS.get(hidden.device.type, _DEFAULT_CHUNK_LOGITS) // len(self.weight))
         trains_head = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
+        needs_logits = torch.is_grad_enabled() and (trains_head or entropy_gradient or self.softcap)
+        is_fp32_on_cpu = hidden.is_cpu and self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if is_fp32_on_cpu and states is None and len(hidden) and len(self.weight) > _BLOCK and not needs_logits:
+            pieces = zip(hidden.split(_BLOCK_ROWS), columns.split(_BLOCK_ROWS), strict=True)
+            chunks = [self._score_by_blocks(*piece, temperature) for piece in pieces]
+            return TokenScores(*(torch.cat(field) for field in zip(*chunks, strict=True)))
         score_chunk: Callable[..., TokenScores] = self._score_chunk
         if torch.is_grad_enabled():
-            if not (trains_head or entropy_gradient or self.softcap):
+            if not needs_logits:
                 score_chunk = self._score_chunk_with_frozen_head
             elif len(hidden) > size:
                 score_chunk = partial(checkpoint, score_chunk, use_reentrant=False)
@@ -103,10 +111,41 @@ class Head:
             # Subtracting before the product keeps the small difference of a confident token in low precision.
             probs.scatter_add_(1, columns[:, None], -torch.ones_like(probs[:, :1]))
             slopes = (probs.to(self.weight.dtype) @ self.weight).float() * (-self.scale / temperature)
-        return scores._replace(log_probs=scores.log_probs + ((hidden - hidden.detach()) * slopes).sum(dim=-1))
+        return _with_slopes(scores, hidden, slopes)
+
+    def _score_by_blocks(self, hidden: Tensor, columns: Tensor, temperature: float) -> TokenScores:
+        """As with a frozen head, by a running softmax over blocks of the vocabulary that stay in the CPU's cache."""
+        wants_slopes, states = hidden.requires_grad and torch.is_grad_enabled(), hidden.detach().float()
+        peak, chosen = states.new_full((2, len(states), 1), torch.finfo(torch.float32).min / 2)
+        # Sums over the tokens so far of e = exp(logit − peak), of e · (logit − peak), and of e · the token's weights.
+        total, moment, mean_row = torch.zeros_like(peak), torch.zeros_like(peak), torch.zeros_like(states)
+        for start in range(0, len(self.weight), _BLOCK):
+            weight = self.weight.detach()[start : start + _BLOCK]
+            bias = None if self.bias is None else self.bias.detach()[start : start + _BLOCK]
+            logits, places = (
+                self._scaled(nn.functional.linear(states, weight, bias), temperature),
+                columns[:, None] - start,
+            )
+            chosen = torch.where(places >= 0, logits.gather(1, places.clamp(0, len(weight) - 1)), chosen)
+            fall = (peak - (peak := torch.maximum(peak, logits.amax(dim=1, keepdim=True)))).clamp(min=-1e4)
+            terms, decay = logits.sub_(peak).clamp_(min=-1e4).exp(), fall.exp()
+            moment = decay * (moment + total * fall) + logits.mul_(terms).sum(dim=1, keepdim=True)
+            total = decay * total + terms.sum(dim=1, keepdim=True)
+            if wants_slopes:
+                mean_row.mul_(decay).addmm_(terms, weight)
+        fields = chosen - peak - total.log(), total.log() - moment / total, chosen >= peak
+        scores = TokenScores(*(field.squeeze(1) for field in fields))
+        if not wants_slopes:
+            return scores
+        return _with_slopes(scores, hidden, (self.weight[columns] - mean_row / total) * (self.scale / temperature))
 
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.weight.device.type, enabled=False) if self._in_fp32 else nullcontext()
+
+
+def _with_slopes(scores: TokenScores, hidden: Tensor, slopes: Tensor) -> TokenScores:
+    """Give the log-probabilities these derivatives by the hidden states."""
+    return scores._replace(log_probs=scores.log_probs + ((hidden - hidden.detach()) * slopes).sum(dim=-1))
 
 
 def _logit_scale(config: Any) -> float:

@@ -1,6 +1,7 @@
 """Leaner stand-ins for some of a model's layers, with the same results."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,9 @@ from hf_rlft.compat.peft import embed
 from hf_rlft.compat.transformers import is_dispatched
 from hf_rlft.rollouts.products import HalfCopies, Product, linear_for_few_rows
 
+_SIBLINGS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 # A, B and the scale.
-_Adapter = tuple[Tensor, Tensor, float]
+Adapter = tuple[Tensor, Tensor, float]
 
 
 def lean_layers(lm: PreTrainedModel) -> Iterator[Patch]:
@@ -43,24 +45,74 @@ def decoding_layers(
         dtype: A lower precision for a copy of the weights. Adapters are then not folded.
         halves: Where these have a weight, it is used instead.
     """
-    for layer in projections(lm.get_decoder()):
-        base = layer.base_layer if type(layer) is lora.Linear else layer
-        if (adapters := _adapters(layer)) is None or not _is_plain(base, adapters):
-            continue
-        product = halves.product(base.weight, base.bias) if halves and type(base) is nn.Linear else None
-        if product is None:
-            weight = base.weight.T if isinstance(base, Conv1D) else base.weight
-            while fold_adapters and dtype is None and adapters:
-                down, up, scale = adapters.pop()
-                weight = torch.addmm(weight, up, down, alpha=scale)
-            product = linear_for_few_rows(weight, base.bias, dtype)
-        updates = [(down.T.contiguous(), (scale * up).T.contiguous()) for down, up, scale in adapters]
-        yield layer, "forward", partial(_decoding_forward, product, updates)
+    plain = plain_projections(lm)
+    for layers in _readers_of_one_input(lm, plain) if halves else []:
+        bases = list(map(_base, layers))
+        biases = [base.weight.new_zeros(base.out_features) if base.bias is None else base.bias for base in bases]
+        bias = None if all(base.bias is None for base in bases) else torch.cat(biases)
+        if halves and (product := halves.product([base.weight for base in bases], bias)):
+            joint = _JointProduct(product, bases, [plain.pop(layer)[2] for layer in layers])
+            yield from ((layer, "forward", partial(joint.part, number)) for number, layer in enumerate(layers))
+    for layer, (weight, bias, adapters) in plain.items():
+        while fold_adapters and dtype is None and adapters:
+            down, up, scale = adapters.pop()
+            weight = torch.addmm(weight, up, down, alpha=scale)
+        yield layer, "forward", partial(_lora_forward, linear_for_few_rows(weight, bias, dtype), adapters)
+
+
+def plain_projections(lm: PreTrainedModel) -> dict[nn.Module, tuple[Tensor, Tensor | None, list[Adapter]]]:
+    """Return the weight, bias and adapters of each of the decoder's linear layers that computes in fp32."""
+    return {
+        layer: (base.weight.T if isinstance(base, Conv1D) else base.weight, base.bias, adapters)
+        for layer in projections(lm.get_decoder())
+        if (adapters := _adapters(layer)) is not None and _is_plain(base := _base(layer), adapters)
+    }
+
+
+def _readers_of_one_input(lm: PreTrainedModel, layers: Iterable[Any]) -> list[list[Any]]:
+    """Group linear layers that by their names read the same input. A wrong guess costs time, and nothing else."""
+    names, groups = {module: name for name, module in lm.named_modules()}, defaultdict(list)
+    for layer in layers:
+        parent, _, name = names[layer].rpartition(".")
+        if type(base := _base(layer)) is nn.Linear:
+            groups[parent, _SIBLINGS.get(name, name), base.in_features].append(layer)
+    return list(groups.values())
+
+
+class _JointProduct:
+    """Several linear layers and their adapters as one, since with few rows each operation's overhead counts."""
+
+    def __init__(self, product: Product, bases: list[nn.Linear], adapters: list[list[Adapter]]) -> None:
+        self._product, self._widths = product, [base.out_features for base in bases]
+        ups = [
+            torch.cat([base.weight[:, :0], *(scale * up for _, up, scale in own)], dim=1)
+            for base, own in zip(bases, adapters, strict=True)
+        ]
+        downs = [down for own in adapters for down, _, _ in own]
+        self._update = (torch.cat(downs).T.contiguous(), torch.block_diag(*ups).T.contiguous()) if downs else None
+        self._inputs: Tensor | None = None
+
+    def part(self, number: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs:
+            rows = inputs.flatten(0, -2)
+            outputs = self._product(rows)
+            if self._update:
+                outputs.addmm_(rows.mm(self._update[0]), self._update[1])
+            self._inputs, self._parts = inputs, outputs.view(*inputs.shape[:-1], -1).split_with_sizes(self._widths, -1)
+        return self._parts[number]
+
+
+def _base(layer: Any) -> Any:
+    return layer.base_layer if type(layer) is lora.Linear else layer
 
 
 def projections(module: nn.Module) -> Iterator[Any]:
     """Yield the outermost linear layers, with or without LoRA."""
-    return (layer for layer in _own_layers(module) if type(layer) in (nn.Linear, Conv1D, lora.Linear))
+    return filter(is_projection, _own_layers(module))
+
+
+def is_projection(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Linear, Conv1D, lora.Linear)
 
 
 def _own_layers(module: nn.Module) -> Iterator[Any]:
@@ -71,7 +123,7 @@ def _own_layers(module: nn.Module) -> Iterator[Any]:
             yield from _own_layers(child)
 
 
-def _is_plain(base: Any, adapters: list[_Adapter]) -> bool:
+def _is_plain(base: Any, adapters: list[Adapter]) -> bool:
     """Whether a layer is an ordinary linear one that, with its adapters, computes in fp32."""
     weights = [base.weight, *(weight for adapter in adapters for weight in adapter[:2])]
     return (
@@ -82,7 +134,7 @@ def _is_plain(base: Any, adapters: list[_Adapter]) -> bool:
     )
 
 
-def _adapters(layer: Any) -> list[_Adapter] | None:
+def _adapters(layer: Any) -> list[Adapter] | None:
     """Return each adapter in use, or `None` if only PEFT knows how to apply one."""
     if type(layer) is not lora.Linear:
         return []
@@ -100,15 +152,7 @@ def _linear(layer: Any, rows: Tensor) -> Tensor:
     return nn.functional.linear(rows, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
 
 
-def _decoding_forward(product: Product, updates: list[tuple[Tensor, Tensor]], inputs: Tensor) -> Tensor:
-    rows = inputs.flatten(0, -2)
-    outputs = product(rows)
-    for down, up in updates:
-        outputs.addmm_(rows.mm(down), up)
-    return outputs.view(*inputs.shape[:-1], -1)
-
-
-def _lora_forward(base: Callable[[Tensor], Tensor], adapters: list[_Adapter], inputs: Tensor) -> Tensor:
+def _lora_forward(base: Callable[[Tensor], Tensor], adapters: list[Adapter], inputs: Tensor) -> Tensor:
     """Add each update straight into the output, where PEFT writes three more tensors of that size."""
     *leading, width = inputs.shape
     rows = inputs.reshape(-1, width)

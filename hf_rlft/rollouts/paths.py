@@ -8,12 +8,13 @@ from torch import nn
 
 from hf_rlft.data.batches import RolloutBatch, TokenIds, TokenScores
 from hf_rlft.rollouts import plain, scoring, support
-from hf_rlft.rollouts.packing import pack_rollouts
 from hf_rlft.rollouts.sampling import Sampler, Turn
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
 
 logger = logging.getLogger(__name__)
+
+_JOBS = ("sampling", "scoring")
 
 
 class Rollouts:
@@ -27,6 +28,7 @@ class Rollouts:
 
     Attributes:
         fallbacks: For `sampling` and `scoring`, why it left the fast path. Empty while neither has.
+        partial_fallbacks: The same for a job that stayed on it, but leaves attention or its cache to the model.
     """
 
     def __init__(
@@ -36,10 +38,11 @@ class Rollouts:
         self.grammar = grammar
         self.sampler = Sampler(support.causal_lm(model), grammar, fold_adapters, head_in_fp32)
         self.fallbacks: dict[str, str] = {}
+        self.partial_fallbacks: dict[str, str] = {}
         self._checked = False
-        self._ignores_padding = False
+        self.sharing = scoring.Sharing()
 
-    def fall_back(self, reason: str | None, jobs: Sequence[str] = ("sampling", "scoring")) -> None:
+    def fall_back(self, reason: str | None, jobs: Sequence[str] = _JOBS) -> None:
         """Leave the fast path for these jobs, if there is a reason, and say so once."""
         jobs = [job for job in jobs if job not in self.fallbacks]
         if reason is not None and jobs:
@@ -78,20 +81,24 @@ class Rollouts:
         """Score completions with `model`, ours or a reference of the same kind, called through `wrapped`."""
         if not self.is_fast("scoring", batch):
             return plain.score(wrapped, batch, self.grammar, settings)
-        how = self.grammar, settings, self.sampler.head_in_fp32, self._ignores_padding
+        how = self.grammar, settings, self.sampler.head_in_fp32, self.sharing
         return scoring.score(wrapped, support.causal_lm(model), batch, *how)
 
     def count_tokens(self, batch: RolloutBatch, count_padding: bool) -> int:
-        """Return how many tokens a causal LM reads to score this batch on the fast path."""
-        return len(pack_rollouts(batch, count_padding and not self._ignores_padding)[0])
+        """Return how many tokens a causal LM holds the states of, to score this batch on the fast path."""
+        if self.sharing.needs_whole_rows:
+            return batch.prompt_ids.numel() + batch.completion_ids.numel()
+        return len(self.sharing.pack(batch, count_padding)[0])
 
     def _check(self, batch: RolloutBatch) -> None:
         if obstacle := support.structural_obstacle(self.model):
             self.fall_back(obstacle)
             return
         verdict = support.SelfCheck(self.model, batch, self.sampler).run()
-        self._ignores_padding, self.sampler.uses_own_cache = verdict.ignores_padding, verdict.uses_own_cache
-        if verdict.sampling == verdict.scoring:
-            self.fall_back(verdict.sampling)
-        self.fall_back(verdict.sampling, ["sampling"])
-        self.fall_back(verdict.scoring, ["scoring"])
+        self.sharing, self.sampler.uses_own_cache = verdict.sharing, "sampling" in verdict.general
+        reasons = {job: reason for job in _JOBS if (reason := getattr(verdict, job)) and job not in self.fallbacks}
+        self.partial_fallbacks = {job: reasons.pop(job) for job in verdict.general if job in reasons}
+        for job, reason in self.partial_fallbacks.items():
+            logger.warning("The fast path shares less in %s: %s.", job, reason)
+        for reason in dict.fromkeys(reasons.values()):
+            self.fall_back(reason, [job for job in reasons if reasons[job] == reason])

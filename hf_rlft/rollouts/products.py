@@ -1,6 +1,6 @@
 """Matrix products for a few rows at a time, without gradients. Their time goes to reading the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -49,19 +49,19 @@ class HalfCopies:
     def __init__(self) -> None:
         self._copies = WeakIdKeyDictionary()
 
-    def product(self, weight: Tensor, bias: Tensor | None) -> Product | None:
-        """As `linear_for_few_rows`, or `None` if this weight has no such copy."""
-        is_frozen = type(weight) is nn.Parameter and not weight.requires_grad
-        if not (is_frozen and _is_fp32_on_cpu(weight) and torch.backends.quantized.engine in ("x86", "fbgemm")):
+    def product(self, weights: Sequence[Tensor], bias: Tensor | None) -> Product | None:
+        """As `linear_for_few_rows` for these weights, one above the other, or `None` if they have no such copy."""
+        are_frozen = all(type(x) is nn.Parameter and not x.requires_grad and _is_fp32_on_cpu(x) for x in weights)
+        if not are_frozen or torch.backends.quantized.engine not in ("x86", "fbgemm"):
             return None
         # Merging an adapter writes through `.data`, which no counter notes. It would change these entries.
-        sample = weight.flatten()[:: max(1, weight.numel() // 256) | 1]
-        if weight not in self._copies or not torch.equal(self._copies[weight][0], sample):
-            # Only weights under 2**-17 may have lost bits, and must weigh less than fp32's own rounding.
-            lost = max(float((part - part.half()).norm()) for part in weight.split(4096))
-            fits = lost <= torch.finfo(torch.float32).eps * float(weight[:4096].norm())
-            self._copies[weight] = sample.clone(), torch.ops.quantized.linear_prepack_fp16(weight) if fits else None
-        if (packed := self._copies[weight][1]) is None:
+        sample = torch.cat([weight.flatten()[:: (weight.numel() // 256) | 1] for weight in weights])
+        if weights[0] not in self._copies or not torch.equal(self._copies[weights[0]][0], sample):
+            whole = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+            # Only weights under 2**-17 may have lost bits, and that must weigh less than fp32's own rounding.
+            fits = all((x - x.half()).norm() <= torch.finfo(x.dtype).eps * x.norm() for x in whole.chunk(16))
+            self._copies[weights[0]] = sample, torch.ops.quantized.linear_prepack_fp16(whole) if fits else None
+        if (packed := self._copies[weights[0]][1]) is None:
             return None
         multiply = torch.ops.quantized.linear_dynamic_fp16.default
         return (lambda rows: multiply(rows, packed)) if bias is None else lambda rows: multiply(rows, packed).add_(bias)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +23,7 @@ from hf_rlft.rollouts.head import Head, score_logits
 from hf_rlft.rollouts.input_hook import hooked_decoding
 from hf_rlft.rollouts.layers import decoding_layers, lean_layers
 from hf_rlft.rollouts.products import HalfCopies
+from hf_rlft.rollouts.reuse import KeptOutputs
 from hf_rlft.rollouts.seq2seq import Seq2SeqDecoder, start_token
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings
 from hf_rlft.tokens.grammar import Grammar
@@ -36,12 +37,14 @@ class Turn:
 
     Attributes:
         history: What earlier turns have read. This one adds to it.
+        kept: Where to keep what the update can use again.
         budgets: The most tokens that each row may write.
         scores: Shape `(B, C, 2)`: each token's log-probability and entropy at the temperature, before any filter. Only
             the fast path fills it in.
     """
 
     history: History | None = None
+    kept: KeptOutputs | None = None
     budgets: Sequence[int] | None = None
     scores: Tensor | None = None
 
@@ -65,32 +68,39 @@ class Sampler:
     uses_own_cache: bool = False
     halves: HalfCopies | None = None
 
-    def decoder(self, prompts: RolloutBatch, history: History | None = None) -> AnyDecoder:
+    def decoder(self, prompts: RolloutBatch, turn: Turn | None = None) -> AnyDecoder:
         if self.lm.config.is_encoder_decoder:
             return Seq2SeqDecoder(self.lm, prompts)
-        return OwnCacheDecoder(self.lm, prompts) if self.uses_own_cache else Decoder(self.lm, prompts, history)
+        if self.uses_own_cache:
+            return OwnCacheDecoder(self.lm, prompts)
+        return Decoder(self.lm, prompts, turn.history, turn.kept) if turn else Decoder(self.lm, prompts)
 
     @contextmanager
     def decoding(
-        self, prompts: RolloutBatch, head: Head, history: History | None = None
+        self, prompts: RolloutBatch, head: Head, turn: Turn | None = None
     ) -> Iterator[tuple[AnyDecoder, Callable[[Tensor], None], Tensor]]:
         """Read the prompts. Yield their decoder, a function to call with the rows that go on, and the first states."""
         lm = self.lm
+
+        def noting() -> AbstractContextManager[None]:
+            return patched(turn.kept.noting(lm) if turn and turn.kept else [])
+
         with (
             torch.inference_mode(),
             without_dropout(lm),
             patched(lean_layers(lm)),
-            hooked_decoding(lm, prompts) as hook,
+            hooked_decoding(lm, prompts) as keep_in_hook,
         ):
-            decoder = self.decoder(prompts, history)
+            decoder = self.decoder(prompts, turn)
 
             def keep(rows: Tensor) -> None:
                 decoder.keep(rows)
-                hook(rows)
+                keep_in_hook(rows)
 
-            hidden = decoder.start()
+            with noting():
+                hidden = decoder.start()
             head.prepare_for_decoding(self.dtype, self.halves)
-            with patched(decoding_layers(lm, self.fold_adapters, self.dtype, self.halves)):
+            with patched(decoding_layers(lm, self.fold_adapters, self.dtype, self.halves)), noting():
                 yield decoder, keep, hidden
 
     @torch.no_grad()
@@ -121,7 +131,7 @@ class Sampler:
         states = torch.zeros_like(rows)
         deadline = time.monotonic() + (torch.inf if settings.max_time is None else settings.max_time)
 
-        with self.decoding(prompts, head, turn.history if turn else None) as (decoder, keep, hidden):
+        with self.decoding(prompts, head, turn) as (decoder, keep, hidden):
             guides = [
                 _Guide(each.scale, self.decoder(RolloutBatch.from_prompts(each.prompts, lm.device)))
                 for each in guidance

@@ -1,7 +1,8 @@
 """Log-probabilities on the fast path."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +18,29 @@ from hf_rlft.rollouts.head import Head
 from hf_rlft.rollouts.input_hook import hooked_pass
 from hf_rlft.rollouts.layers import lean_layers
 from hf_rlft.rollouts.mixers import PackedMixing
-from hf_rlft.rollouts.packing import pack_rollouts
+from hf_rlft.rollouts.packing import Packing, Segment, pack_rollouts
 from hf_rlft.rollouts.settings import ScoringSettings
+from hf_rlft.rollouts.whole_rows import WholeRows
 from hf_rlft.tokens.grammar import Grammar
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How a causal LM's rows can share their tokens, as the self-check found.
+
+    Attributes:
+        padding: What the model makes of the padding before a prompt, when it is given no positions. It `counts` it, as
+            GPT-2 does; `skips` it, as OPT does; or gives the same `either` way, as with rotary positions.
+        needs_whole_rows: Whether its attention must be left to the model.
+    """
+
+    padding: Literal["counts", "skips", "either"] = "counts"
+    needs_whole_rows: bool = False
+
+    def pack(self, batch: RolloutBatch, count_padding: bool, read_last: bool = False) -> tuple[Packing, list[Segment]]:
+        """Prompts of different lengths share a prefix only if they start at the same position."""
+        ways = {"counts": [True], "skips": [False], "either": [True, False]}[self.padding] if count_padding else [False]
+        return min((pack_rollouts(batch, way, read_last) for way in ways), key=lambda packed: len(packed[0]))
 
 
 def score(
@@ -29,14 +50,13 @@ def score(
     grammar: Grammar | None,
     settings: ScoringSettings,
     head_in_fp32: bool = False,
-    ignores_padding: bool = False,
+    sharing: Sharing | None = None,
 ) -> TokenScores:
     """Score each completion token, reading each shared prefix once. Results have shape `(B, C)`.
 
     Args:
         model: `lm` inside whatever wraps it. The call goes through the wrappers, so that they reduce gradients.
         lm: The transformers model.
-        ignores_padding: Whether the model gives the same wherever a row starts, so that rows share all the more.
     """
     mask, unpatched_forward = batch.completion_mask.bool(), lm.forward
     columns, states = (batch.completion_ids, None) if grammar is None else grammar.trace(batch.completion_ids, mask)
@@ -52,7 +72,7 @@ def score(
             with patched_through_backward(lm, list(lean_layers(lm))):
                 hidden = _decoder_states(lm, unpatched_forward, read)
         else:
-            hidden = _predicting_states(lm, read, settings, settings.count_padding and not ignores_padding, longest)
+            hidden = _predicting_states(lm, read, settings, sharing or Sharing(), longest)
         return Head(lm, grammar, head_in_fp32).score(
             settings.with_other_head(hidden if settings.needed is None else hidden[wanted[read.completion_mask]]),
             columns[scored],
@@ -90,23 +110,35 @@ def _decoder_states(lm: PreTrainedModel, forward: Callable[..., Any], batch: Rol
 
 
 def _predicting_states(
-    lm: PreTrainedModel, batch: RolloutBatch, settings: ScoringSettings, count_padding: bool, longest: int
+    lm: PreTrainedModel, batch: RolloutBatch, settings: ScoringSettings, sharing: Sharing, longest: int
 ) -> Tensor:
     """Return what a causal LM's head reads to predict each completion token that counts, shape `(N, D)`."""
     mask = batch.completion_mask
-    packing, ends = pack_rollouts(batch, count_padding, read_last=settings.on_router_loss is not None)
+    packing, ends = sharing.pack(batch, settings.count_padding, read_last=settings.on_router_loss is not None)
     spans = zip(ends, batch.prompt_mask.sum(dim=1).tolist(), mask.sum(dim=1).tolist(), strict=True)
     predictors = torch.cat([end.path[start - 1 :][:length] for end, start, length in spans]).to(packing.device)
 
-    def packed(added: Tensor, width: int) -> Tensor:
+    rows = WholeRows(packing) if sharing.needs_whole_rows else None
+
+    def laid_out(added: Tensor, width: int) -> Tensor:
         # A token sits at the position that predicts the next.
         places = torch.zeros_like(mask, dtype=torch.long).masked_scatter(mask, predictors)[:, 1:][mask[:, 1:]]
-        return added.new_zeros(width, added.size(2)).index_copy(0, places, added[:, :-1][mask[:, 1:]])[None]
+        packed = added.new_zeros(len(packing), added.size(2)).index_copy(0, places, added[:, :-1][mask[:, 1:]])[None]
+        return rows.unpack(packed) if rows else packed
 
-    patches = backbone_of(lm).patches(PackedAttention(packing), PackedMixing(packing), longest)
-    with patched_through_backward(lm, [*patches, *lean_layers(lm)]), hooked_pass(lm, batch, packed):
-        output = run_backbone(lm, packing.input_ids, packing.position_ids, **settings.model_options)
+    if rows:
+        patches, inputs = rows.patches(lm), rows.inputs(packing)
+    else:
+        patches = [*backbone_of(lm).patches(PackedAttention(packing), PackedMixing(packing), longest), *lean_layers(lm)]
+        inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
+        if settings.kept:
+            with patched(patches):
+                patches += settings.kept.reusing(lm, packing)
+    with patched_through_backward(lm, patches), hooked_pass(lm, batch, laid_out):
+        output = run_backbone(lm, **inputs, **settings.model_options)
     if settings.on_router_loss:
-        occurrences = torch.cat([end.path for end in ends]).bincount(minlength=len(packing))
-        settings.on_router_loss(router_loss(lm, output, occurrences.to(packing.device)))
-    return output.last_hidden_state[0].index_select(0, predictors)
+        counts = torch.cat([end.path for end in ends]).bincount(minlength=len(packing)).to(packing.device)
+        if rows and output.router_logits and len(output.router_logits[0]) != len(packing):
+            counts = counts.new_zeros(rows.tokens.numel()).index_copy(0, rows.places, counts)
+        settings.on_router_loss(router_loss(lm, output, counts))
+    return (rows.pack(output.last_hidden_state) if rows else output.last_hidden_state)[0].index_select(0, predictors)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import StopStringCriteria
 
 from hf_rlft.data.batches import RolloutBatch
+from hf_rlft.rollouts.reuse import KeptOutputs
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class ScoringSettings:
         other_head: Is given what the LM head reads for the tokens that count, shape `(N, D)`, inside the model's pass.
         needed: Shape `(B, C)`: the tokens whose scores anything reads. The others' may be left at 0.
         on_router_loss: Is given the load-balancing loss of a mixture of experts, over every row's every token.
+        kept: What sampling these rows has computed already.
     """
 
     temperature: float = 1.0
@@ -62,9 +64,10 @@ class ScoringSettings:
     other_head: Callable[[Tensor], Tensor] | None = None
     needed: Tensor | None = None
     on_router_loss: Callable[[Tensor], None] | None = None
+    kept: KeptOutputs | None = None
 
     @property
-    def model_options(self) -> dict[str, bool]:
+    def model_options(self) -> dict[str, Any]:
         return {"output_router_logits": True} if self.on_router_loss else {}
 
     def with_other_head(self, states: Tensor, mask: Tensor | None = None) -> Tensor:

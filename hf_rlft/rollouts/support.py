@@ -15,10 +15,11 @@ from hf_rlft.compat.patching import without_dropout
 from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts import plain, scoring
 from hf_rlft.rollouts.attention import Unsupported
-from hf_rlft.rollouts.backbone import backbone_of
+from hf_rlft.rollouts.backbone import is_rotary, rope_limit
 from hf_rlft.rollouts.head import Head, score_logits
 from hf_rlft.rollouts.mixers import MISFITS
 from hf_rlft.rollouts.sampling import Sampler
+from hf_rlft.rollouts.scoring import Sharing
 from hf_rlft.rollouts.settings import ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
 
@@ -47,8 +48,6 @@ def structural_obstacle(model: nn.Module) -> str | None:
     lm = causal_lm(model)
     if not isinstance(lm, PreTrainedModel) or lm.get_output_embeddings() is None:
         return "the model is not a language model of transformers"
-    if getattr(lm.config.get_text_config(), "attn_temperature_tuning", False):
-        return "the model scales its attention by a token's place in the row"
     if is_sharded(lm):
         return "the weights are sharded"
     if getattr(lm, "is_loaded_in_8bit", False):
@@ -94,21 +93,21 @@ class Verdict(NamedTuple):
     """Why each job is wrong on the fast path, or `None`.
 
     Attributes:
-        ignores_padding: Whether the model gives the same wherever a row starts, as it does with rotary positions.
-        uses_own_cache: Whether sampling is right only with the model's own cache.
+        general: The jobs that are right all the same, in the more general way that leaves attention to the model.
     """
 
     sampling: str | None
     scoring: str | None
-    ignores_padding: bool = False
-    uses_own_cache: bool = False
+    sharing: Sharing = Sharing()
+    general: tuple[str, ...] = ()
 
 
 class SelfCheck:
     """Runs both paths on a few rows made from a batch's prompts."""
 
     def __init__(self, model: nn.Module, batch: RolloutBatch, sampler: Sampler) -> None:
-        self.model, self.lm, self.rows, self.sampler = model, sampler.lm, batch, replace(sampler, dtype=None)
+        self.model, self.lm, self.sampler = model, sampler.lm, replace(sampler, dtype=None)
+        self.rows = probe_rows(batch, sampler.grammar, rope_limit(self.lm)[0])
 
     @torch.no_grad()
     def run(self) -> Verdict:
@@ -122,8 +121,6 @@ class SelfCheck:
             torch.clear_autocast_cache()
 
     def _compare(self) -> Verdict:
-        backbone = None if self.lm.config.is_encoder_decoder else backbone_of(self.lm)
-        self.rows = probe_rows(self.rows, self.sampler.grammar, backbone.rope_limit if backbone else None)
         expected, as_trl_scores = self._plain(False), self._plain(True)
         allowance = max(_FP32_ALLOWANCE, _NOISE_MULTIPLE * self._rounding_noise(expected))
 
@@ -135,16 +132,24 @@ class SelfCheck:
             return None if error <= allowance else f"its log-probabilities are off by {error:.2g}, past {allowance:.2g}"
 
         # Known from the structure where it can be, since rounding might decide otherwise in a resumed run.
-        ignores_padding = torch.equal(expected, as_trl_scores) or (
-            backbone is not None and backbone.is_rotary and not judge(lambda: expected, as_trl_scores)
-        )
-        in_scoring = judge(partial(self._fast, False), expected)
-        if not ignores_padding:
-            in_scoring = in_scoring or judge(partial(self._fast, True), as_trl_scores)
-        in_sampling = judge(partial(self._decoded, False), expected)
-        if in_sampling and backbone and not judge(partial(self._decoded, True), expected):
-            return Verdict(None, in_scoring, ignores_padding, uses_own_cache=True)
-        return Verdict(in_sampling, in_scoring, ignores_padding)
+        sharing = Sharing("skips" if torch.equal(expected, as_trl_scores) else "counts")
+        if is_rotary(self.lm) and not judge(lambda: expected, as_trl_scores):
+            sharing = Sharing("either")
+
+        def judge_scoring(sharing: Sharing) -> str | None:
+            unshifted = judge(partial(self._fast, False, sharing), expected)
+            return unshifted or judge(partial(self._fast, True, sharing), as_trl_scores)
+
+        verdict = Verdict(judge(partial(self._decoded, False), expected), judge_scoring(sharing), sharing)
+        if self.lm.config.is_encoder_decoder:
+            return verdict
+        if verdict.sampling and not judge(partial(self._decoded, True), expected):
+            verdict = verdict._replace(general=("sampling",))
+        # Whole rows would each pick their rotary frequencies by another length than the batch's.
+        sharing = replace(sharing, needs_whole_rows=True)
+        if verdict.scoring and rope_limit(self.lm)[0] is None and not judge_scoring(sharing):
+            verdict = verdict._replace(general=(*verdict.general, "scoring"), sharing=sharing)
+        return verdict
 
     def _rounding_noise(self, expected: Tensor) -> float:
         """Return how far the model's own results move when its embeddings move by one rounding, if not in fp32."""
@@ -173,9 +178,9 @@ class SelfCheck:
         settings = ScoringSettings(count_padding=count_padding)
         return plain.score(self.model, self.rows, self.sampler.grammar, settings).log_probs
 
-    def _fast(self, count_padding: bool) -> Tensor:
+    def _fast(self, count_padding: bool, sharing: Sharing) -> Tensor:
         how = self.sampler.grammar, ScoringSettings(count_padding=count_padding), self.sampler.head_in_fp32
-        return scoring.score(self.model, self.lm, self.rows, *how).log_probs
+        return scoring.score(self.model, self.lm, self.rows, *how, sharing).log_probs
 
     def _decoded(self, uses_own_cache: bool) -> Tensor:
         grammar, (ids, mask) = self.sampler.grammar, self.rows[2:]

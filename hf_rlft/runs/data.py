@@ -33,7 +33,7 @@ def load_splits(reader: DataReader, source: str | Path, skip_invalid: bool = Fal
 
 
 def open_data(
-    system: DataReader, source: str | None, skip_invalid: bool = False, settings: dict[str, Any] | None = None
+    system: DataReader | System, source: str | None, skip_invalid: bool = False, settings: dict[str, Any] | None = None
 ) -> Data:
     """Open prepared data, raw files, built-in data or a Hub dataset. `settings` are those of `prepare`."""
     config = build_config(system.data_config, settings or {}, "prepare", {})
@@ -70,7 +70,7 @@ def open_data(
     return data
 
 
-def _lacks_columns(system: DataReader, data: Data) -> bool:
+def _lacks_columns(system: DataReader | System, data: Data) -> bool:
     return any(set(system.columns) - set(split.column_names) for split in data.splits.values())
 
 
@@ -122,7 +122,7 @@ def fingerprint(splits: DatasetDict) -> str:
     return digest.hexdigest()[:16]
 
 
-def _is_pushed_data(system: DataReader, repo_id: str) -> bool:
+def _is_pushed_data(system: DataReader | System, repo_id: str) -> bool:
     try:
         manifest = Path(hf_hub_download(repo_id, MANIFEST, repo_type="dataset"))
     except (EntryNotFoundError, HfHubHTTPError, ValueError):
@@ -132,14 +132,14 @@ def _is_pushed_data(system: DataReader, repo_id: str) -> bool:
     return True
 
 
-def _read_manifest(system: DataReader, path: Path, source: object) -> dict[str, Any]:
+def _read_manifest(system: DataReader | System, path: Path, source: object) -> dict[str, Any]:
     manifest = read_json(path) if path.exists() else {}
     if manifest.get("system", system.name) != system.name:
         raise InputError(f"{source} was prepared for {manifest['system']}, not for {system.name}.")
     return manifest
 
 
-def _open_prepared(system: DataReader, path: Path) -> Data:
+def _open_prepared(system: DataReader | System, path: Path) -> Data:
     manifest = _read_manifest(system, path / MANIFEST, path)
     if not is_whole(path):
         raise InputError(f"{path}: `prepare` was interrupted. Run it again, with `--overwrite`.")

@@ -64,13 +64,17 @@ class DataReader:
     read_named: Callable[[str, bool, Any], Data | None] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class System(DataReader):
+@dataclass(frozen=True)
+class System:
     """A whole method, from files to results.
 
     Attributes:
         evaluation_config: The dataclass whose fields are the keys under a recipe's `evaluation`.
+        data_config: The same for `prepare`, which says how raw files are read.
         generate_config: The same for the flags of `hf-rlft generate`.
+        built_in_data: Makers of data that `data` can name in place of a path.
+        read_raw: Takes a path, whether to skip invalid inputs, and a data config.
+        columns: Those that prepared data must have.
         check: Takes the splits and the stages' configs, and refuses what could not work, before any training.
         evaluate: Takes model folders by their row's name, in the order of training, the splits, the name of one, an
             evaluation config and a seed.
@@ -83,12 +87,19 @@ class System(DataReader):
         usage: Python that uses a model, with `{model}` for its name.
         higher_is_better: For the metrics that RL should not make worse, which way is better. The report watches them.
         checks: Rewards that every sample is meant to pass. The report says nothing of one that never varies.
+        convert: Takes a Hub dataset or a saved one that lacks `columns`, and then what `read_raw` takes.
         annotate: Takes a model folder and examples, and returns the records of `hf-rlft annotate`.
+        read_named: As `read_raw`, for a source that is no path. Returns `None` if the name is not of its kind.
     """
 
+    name: str
     stages: dict[str, Stage]
     evaluation_config: type
+    data_config: type
     generate_config: type
+    built_in_data: dict[str, Callable[[], DatasetDict]]
+    read_raw: Callable[[Path, bool, Any], Data]
+    columns: tuple[str, ...]
     check: Callable[[DatasetDict, dict[str, Any]], None]
     evaluate: Callable[[dict[str, Path], DatasetDict, str, Any, int], Results]
     load: Callable[[Path], Callable[..., Any]]
@@ -97,5 +108,7 @@ class System(DataReader):
     usage: str
     higher_is_better: dict[str, bool] = field(default_factory=dict)
     finish_model: Callable[[Path, Path], None] | None = None
+    convert: Callable[[DatasetDict, bool, Any], Data] | None = None
     annotate: Callable[[Path, Any], list[dict[str, Any]]] | None = None
+    read_named: Callable[[str, bool, Any], Data | None] | None = None
     checks: tuple[str, ...] = ()

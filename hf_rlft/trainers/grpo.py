@@ -28,12 +28,13 @@ from hf_rlft.models.pretrained import turn_off_dropout
 from hf_rlft.objectives.advantages import component_advantages, constrained_advantages, group_z_scores
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.rewards.guards import Guards, describe
-from hf_rlft.rollouts.backbone import has_stretching_rope
+from hf_rlft.rollouts.backbone import rope_limit
 from hf_rlft.rollouts.decoding import History
 from hf_rlft.rollouts.input_hook import has_input_hook
 from hf_rlft.rollouts.layers import projections
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.products import HalfCopies
+from hf_rlft.rollouts.reuse import KeptOutputs
 from hf_rlft.rollouts.sampling import Turn
 from hf_rlft.rollouts.seq2seq import start_token
 from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings, Stops
@@ -58,6 +59,7 @@ from hf_rlft.trainers.sharding import whole_weights
 logger = logging.getLogger(__name__)
 
 _TOKENS_TO_REPAY_A_FOLD = 16
+_WIDTH_TO_REPAY_KEEPING = 512
 # Micro-batches share a pass if it has at most this many times the tokens of one, and this share of theirs in all.
 _MOST_GROWTH, _MOST_LEFT = 2, 0.8
 
@@ -121,7 +123,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         self._held_out: list[dict[str, Any]] | None = None
         self._draws: Counter[tuple[int, bool]] = Counter()
         self._stop_reader = StopReader(self.text_tokenizer)
-        self._turn, self._halves = Turn(), HalfCopies()
+        self._turn, self._halves, self._kept, self._sampled_at = Turn(), HalfCopies(), KeptOutputs(), -1
         self._first_prompts: set[tuple[int, ...]] | None = None
         self._choose_paths()
         # A `rollout_func` may read any setting itself.
@@ -254,7 +256,24 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             self._turn.budgets = [self.max_completion_length - count for count in used]
         else:
             firsts.update(map(tuple, prompt_ids))
+            if self._should_keep_outputs():
+                self._kept.clear(self._tokens_in_trls_pass(max(map(len, prompt_ids))))
+                self._turn.kept, self._sampled_at = self._kept, self.state.global_step
         return self._turn
+
+    def _should_keep_outputs(self) -> bool:
+        rollouts, config = self.rollouts, self.model.config.get_text_config(decoder=True)
+        is_usual = not (rollouts.fallbacks or rollouts.partial_fallbacks or self.model.config.is_encoder_decoder)
+        pays = getattr(config, "hidden_size", 0) >= _WIDTH_TO_REPAY_KEEPING and not self.options.refill_rounds
+        has_room = rollouts.sampler.halves is not None
+        return self.model.training and is_usual and pays and has_room and rollouts.sampler.dtype is None
+
+    def _tokens_in_trls_pass(self, prompt_length: int) -> int:
+        return self.args.per_device_train_batch_size * (prompt_length + self.max_completion_length)
+
+    def _kept_outputs(self) -> KeptOutputs | None:
+        """Return what sampling has kept, for the update that follows it with the same weights."""
+        return self._kept if torch.is_grad_enabled() and self._sampled_at == self.state.global_step else None
 
     def sampler_log_probs(self, completion_ids: list[list[int]]) -> list[list[float]] | None:
         if self._turn.scores is None or not self.options.sampler_dtype:
@@ -300,7 +319,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         if self.args.gradient_checkpointing or self.model.device.type != "cpu" or "sampling" in self.rollouts.fallbacks:
             return False
         shapes = [layer.weight.shape for layer in projections(self.model.get_decoder())]
-        tokens = self.args.per_device_train_batch_size * (prompt_length + self.max_completion_length)
+        tokens = self._tokens_in_trls_pass(prompt_length)
         return sum(math.prod(shape) for shape in shapes) <= tokens * sum(sum(shape) for shape in shapes)
 
     def _next_seed(self) -> int:
@@ -318,6 +337,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             # get its gradients. Beyond TRL there are none to match, so we score the positions that were sampled.
             count_padding=not self._is_beyond_trl,
             entropy_gradient=self.has_entropy_bonus,
+            kept=self._kept_outputs(),
             **options,
         )
         with self.accelerator.autocast():
@@ -328,10 +348,13 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
 
     def arrange_micro_batches(self, micro_batches: list[Batch]) -> list[Batch]:
         depends_on_partition = self.loss_type == "bnpo" or self.top_entropy_quantile < 1.0 or self.has_entropy_bonus
-        depends_on_partition |= self.aux_loss_enabled or has_stretching_rope(causal_lm(self.model))
-        if depends_on_partition or "scoring" in self.rollouts.fallbacks:
+        if depends_on_partition or self._pass_depends_on_partition or "scoring" in self.rollouts.fallbacks:
             return micro_batches
         return regroup(micro_batches, self._span)
+
+    @property
+    def _pass_depends_on_partition(self) -> bool:
+        return self.aux_loss_enabled or rope_limit(causal_lm(self.model))[0] is not None
 
     @property
     def _span(self) -> int:
@@ -339,8 +362,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         return math.gcd(self.args.gradient_accumulation_steps, self.args.steps_per_generation)
 
     def micro_batches_in_a_pass(self, micro_batches: list[Batch]) -> int:
-        lm = causal_lm(self.model)
-        by_itself = self.aux_loss_enabled or has_stretching_rope(lm) or lm.config.is_encoder_decoder
+        by_itself = self._pass_depends_on_partition or self.model.config.is_encoder_decoder
         # DeepSpeed counts a backward pass for each.
         if self._span == 1 or by_itself or self.is_deepspeed_enabled:
             return 1
@@ -408,6 +430,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._draws.clear()
+        self._sampled_at = -1
         output = super().train(*args, **kwargs)
         for message in self.multipliers.unmet_limits().values():
             logger.warning(message)

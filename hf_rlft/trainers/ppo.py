@@ -59,7 +59,9 @@ class PPOTrainer(GRPOTrainer):
             self._values.append(values.new_zeros(mask.shape).masked_scatter(mask, values))
             return values
 
-        settings = ScoringSettings(self.temperature, entropy_gradient=self.has_entropy_bonus, **options)
+        settings = ScoringSettings(
+            self.temperature, entropy_gradient=self.has_entropy_bonus, kept=self._kept_outputs(), **options
+        )
         if model is not self.ref_model:
             settings = replace(settings, other_head=note_values)
         with self.accelerator.autocast():

@@ -100,7 +100,7 @@ def test_in_bf16_the_self_check_passes_the_right_mask_and_catches_one_that_is_of
     def fallbacks():
         rollouts = Rollouts(tiny.model(name, initializer_range=spread).bfloat16(), None)
         rollouts.is_fast("scoring", as_batch(PROMPTS))
-        return rollouts.fallbacks
+        return rollouts.fallbacks | rollouts.partial_fallbacks
 
     def hiding_itself(self, queries, keys):
         return hides(self, queries, keys) | ((queries == keys) & (keys > 0))

@@ -15,6 +15,7 @@ from hf_rlft.rollouts import head, plain, scoring
 from hf_rlft.rollouts.layers import decoding_layers
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.products import HalfCopies, linear_for_few_rows
+from hf_rlft.rollouts.sampling import Sampler
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
 from tests import families, tiny
@@ -70,6 +71,29 @@ def test_the_head_gives_the_same_in_small_chunks(model, monkeypatch):
     monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 3 * len(tiny.WORDS))
 
     assert_scores_agree(model, RolloutBatch.from_lists(PROMPTS, PROMPTS[::-1], CPU), None, ScoringSettings())
+
+
+@pytest.mark.parametrize("name", ["phi", "cohere", "gemma2"])
+def test_the_head_gives_the_same_by_blocks_of_the_vocabulary(name, monkeypatch):
+    monkeypatch.setattr(head, "_BLOCK", 5)
+    monkeypatch.setattr(head, "_BLOCK_ROWS", 7)
+    model, rows, how = adapted(name), RolloutBatch.from_lists(PROMPTS, PROMPTS[::-1], CPU), ScoringSettings(0.7)
+
+    assert_scores_agree(model, rows, None, how)
+    with torch.no_grad():
+        assert_close(scoring.score(model, causal_lm(model), rows, None, how), plain.score(model, rows, None, how))
+
+
+@pytest.mark.parametrize("name", ["phi", "gemma3", "gpt2"])
+def test_greedy_completions_from_half_copies_are_generates(name):
+    model, halves = tiny.model(name).bfloat16().float(), HalfCopies()
+    targets = ["c_attn"] if name == "gpt2" else ["q_proj", "v_proj", "up_proj"]
+    model, how = tiny.with_lora(model, target_modules=targets), SamplingSettings(12, [0], tiny.PAD, do_sample=False)
+
+    for _ in range(2):
+        completions = Sampler(causal_lm(model), halves=halves).sample(as_batch(PROMPTS), how, 0).completions()
+        assert completions == sample_plain(model, PROMPTS, None, how, 0)
+        tiny.disturb(model)
 
 
 @pytest.mark.parametrize("fold_adapters", [False, True])
@@ -146,12 +170,12 @@ def test_the_product_for_few_rows_is_a_linear_layers(rows, outputs, has_bias):
 @pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="needs FBGEMM")
 def test_a_half_copy_is_made_only_of_what_it_holds_exactly_and_follows_a_merge():
     halves, layer, inputs = HalfCopies(), torch.nn.Linear(40, 70).requires_grad_(False), torch.randn(3, 40)
-    assert halves.product(layer.weight, layer.bias) is None
+    assert halves.product([layer.weight], layer.bias) is None
 
     for scale in (1, 2):
         layer.weight.data.copy_(scale * layer.weight.bfloat16())
-        assert_close(halves.product(layer.weight, layer.bias)(inputs), layer(inputs), atol=1e-6, rtol=1e-6)
-    assert halves.product(layer.weight.requires_grad_(), layer.bias) is None
+        assert_close(halves.product([layer.weight], layer.bias)(inputs), layer(inputs), atol=1e-6, rtol=1e-6)
+    assert halves.product([layer.weight.requires_grad_()], layer.bias) is None
 
 
 def test_adapters_are_folded_in_only_in_fp32():
@@ -190,7 +214,7 @@ def scales_its_logits_unannounced():
     ("make", "reason"),
     [
         (scales_its_logits_unannounced, "off by"),
-        (lambda: families.model("llama4_text"), "place in the row"),
+        (lambda: families.model("bert"), "not plainly causal"),
     ],
 )
 def test_other_models_fall_back_and_say_why_once(make, reason, caplog):

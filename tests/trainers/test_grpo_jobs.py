@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import hf_rlft
 from hf_rlft import Cost, PPOTrainer
 from hf_rlft.errors import InputError
+from hf_rlft.rollouts import reuse
+from hf_rlft.trainers import grpo
 from hf_rlft.trainers.sharding import trained_weights
 from tests import families, tiny
 from tests.trainers import tools
@@ -192,3 +194,32 @@ def test_a_sampler_in_lower_precision_gets_trls_correction(tmp_path):
 def test_what_cannot_work_is_refused(settings, arguments, message, tmp_path):
     with pytest.raises(InputError, match=message):
         make_trainer(tmp_path, settings, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "arguments", "least_reused"),
+    [
+        (lora(), {"beta": 0.1, **ACCUMULATE}, dict, 0.5),
+        (lambda: tiny.model("phi"), {}, dict, 0.95),
+        (lambda: tiny.with_lora(families.model("lfm2")), tools.SETTINGS, lambda: tools.arguments(PROMPTS), 0.95),
+        # TRL scores a padded prompt at other positions than it samples, so those outputs must be computed again.
+        (lora("gpt2"), {}, dict, 0.3),
+    ],
+)
+def test_an_update_from_the_samplers_outputs_is_trls(make, settings, arguments, least_reused, tmp_path, monkeypatch):
+    counts, apply = {"all": 0, "again": 0}, reuse._reuse
+
+    def counting(forward, table, places, *rest):
+        def again(rows):
+            counts["again"] += len(rows)
+            return forward(rows)
+
+        counts["all"] += len(places)
+        return apply(again, table, places, *rest)
+
+    monkeypatch.setattr(grpo, "_WIDTH_TO_REPAY_KEEPING", 0)
+    monkeypatch.setattr(reuse, "_reuse", counting)
+
+    compare(tmp_path, make, settings, arguments)
+
+    assert 1 - counts["again"] / counts["all"] >= least_reused

@@ -50,6 +50,8 @@ CHECKPOINTING = {"activation_checkpointing": True}
         ("gemma4", {}, CHECKPOINTING),
         ("qwen3_moe", {}, ACCUMULATE | ROUTER_LOSS | {"mask_truncated_completions": True, "max_completion_length": 30}),
         ("gpt_oss", {}, CHECKPOINTING | ROUTER_LOSS),
+        ("bloom", {}, CHECKPOINTING),
+        ("llama4_text", {}, ROUTER_LOSS),
         ("llama", families.DYNAMIC_ROPE, ACCUMULATE),
         ("phi3", families.LONG_ROPE, ACCUMULATE),
     ],
@@ -199,7 +201,6 @@ BOTH = ["sampling", "scoring"]
 @pytest.mark.parametrize(
     ("make", "settings", "fallbacks"),
     [
-        (lambda: tiny.model("bloom"), {}, ["scoring"]),
         (lambda: tiny.model("mixtral"), {"router_aux_loss_coef": 0.0}, []),
         (prompt_tuned, {}, BOTH),
         (tiny.model, {"generation_kwargs": {"no_repeat_ngram_size": 2}}, ["sampling"]),

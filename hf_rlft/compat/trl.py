@@ -21,7 +21,7 @@ from trl.trainer import grpo_trainer, sft_trainer
 from trl.trainer.utils import FusedCausalLMOutput, global_then_local_main_first
 
 from hf_rlft.compat.patching import Patch, patched
-from hf_rlft.compat.trl_batches import SAMPLER_KEY, Batch, batch_of, has_advantage, join, loss_mask, with_stand_ins
+from hf_rlft.compat.trl_batches import ENTROPY_KEY, SAMPLER_KEY, Batch, batch_of, has_advantage, join, loss_mask
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.data.tensor_files import load_buffer, save_buffer
 from hf_rlft.objectives.advantages import group_advantages
@@ -104,6 +104,7 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
     _train_sampler: Any = None
     _loss_inputs: Batch | None = None
     _in_a_pass: int | None = None
+    _latest_entropy: Tensor | float = math.nan
     _step: int
 
     # Hooks
@@ -361,7 +362,7 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
             if scored := [chunk for chunk in chunks if chunk is not None]:
                 log_probs, entropies, _ = (torch.cat(field) for field in zip(*scored, strict=True))
                 if inputs is not None and "needed" in options:
-                    log_probs, entropies = with_stand_ins(inputs, options["needed"], log_probs, entropies)
+                    log_probs, entropies = self._with_stand_ins(inputs, options["needed"], log_probs, entropies)
                 router_loss = torch.stack(router_losses).mean() if router_losses else None
                 return log_probs, entropies if compute_entropy else None, router_loss
         return super()._get_per_token_logps_and_entropies(
@@ -399,7 +400,10 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
             self._buffered_inputs: list[Batch] = self.arrange_micro_batches(self._buffered_inputs)
             self._in_a_pass = None
         if self._in_a_pass is None:
-            is_ours = self._has_trls_loss and type(self).compute_loss is GRPOSeams.compute_loss
+            own = (
+                getattr(type(self), name) is getattr(GRPOSeams, name) for name in ("compute_loss", "_prepare_inputs")
+            )
+            is_ours = self._has_trls_loss and all(own)
             self._in_a_pass = self.micro_batches_in_a_pass(self._buffered_inputs) if is_ours else 1
         end = self._step % self.args.steps_per_generation + 1
         if self._in_a_pass == 1:
@@ -429,12 +433,35 @@ class GRPOSeams(_UnloggedMetrics, trl.GRPOTrainer):
             loss = loss + self._trls_loss(model, batch, [scored], *args, **kwargs)
         return loss
 
+    def _knows_its_sampler(self, inputs: Batch) -> bool:
+        """TRL's loss does not read what a `rollout_func` gives for log-probabilities, unless vLLM is on."""
+        return SAMPLER_KEY in inputs and (self.use_vllm or self.rollout_func is None)
+
+    def _with_stand_ins(
+        self, inputs: Batch, needed: Tensor, log_probs: Tensor, entropies: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Fill in the tokens that were not scored, so that their ratios are 1 and the logged entropy holds."""
+        skipped = loss_mask(inputs) & ~needed
+        if "old_per_token_logps" in inputs:
+            log_probs = torch.where(needed, log_probs, inputs["old_per_token_logps"])
+        elif self._knows_its_sampler(inputs):
+            log_probs = torch.where(skipped, inputs[SAMPLER_KEY].nan_to_num(), log_probs)
+        if needed.any():
+            self._latest_entropy = entropies[needed].mean()
+        stand_ins = inputs[ENTROPY_KEY][:, None] if ENTROPY_KEY in inputs else self._latest_entropy
+        return log_probs, torch.where(skipped, stand_ins, entropies)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # A call that was interrupted has left these in the middle of an optimiser step.
+        self._step, self.__dict__["_buffered_inputs"], self._in_a_pass = 0, None, None
+        return super().train(*args, **kwargs)
+
     def _trls_loss(self, model: nn.Module, inputs: Batch, patches: list[Patch], *args: Any, **kwargs: Any) -> Tensor:
         if inputs["advantages"].ndim == 2:
             # TRL has cut the micro-batch's own tensors to its longest completion.
             inputs = {**inputs, "advantages": inputs["advantages"][:, : inputs["completion_mask"].size(1)]}
         patches.append((self, "_loss_inputs", inputs if self._has_trls_loss else None))
-        if SAMPLER_KEY in inputs and self.rollout_func is None:
+        if self._knows_its_sampler(inputs):
             # TRL corrects for its sampler only under vLLM.
             patches.append((self, "use_vllm", True))
         with patched(patches):

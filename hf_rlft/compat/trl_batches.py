@@ -70,11 +70,3 @@ def regroup(micro_batches: list[Batch], span: int) -> list[Batch]:
         for rows in joined["row"].argsort().chunk(len(parts)):
             regrouped.append({**parts[0], **{key: values[rows] for key, values in joined.items()}})
     return regrouped
-
-
-def with_stand_ins(inputs: Batch, needed: Tensor, log_probs: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
-    """Fill in the tokens that were not scored, so that their ratios are 1 and the logged entropy keeps its meaning."""
-    known = next((inputs[key] for key in ("old_per_token_logps", SAMPLER_KEY) if key in inputs), log_probs)
-    stand_ins = inputs[ENTROPY_KEY][:, None] if ENTROPY_KEY in inputs else entropies[needed].mean()
-    skipped = loss_mask(inputs) & ~needed
-    return torch.where(needed, log_probs, known.nan_to_num()), torch.where(skipped, stand_ins, entropies)

@@ -8,12 +8,15 @@ from torch import nn
 
 from hf_rlft.data.batches import RolloutBatch, TokenIds, TokenScores
 from hf_rlft.rollouts import plain, scoring, support
+from hf_rlft.rollouts.backbone import backbone_of
 from hf_rlft.rollouts.sampling import Sampler, Turn
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
 
 logger = logging.getLogger(__name__)
 
+# Attention copies keys and values for each row. They are at most about an eighth of what a token keeps.
+_STATES_PER_KEY_AND_VALUE = 8
 _JOBS = ("sampling", "scoring")
 
 
@@ -84,11 +87,13 @@ class Rollouts:
         how = self.grammar, settings, self.sampler.head_in_fp32, self.sharing
         return scoring.score(wrapped, support.causal_lm(model), batch, *how)
 
-    def count_tokens(self, batch: RolloutBatch, count_padding: bool) -> int:
-        """Return how many tokens a causal LM holds the states of, to score this batch on the fast path."""
-        if self.sharing.needs_whole_rows:
-            return batch.prompt_ids.numel() + batch.completion_ids.numel()
-        return len(self.sharing.pack(batch, count_padding)[0])
+    def count_tokens(self, batch: RolloutBatch, count_padding: bool) -> tuple[int, int]:
+        """Return how many tokens a causal LM reads to score this batch, and the memory that takes, in tokens."""
+        whole = batch.prompt_ids.numel() + batch.completion_ids.numel()
+        if self.sharing.needs_whole_rows or not backbone_of(self.sampler.lm).hands_on_state:
+            return whole, whole
+        packed = len(self.sharing.pack(batch, count_padding)[0])
+        return packed, packed + whole // _STATES_PER_KEY_AND_VALUE
 
     def _check(self, batch: RolloutBatch) -> None:
         if obstacle := support.structural_obstacle(self.model):

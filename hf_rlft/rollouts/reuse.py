@@ -15,13 +15,15 @@ from hf_rlft.rollouts.packing import Packing
 
 # How far a kept output may be from the true one, relative to its size. This is fp32's rounding.
 _TOLERANCE = 1e-5
+# One projection would let a wrong row pass about once in 100,000 times.
+_PROJECTIONS = 4
 ROOT = -1
 
 
 class KeptOutputs:
     """The outputs of an fp32 model's linear layers, for each token that the sampler has read.
 
-    Nothing is taken on trust. Each is checked against the update's own input by one random projection (Freivalds'
+    Nothing is taken on trust. Each is checked against the update's own input by random projections (Freivalds'
     check), and computed again if it differs, as it would under dropout or other positions.
     """
 
@@ -40,7 +42,9 @@ class KeptOutputs:
         """Return patches for the sampler, to apply after any other."""
 
         def note(layer: nn.Module, forward: Any, inputs: Tensor) -> Tensor:
-            outputs = self._in_this_pass[layer] = forward(inputs)
+            outputs = forward(inputs)
+            if self._size <= self._capacity:
+                self._in_this_pass[layer] = outputs
             return outputs
 
         return [(layer, "forward", partial(note, layer, layer.forward)) for layer in plain_projections(lm)]
@@ -51,11 +55,13 @@ class KeptOutputs:
         start, self._size = self._size, self._size + ids.numel()
         yield start
         outputs, self._in_this_pass = self._in_this_pass, {}
+        if self._size > self._capacity:
+            return
         if start == 0:
             # A mixer or an expert may lay its tokens out otherwise.
             self._lay_out({layer: x.size(-1) for layer, x in outputs.items() if x.shape[:-1] == ids.shape})
         parts = [x for layer in self._columns if (x := outputs.get(layer)) is not None and x.shape[:-1] == ids.shape]
-        if start == self._filled and self._size <= self._capacity and parts and len(parts) == len(self._columns):
+        if start == self._filled and parts and len(parts) == len(self._columns):
             torch.cat(parts, dim=-1, out=self._table[start : self._size].view(*ids.shape, -1))
             self._filled = self._size
 
@@ -75,7 +81,7 @@ class KeptOutputs:
         places = torch.tensor(rows)
         if 2 * (places < self._filled).sum() < len(rows):
             return []
-        places = places.clamp(0, self._filled - 1)
+        places = places.masked_fill(places >= self._filled, -1)
         return [
             (layer, "forward", partial(_reuse, layer.forward, self._table[:, self._columns[layer]], places, *parts))
             for layer, parts in plain_projections(lm).items()
@@ -96,12 +102,12 @@ def _reuse(
     if x.shape[:-1] != (1, len(places)):
         return forward(x)
     with torch.no_grad():
-        known = table.index_select(0, places)
-        probe = torch.randn(len(weight), generator=torch.Generator().manual_seed(0))
-        direction = sum((scale * (probe @ up) @ down for down, up, scale in adapters), probe @ weight)
-        errors = known @ probe - x[0] @ direction - (0.0 if bias is None else bias @ probe)
-        limits = _TOLERANCE * known.norm(dim=1)
-        if len(wrong := (~((errors.abs() <= limits) & limits.isfinite() & (limits > 0))).nonzero().squeeze(1)):
+        known = table.index_select(0, places.clamp(min=0))
+        probes = torch.randn(_PROJECTIONS, len(weight), generator=torch.Generator().manual_seed(0))
+        directions = sum((scale * (probes @ up) @ down for down, up, scale in adapters), probes @ weight)
+        errors = known @ probes.T - x[0] @ directions.T - (0.0 if bias is None else probes @ bias)
+        is_right = (errors.square().mean(dim=1).sqrt() < _TOLERANCE * known.norm(dim=1)) & (places >= 0)
+        if len(wrong := (~is_right).nonzero().squeeze(1)):
             known[wrong] = forward(x[0, wrong])
     factors = [factor for down, up, scale in adapters for factor in (down, scale * up)]
     return _WithLinearGradient.apply([known], x[0], weight, bias, *factors)[None]

@@ -80,7 +80,7 @@ class Sampler:
         self, prompts: RolloutBatch, head: Head, turn: Turn | None = None
     ) -> Iterator[tuple[AnyDecoder, Callable[[Tensor], None], Tensor]]:
         """Read the prompts. Yield their decoder, a function to call with the rows that go on, and the first states."""
-        lm = self.lm
+        lm, decoder = self.lm, self.decoder(prompts, turn)
 
         def noting() -> AbstractContextManager[None]:
             return patched(turn.kept.noting(lm) if turn and turn.kept else [])
@@ -91,7 +91,6 @@ class Sampler:
             patched(lean_layers(lm)),
             hooked_decoding(lm, prompts) as keep_in_hook,
         ):
-            decoder = self.decoder(prompts, turn)
 
             def keep(rows: Tensor) -> None:
                 decoder.keep(rows)

@@ -46,7 +46,10 @@ class WholeRows:
         if args or kwargs or states.shape[:2] != self.tokens.shape or states.ndim != 3:
             return forward(states, *args, **kwargs)
         output = forward(self.pack(states))
-        return (self.unpack(output[0]), *output[1:]) if isinstance(output, tuple) else self.unpack(output)
+        packed = output[0] if isinstance(output, tuple) else output
+        # Some mixtures of experts return their tokens flattened.
+        rows = self.unpack(packed) if packed.ndim == 3 else self.unpack(packed[None]).flatten(0, 1)
+        return (rows, *output[1:]) if isinstance(output, tuple) else rows
 
 
 def _tokenwise(module: nn.Module) -> Iterator[nn.Module]:

@@ -169,8 +169,6 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
                 "our sampler": "sampling" in self.rollouts.fallbacks,
                 "an fp32 model, with `bf16` and `fp16` off": self.model.dtype != torch.float32
                 or self.accelerator.mixed_precision != "no",
-                "tools that return only text, so a tokenizer and no processor": self.tools
-                and self.processing_class is not self.text_tokenizer,
             }
             for need in filter(unmet.get, unmet):
                 raise InputError(f"`sampler_dtype` needs {need}. Change that, or remove it.")
@@ -206,6 +204,10 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         return [[start_token(lm)]] * len(prompt_ids) if lm.config.is_encoder_decoder else prompt_ids
 
     def sample_with_trl(self, prompt_ids: list[list[int]], sample: Callable[[], list[list[int]]]) -> list[list[int]]:
+        if self.options.sampler_dtype:
+            raise InputError(
+                f"`sampler_dtype` needs our sampler, but {self.rollouts.fallbacks['sampling']}. Remove it."
+            )
         stops, lm = self._stops(), causal_lm(self.model)
         if self.use_transformers_continuous_batching:
             stops = replace(stops, forced_length=None)
@@ -269,7 +271,8 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         return self.model.training and is_usual and pays and has_room and rollouts.sampler.dtype is None
 
     def _tokens_in_trls_pass(self, prompt_length: int) -> int:
-        return self.args.per_device_train_batch_size * (prompt_length + self.max_completion_length)
+        longest = self.max_completion_length or self.generation_config.max_new_tokens
+        return self.args.per_device_train_batch_size * (prompt_length + longest)
 
     def _kept_outputs(self) -> KeptOutputs | None:
         """Return what sampling has kept, for the update that follows it with the same weights."""
@@ -281,8 +284,8 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         return [row[: len(ids)] for row, ids in zip(self._turn.scores[..., 0].tolist(), completion_ids, strict=True)]
 
     def on_images(self) -> None:
-        if self._is_beyond_trl or self.options.refill_rounds:
-            raise InputError("A batch has images, which a grammar and `refill_rounds` do not take. Remove either.")
+        if self._is_beyond_trl or self.options.refill_rounds or self.options.sampler_dtype:
+            raise InputError("A batch has images. Remove them, or the `grammar`, `refill_rounds` or `sampler_dtype`.")
         self.rollouts.fall_back("a batch that has any goes through TRL", ["images"])
 
     def make_rollouts(self, inputs: list[dict[str, Any]]) -> tuple[Batch, Tensor]:
@@ -371,14 +374,15 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             is_fast = self.rollouts.is_fast("scoring", batch_of(micro_batches[0]))
         fitting = {1}
         if is_fast and is_text(micro_batches[0]):
-            tokens = {size: self._most_tokens(micro_batches, size) for size in sizes}
             unshared = max(batch["prompt_ids"].numel() + batch["completion_ids"].numel() for batch in micro_batches)
-            # Memory stays under TRL's, and near that of one micro-batch.
-            limit = min(unshared, _MOST_GROWTH * tokens[1])
-            fitting |= {size for size in sizes if tokens[size] <= min(limit, _MOST_LEFT * size * tokens[1])}
+            alone, _ = self._largest_pass(micro_batches, 1)
+            for size in sizes[1:]:
+                tokens, memory = self._largest_pass(micro_batches, size)
+                if tokens <= alone * min(_MOST_GROWTH, _MOST_LEFT * size) and memory <= unshared:
+                    fitting.add(size)
         return max(set.intersection(*gather_object([fitting])))
 
-    def _most_tokens(self, micro_batches: list[Batch], size: int) -> int:
+    def _largest_pass(self, micro_batches: list[Batch], size: int) -> tuple[int, int]:
         passes = (join(micro_batches[start : start + size]) for start in range(0, len(micro_batches), size))
         return max(self.rollouts.count_tokens(batch_of(batch), not self._is_beyond_trl) for batch in passes)
 
@@ -430,8 +434,11 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._draws.clear()
-        self._sampled_at = -1
-        output = super().train(*args, **kwargs)
+        try:
+            output = super().train(*args, **kwargs)
+        finally:
+            self._turn, self._halves, self._kept, self._sampled_at = Turn(), HalfCopies(), KeptOutputs(), -1
+            self.rollouts.sampler.halves = None
         for message in self.multipliers.unmet_limits().values():
             logger.warning(message)
         return output

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import hf_rlft
 from hf_rlft import Cost, PPOTrainer
+from hf_rlft.compat.patching import patched
 from hf_rlft.errors import InputError
 from hf_rlft.rollouts import reuse
 from hf_rlft.trainers import grpo
@@ -223,3 +224,50 @@ def test_an_update_from_the_samplers_outputs_is_trls(make, settings, arguments, 
     compare(tmp_path, make, settings, arguments)
 
     assert 1 - counts["again"] / counts["all"] >= least_reused
+
+
+def test_nothing_is_kept_of_a_pass_that_is_too_large():
+    model, kept, ids = tiny.model(), reuse.KeptOutputs(), torch.ones(1, 9, dtype=torch.long)
+    kept.clear(8)
+
+    with patched(kept.noting(model)), kept.keeping(ids):
+        model(ids)
+        assert not kept._in_this_pass
+
+
+def test_a_rollout_funcs_placeholders_stay_out_of_the_loss_and_idle_steps_log_an_entropy(tmp_path, monkeypatch):
+    def rollout(prompts, trainer):
+        completions = [[4 + row, 9, 0] for row in range(len(prompts))]
+        ids = trainer.processing_class(prompts)["input_ids"]
+        return {"prompt_ids": ids, "completion_ids": completions, "logprobs": [[]] * len(prompts)}
+
+    def at_first(completion_ids, trainer_state, **columns):
+        return [float(ids[0] * (trainer_state.global_step == 0)) for ids in completion_ids]
+
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    arguments = {"rollout_func": rollout, "reward_funcs": at_first}
+
+    ours, _ = compare(tmp_path, lora(), {}, lambda: arguments, fallbacks=["sampling"])
+
+    first, second = logged(ours, "entropy")
+    assert second == pytest.approx(first)
+
+
+def test_a_subclass_that_edits_micro_batches_has_its_way_though_they_could_share_a_pass(tmp_path):
+    class Silenced(hf_rlft.GRPOTrainer):
+        def _prepare_inputs(self, batch):
+            return (inputs := super()._prepare_inputs(batch)) | {"advantages": 0 * inputs["advantages"]}
+
+    dataset = Dataset.from_dict({"prompt": [" ".join([*tiny.WORDS[3:] * 3, text]) for text in PROMPTS]})
+
+    _, change = train(Silenced, [], tmp_path, lora(), ACCUMULATE, lambda: {"train_dataset": dataset})
+
+    assert not change.any()
+
+
+def test_the_length_may_be_set_in_generation_kwargs_alone(tmp_path):
+    trainer = make_trainer(tmp_path, {"max_completion_length": None, "generation_kwargs": {"max_new_tokens": 3}})
+
+    trainer.train()
+
+    assert logged(trainer, "completions/max_length") == [3, 3]

@@ -51,7 +51,7 @@ CHECKPOINTING = {"activation_checkpointing": True}
         ("qwen3_moe", {}, ACCUMULATE | ROUTER_LOSS | {"mask_truncated_completions": True, "max_completion_length": 30}),
         ("gpt_oss", {}, CHECKPOINTING | ROUTER_LOSS),
         ("bloom", {}, CHECKPOINTING),
-        ("llama4_text", {}, ROUTER_LOSS),
+        ("qwen4_moe_text", {}, ROUTER_LOSS),
         ("llama", families.DYNAMIC_ROPE, ACCUMULATE),
         ("phi3", families.LONG_ROPE, ACCUMULATE),
     ],

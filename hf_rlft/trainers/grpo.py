@@ -20,7 +20,7 @@ from transformers.trainer_utils import has_length
 from hf_rlft.compat.patching import patched
 from hf_rlft.compat.peft import copy_token_rows, has_token_rows, mend_token_rows
 from hf_rlft.compat.trl import GRPOSeams, loading_encoder_decoders_whole
-from hf_rlft.compat.trl_batches import ENTROPY_KEY, Batch, batch_of, has_advantage, is_text, join, loss_mask, regroup
+from hf_rlft.compat.trl_batches import ENTROPY_KEY, Batch, batch_of, has_advantage, is_text, loss_mask, regroup
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.models.adapters import load_reference
@@ -31,10 +31,7 @@ from hf_rlft.rewards.guards import Guards, describe
 from hf_rlft.rollouts.backbone import rope_limit
 from hf_rlft.rollouts.decoding import History
 from hf_rlft.rollouts.input_hook import has_input_hook
-from hf_rlft.rollouts.layers import projections
 from hf_rlft.rollouts.paths import Rollouts
-from hf_rlft.rollouts.products import HalfCopies
-from hf_rlft.rollouts.reuse import KeptOutputs
 from hf_rlft.rollouts.sampling import Turn
 from hf_rlft.rollouts.seq2seq import start_token
 from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings, Stops
@@ -52,16 +49,12 @@ from hf_rlft.trainers.checks import (
 )
 from hf_rlft.trainers.configs import GRPOConfig
 from hf_rlft.trainers.generation import StopReader, clashes_with_grammar, ignored_settings, read_sampling_settings
+from hf_rlft.trainers.memory import Copies, joint_passes
 from hf_rlft.trainers.multipliers import Multipliers
 from hf_rlft.trainers.refill import refill
 from hf_rlft.trainers.sharding import whole_weights
 
 logger = logging.getLogger(__name__)
-
-_TOKENS_TO_REPAY_A_FOLD = 16
-_WIDTH_TO_REPAY_KEEPING = 512
-# Micro-batches share a pass if it has at most this many times the tokens of one, and this share of theirs in all.
-_MOST_GROWTH, _MOST_LEFT = 2, 0.8
 
 
 class GRPOTrainer(GRPOSeams, BaseTrainer):
@@ -123,7 +116,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         self._held_out: list[dict[str, Any]] | None = None
         self._draws: Counter[tuple[int, bool]] = Counter()
         self._stop_reader = StopReader(self.text_tokenizer)
-        self._turn, self._halves, self._kept, self._sampled_at = Turn(), HalfCopies(), KeptOutputs(), -1
+        self._turn, self._copies = Turn(), Copies(self.rollouts)
         self._first_prompts: set[tuple[int, ...]] | None = None
         self._choose_paths()
         # A `rollout_func` may read any setting itself.
@@ -228,9 +221,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             return None
         settings = replace(settings, do_sample=False) if greedy else settings
         prompts = RolloutBatch.from_prompts(prompt_ids, causal_lm(self.model).device, settings.pad_token_id)
-        sampler, has_room = self.rollouts.sampler, self._has_room_for_a_copy(prompts.prompt_ids.size(1))
-        sampler.fold_adapters = has_room and settings.max_new_tokens > _TOKENS_TO_REPAY_A_FOLD
-        sampler.halves = self._halves if has_room else None
+        self._copies.equip_sampler(self._tokens_in_trls_pass(prompt_ids), settings.max_new_tokens)
         with self.accelerator.autocast():
             is_fast = self.rollouts.is_fast("sampling", prompts)
             if not (is_fast or greedy or self._is_beyond_trl):
@@ -258,25 +249,15 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             self._turn.budgets = [self.max_completion_length - count for count in used]
         else:
             firsts.update(map(tuple, prompt_ids))
-            if self._should_keep_outputs():
-                self._kept.clear(self._tokens_in_trls_pass(max(map(len, prompt_ids))))
-                self._turn.kept, self._sampled_at = self._kept, self.state.global_step
+            if self.model.training and not self.options.refill_rounds:
+                tokens = self._tokens_in_trls_pass(prompt_ids)
+                self._turn.kept = self._copies.keep_outputs(tokens, self.state.global_step)
         return self._turn
 
-    def _should_keep_outputs(self) -> bool:
-        rollouts, config = self.rollouts, self.model.config.get_text_config(decoder=True)
-        is_usual = not (rollouts.fallbacks or rollouts.partial_fallbacks or self.model.config.is_encoder_decoder)
-        pays = getattr(config, "hidden_size", 0) >= _WIDTH_TO_REPAY_KEEPING and not self.options.refill_rounds
-        has_room = rollouts.sampler.halves is not None
-        return self.model.training and is_usual and pays and has_room and rollouts.sampler.dtype is None
-
-    def _tokens_in_trls_pass(self, prompt_length: int) -> int:
-        longest = self.max_completion_length or self.generation_config.max_new_tokens
-        return self.args.per_device_train_batch_size * (prompt_length + longest)
-
-    def _kept_outputs(self) -> KeptOutputs | None:
-        """Return what sampling has kept, for the update that follows it with the same weights."""
-        return self._kept if torch.is_grad_enabled() and self._sampled_at == self.state.global_step else None
+    def _tokens_in_trls_pass(self, prompt_ids: list[list[int]]) -> int:
+        """Return how many tokens TRL's update would hold the activations of."""
+        longest = max(map(len, prompt_ids)) + (self.max_completion_length or self.generation_config.max_new_tokens)
+        return 0 if self.args.gradient_checkpointing else self.args.per_device_train_batch_size * longest
 
     def sampler_log_probs(self, completion_ids: list[list[int]]) -> list[list[float]] | None:
         if self._turn.scores is None or not self.options.sampler_dtype:
@@ -317,14 +298,6 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             return loss_mask(inputs) if "tool_mask" in inputs else None
         return loss_mask(inputs) & has_advantage(inputs)[:, None]
 
-    def _has_room_for_a_copy(self, prompt_length: int) -> bool:
-        """Whether a copy of the weights is smaller than the activations of TRL's update."""
-        if self.args.gradient_checkpointing or self.model.device.type != "cpu" or "sampling" in self.rollouts.fallbacks:
-            return False
-        shapes = [layer.weight.shape for layer in projections(self.model.get_decoder())]
-        tokens = self._tokens_in_trls_pass(prompt_length)
-        return sum(math.prod(shape) for shape in shapes) <= tokens * sum(sum(shape) for shape in shapes)
-
     def _next_seed(self) -> int:
         """A seed that differs by process and call, and that a resumed run arrives at with no saved state."""
         moment = (self.state.global_step, self.model.training)
@@ -340,7 +313,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             # get its gradients. Beyond TRL there are none to match, so we score the positions that were sampled.
             count_padding=not self._is_beyond_trl,
             entropy_gradient=self.has_entropy_bonus,
-            kept=self._kept_outputs(),
+            kept=self._copies.kept_outputs(self.state.global_step),
             **options,
         )
         with self.accelerator.autocast():
@@ -369,22 +342,12 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         # DeepSpeed counts a backward pass for each.
         if self._span == 1 or by_itself or self.is_deepspeed_enabled:
             return 1
-        sizes = [size for size in range(1, self._span + 1) if self._span % size == 0]
         with self.accelerator.autocast():
             is_fast = self.rollouts.is_fast("scoring", batch_of(micro_batches[0]))
-        fitting = {1}
+        sizes = {1}
         if is_fast and is_text(micro_batches[0]):
-            unshared = max(batch["prompt_ids"].numel() + batch["completion_ids"].numel() for batch in micro_batches)
-            alone, _ = self._largest_pass(micro_batches, 1)
-            for size in sizes[1:]:
-                tokens, memory = self._largest_pass(micro_batches, size)
-                if tokens <= alone * min(_MOST_GROWTH, _MOST_LEFT * size) and memory <= unshared:
-                    fitting.add(size)
-        return max(set.intersection(*gather_object([fitting])))
-
-    def _largest_pass(self, micro_batches: list[Batch], size: int) -> tuple[int, int]:
-        passes = (join(micro_batches[start : start + size]) for start in range(0, len(micro_batches), size))
-        return max(self.rollouts.count_tokens(batch_of(batch), not self._is_beyond_trl) for batch in passes)
+            sizes |= joint_passes(self.rollouts, micro_batches, self._span, count_padding=not self._is_beyond_trl)
+        return max(set.intersection(*gather_object([sizes])))
 
     def extra_scorers(self) -> dict[str, Callable[..., Any]]:
         return {cost.name: cost for cost in self.multipliers.costs}
@@ -437,8 +400,8 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         try:
             output = super().train(*args, **kwargs)
         finally:
-            self._turn, self._halves, self._kept, self._sampled_at = Turn(), HalfCopies(), KeptOutputs(), -1
-            self.rollouts.sampler.halves = None
+            self._turn = Turn()
+            self._copies.release()
         for message in self.multipliers.unmet_limits().values():
             logger.warning(message)
         return output

@@ -60,7 +60,10 @@ class PPOTrainer(GRPOTrainer):
             return values
 
         settings = ScoringSettings(
-            self.temperature, entropy_gradient=self.has_entropy_bonus, kept=self._kept_outputs(), **options
+            self.temperature,
+            entropy_gradient=self.has_entropy_bonus,
+            kept=self._copies.kept_outputs(self.state.global_step),
+            **options,
         )
         if model is not self.ref_model:
             settings = replace(settings, other_head=note_values)

@@ -10,8 +10,9 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.compat.peft import mend_token_rows
-from hf_rlft.compat.trl import SFTSeams, is_encoder_decoder, loading_encoder_decoders_whole
+from hf_rlft.compat.trl import is_encoder_decoder, loading_encoder_decoders_whole
 from hf_rlft.compat.trl_batches import Batch
+from hf_rlft.compat.trl_sft import SFTSeams
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import sample_weights

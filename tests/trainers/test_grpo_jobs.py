@@ -11,7 +11,7 @@ from hf_rlft import Cost, PPOTrainer
 from hf_rlft.compat.patching import patched
 from hf_rlft.errors import InputError
 from hf_rlft.rollouts import reuse
-from hf_rlft.trainers import grpo
+from hf_rlft.trainers import memory
 from hf_rlft.trainers.sharding import trained_weights
 from tests import families, tiny
 from tests.trainers import tools
@@ -218,7 +218,7 @@ def test_an_update_from_the_samplers_outputs_is_trls(make, settings, arguments, 
         counts["all"] += len(places)
         return apply(again, table, places, *rest)
 
-    monkeypatch.setattr(grpo, "_WIDTH_TO_REPAY_KEEPING", 0)
+    monkeypatch.setattr(memory, "_WIDTH_TO_REPAY_KEEPING", 0)
     monkeypatch.setattr(reuse, "_reuse", counting)
 
     compare(tmp_path, make, settings, arguments)

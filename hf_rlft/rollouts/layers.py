@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_rlft.compat.patching import Patch
 from hf_rlft.compat.peft import embed
 from hf_rlft.compat.transformers import is_dispatched
-from hf_rlft.rollouts.products import HalfCopies, Product, linear_for_few_rows
+from hf_rlft.rollouts.products import HalfCopies, Product, is_emulated, linear_for_few_rows, widened_linear
 
 _SIBLINGS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 # A, B and the scale.
@@ -32,6 +32,8 @@ def lean_layers(lm: PreTrainedModel) -> Iterator[Patch]:
             yield layer, "forward", partial(nn.functional.gelu, approximate="tanh")
         elif type(layer) is lora.Linear and (adapters := _adapters(layer)) and _is_plain(layer.base_layer, adapters):
             yield layer, "forward", partial(_lora_forward, partial(_linear, layer.base_layer), adapters)
+        elif type(base := _base(layer)) is nn.Linear and is_emulated(base.weight) and not is_dispatched(base):
+            yield base, "forward", partial(widened_linear, base)
 
 
 def decoding_layers(

@@ -1,7 +1,8 @@
-"""Matrix products for a few rows at a time, without gradients. Their time goes to reading the weights."""
+"""Matrix products that are quicker on a CPU than torch's own, with the same results."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,11 @@ Product = Callable[[Tensor], Tensor]
 # Above this many rows, the ordinary matrix product is as fast as a batch of thin ones.
 _FEW_ROWS = 64
 _SLICE = 32
+_ROWS_TO_REPAY_WIDENING = 16
 
 
 def linear_for_few_rows(weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None = None) -> Product:
-    """Return `x ↦ x @ weight.T + bias` for `x` of shape `(B, D)`, perhaps on a copy in a lower precision.
+    """Return `x ↦ x @ weight.T + bias` for `x` of shape `(B, D)`, without gradients, perhaps in a lower precision.
 
     MKL rearranges a large weight on every call, which for a few rows takes as long as the product. It takes a batch of
     thin slices of the same memory as they are.
@@ -65,6 +67,37 @@ class HalfCopies:
             return None
         multiply = torch.ops.quantized.linear_dynamic_fp16.default
         return (lambda rows: multiply(rows, packed)) if bias is None else lambda rows: multiply(rows, packed).add_(bias)
+
+
+def is_emulated(weight: Tensor) -> bool:
+    """Whether this is a frozen bf16 weight on a CPU with no kernels for that, where torch is 10 to 70 times slower."""
+    is_bf16 = weight.is_cpu and weight.dtype == torch.bfloat16 and not weight.requires_grad
+    return is_bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def widened_linear(layer: Any, inputs: Tensor) -> Tensor:
+    """Do what a layer that `is_emulated` does. Products in bf16 add up in fp32 too, and round once."""
+    if inputs[..., 0].numel() <= _ROWS_TO_REPAY_WIDENING:
+        return nn.functional.linear(inputs, layer.weight, layer.bias)
+    return _WidenedLinear.apply(inputs.bfloat16(), layer.weight, layer.bias)
+
+
+class _WidenedLinear(torch.autograd.Function):
+    """Keeps no fp32 copy of the weight for the backward pass."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(weight)
+        with torch.autocast("cpu", enabled=False):
+            return nn.functional.linear(
+                inputs.float(), weight.float(), None if bias is None else bias.float()
+            ).bfloat16()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        wide = gradients[0].float()
+        of_bias = wide.flatten(0, -2).sum(dim=0) if context.needs_input_grad[2] else None
+        return (wide @ context.saved_tensors[0].float()).bfloat16(), None, of_bias
 
 
 def _is_fp32_on_cpu(weight: Tensor) -> bool:

@@ -14,7 +14,7 @@ from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts import head, plain, scoring
 from hf_rlft.rollouts.layers import decoding_layers
 from hf_rlft.rollouts.paths import Rollouts
-from hf_rlft.rollouts.products import HalfCopies, linear_for_few_rows
+from hf_rlft.rollouts.products import HalfCopies, linear_for_few_rows, widened_linear
 from hf_rlft.rollouts.sampling import Sampler
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
@@ -176,6 +176,15 @@ def test_a_half_copy_is_made_only_of_what_it_holds_exactly_and_follows_a_merge()
         layer.weight.data.copy_(scale * layer.weight.bfloat16())
         assert_close(halves.product([layer.weight], layer.bias)(inputs), layer(inputs), atol=1e-6, rtol=1e-6)
     assert halves.product([layer.weight.requires_grad_()], layer.bias) is None
+
+
+def test_a_widened_product_is_the_bf16_one_to_within_a_rounding():
+    layer, inputs = torch.nn.Linear(40, 70).bfloat16(), torch.randn(2, 30, 40).bfloat16().requires_grad_()
+
+    def trace(outputs):
+        return outputs, *torch.autograd.grad(outputs.float().sin().sum(), [inputs, layer.bias])
+
+    assert_close(trace(widened_linear(layer, inputs)), trace(layer(inputs)), atol=0.01, rtol=0.01)
 
 
 def test_adapters_are_folded_in_only_in_fp32():

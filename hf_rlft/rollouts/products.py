@@ -72,7 +72,7 @@ class HalfCopies:
 def is_emulated(weight: Tensor) -> bool:
     """Whether this is a frozen bf16 weight on a CPU with no kernels for that, where torch is 10 to 70 times slower."""
     is_bf16 = weight.is_cpu and weight.dtype == torch.bfloat16 and not weight.requires_grad
-    return is_bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return is_bf16 and torch.backends.mkldnn.is_available() and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def widened_linear(layer: Any, inputs: Tensor) -> Tensor:

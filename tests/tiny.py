@@ -34,6 +34,7 @@ CONFIGS = {
     "phi": ("phi", _SHAPE),
     "mixtral": ("mixtral", {**_SHAPE, "num_local_experts": 2, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.1}),
     "opt": ("opt", {**_SHAPE, "ffn_dim": 64, "word_embed_proj_dim": 32, "dropout": 0.0, "init_std": 0.2}),
+    "bloom": ("bloom", {**_COMMON, "hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
 }
 _STARTS = {**_COMMON, "decoder_start_token_id": PAD}
 _T5 = {**_STARTS, "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}

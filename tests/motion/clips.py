@@ -121,5 +121,6 @@ FIXED_DATA = {
     "vqvae": {},
     "evaluator": {"feature_noise": 0},
     "reward_encoder": {"feature_noise": 0},
-    "sft": {"lora_dropout": 0},
+    # By loss, since ZeRO-3 samples other motions, whose FID may pick another checkpoint.
+    "sft": {"lora_dropout": 0, "metric_for_best_model": "loss"},
 }

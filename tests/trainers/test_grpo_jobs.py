@@ -271,3 +271,22 @@ def test_the_length_may_be_set_in_generation_kwargs_alone(tmp_path):
     trainer.train()
 
     assert logged(trainer, "completions/max_length") == [3, 3]
+
+
+@pytest.mark.parametrize("kind", [hf_rlft.GRPOTrainer, PPOTrainer])
+def test_a_router_loss_under_a_grammar_is_the_same_on_either_path(kind, tmp_path):
+    def step(**settings):
+        grammar = hf_rlft.Grammar(tiny.tokenizer(), [(tiny.WORDS[3:], 2, 2)])
+        settings = {"max_steps": 1, "beta": 0.0, **settings}
+        trainer = make_trainer(
+            tmp_path, settings, kind, model=tiny.model("mixtral", num_local_experts=4), grammar=grammar
+        )
+        trainer.sample_completions = lambda prompts: [[4 + row, 9, 0] for row in range(len(prompts))]
+        trainer.train()
+        return trained_weights(trainer)
+
+    fast = step()
+
+    assert_close(step(fast_path=False), fast, atol=1e-5, rtol=1e-4)
+    with pytest.raises(AssertionError):
+        assert_close(step(router_aux_loss_coef=0.0), fast, atol=1e-5, rtol=1e-4)

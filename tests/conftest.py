@@ -11,11 +11,13 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 from pathlib import Path
 
 import pytest
-import torch
 from huggingface_hub import constants
 from hypothesis import HealthCheck, settings
 
+from benchmarks.simulated_device import find_device
 from tests.conformance.local_hub import TOKEN, local_hub
+
+DEVICE = find_device()
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
@@ -31,8 +33,24 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and DEVICE.type == "cpu":
+        pytest.skip("needs an accelerator; tests/test_gpu_check.py runs it on the simulated one")
+
+
+@pytest.fixture(scope="session")
+def device():
+    """For tests marked `gpu`: CUDA, MPS, or the simulated device."""
+    return DEVICE
+
+
+@pytest.fixture
+def host_waits():
+    """`with host_waits() as waits:` counts them, by kind and line."""
+    if DEVICE.type != "sim":
+        pytest.skip("only the simulated device counts waits for the host")
+    from benchmarks.simulated_device.install import host_waits
+
+    return host_waits
 
 
 @pytest.fixture(scope="session")

@@ -71,7 +71,7 @@ class BaseTrainer(TrainerSeams):
         The report draws `reward`, `reward_std`, `entropy` and `costs/NAME/*`.
         """
         for name, given in metrics.items():
-            values = torch.as_tensor(given, dtype=torch.float64, device="cpu").detach()
+            values = torch.as_tensor(given.detach().cpu() if isinstance(given, Tensor) else given, dtype=torch.float64)
             total, count = self._recorded.get(name, (0.0, 0))
             self._recorded[name] = [total + values.sum().item(), count + values.numel()]
 

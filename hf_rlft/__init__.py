@@ -8,6 +8,7 @@ from hf_rlft.catalog import lazy_exports, register_with_auto_classes
 if TYPE_CHECKING:
     from hf_rlft.api import load, run
     from hf_rlft.errors import Diverged, InputError
+    from hf_rlft.rewards.classifier import ClassifierScore
     from hf_rlft.rewards.cost import Cost
     from hf_rlft.rewards.reward import Reward
     from hf_rlft.tokens.codebook import add_codebook_tokens

@@ -1,7 +1,12 @@
 """A reward function with a name, batching and a cache."""
 
+import asyncio
+import inspect
+import os
+import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence, Set
+from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -9,7 +14,6 @@ import numpy as np
 import torch
 
 from hf_rlft.errors import InputError, suggest
-from hf_rlft.rewards.cost import awaited
 
 Scores = list[float | None]
 # These can be iterated and have a length, but would give keys, no order, or digits.
@@ -122,3 +126,27 @@ def _as_key(value: Any) -> Hashable:
         raise InputError(f"A {type(value).__name__} cannot key a reward's cache. Pass `cache_size=0`.")
     # 1, 1.0 and True are equal as keys, but need not score alike.
     return type(value), value
+
+
+def awaited(scores: Any) -> Any:
+    """Return what a function returned or, if it is async, what it goes on to return."""
+    if not inspect.isawaitable(scores):
+        return scores
+    has_gradients = torch.is_grad_enabled()
+
+    async def wait() -> Any:
+        with torch.set_grad_enabled(has_gradients):
+            return await scores
+
+    return asyncio.run_coroutine_threadsafe(wait(), _event_loop(os.getpid(), threading.get_ident())).result()
+
+
+@cache
+def _event_loop(process: int, caller: int) -> asyncio.AbstractEventLoop:
+    """Return the loop that serves one thread. It lasts, because a client's connections and locks belong to one loop.
+
+    It has its own thread, because the caller's may already run a loop, as a notebook's does.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="hf-rlft-rewards", daemon=True).start()
+    return loop

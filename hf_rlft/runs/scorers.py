@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from hf_rlft.errors import InputError, suggest
+from hf_rlft.rewards.classifier import READS
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.rewards.reward import Reward
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.keys import HIGHER, key
 from hf_rlft.runs.user_code import import_function
 
-_COST_KEYS = [setting.name for setting in fields(Cost) if setting.name not in ("fn", "name")]
+_COST_KEYS = [setting.name for setting in fields(Cost) if setting.name not in ("fn", "name", "label")]
+BOUNDS = ("limit", "at_least")
 _COMMON_OPTIONS = ("batch_size", "cache_size", "device")
 
 
@@ -30,6 +32,9 @@ class Options:
     max_length: int | None = key(None, "Number of tokens that the scoring model reads.", least=8)
     layer: int | None = key(None, "The layer whose hidden states BERTScore compares.", least=0)
     baseline: float | None = key(None, "The BERTScore that is rescaled to 0.")
+    label: str | None = key(None, "The label of a classifier whose probability is the score.")
+    reads: str | None = key(None, "What a classifier is given.", choices=READS)
+    arguments: dict[str, Any] = key({}, "The arguments of a built-in reward that takes some.")
 
     def of_model(self) -> dict[str, Any]:
         """Return the options that are set, as keywords of a reward that runs a Hub model."""
@@ -62,13 +67,13 @@ class ScorerKeys:
         for name in self.costs:
             limits, options = self._cost_settings(name)
             _check("costs", "cost", name, options, costs)
-            if limits.get("limit") is None:
+            if limits.get("limit") is None and limits.get("at_least") is None:
                 raise ValueError(f"the cost '{name}' has no limit. Write `{name}: {{limit: 0.1}}`.")
             build_config(Cost, limits, f"costs.{name}", {"fn": print, "name": name})
 
     def reward_metrics(self) -> dict[str, bool]:
         """Return the rewards' metrics that can pick the best checkpoint."""
-        return dict.fromkeys(["reward", *(f"rewards/{_short(name)}/mean" for name in self.reward_funcs)], HIGHER)
+        return dict.fromkeys(["reward", *(f"rewards/{short_name(name)}/mean" for name in self.reward_funcs)], HIGHER)
 
     def scorer_options(self) -> list[tuple[str, Options]]:
         """Return every reward and cost by name, with its options."""
@@ -81,7 +86,7 @@ class ScorerKeys:
         scorers = [build_scorer(name, options, makers, device) for name, options in self.scorer_options()]
         count = len(self.reward_funcs)
         costs = [
-            build_config(Cost, self._cost_settings(name)[0], name, {"fn": scorer, "name": _short(name)})
+            build_config(Cost, self._cost_settings(name)[0], name, {"fn": scorer, "name": short_name(name)})
             for name, scorer in zip(self.costs, scorers[count:], strict=True)
         ]
         return scorers[:count], costs
@@ -89,12 +94,17 @@ class ScorerKeys:
     def cost_limits(self) -> dict[str, dict[str, Any]]:
         """Return each cost's limit, with the options that its value depends on, by its name. A user's is `own NAME`."""
         return {
-            name if ":" not in name else f"own {_short(name)}": {
-                "limit": float(self._cost_settings(name)[0]["limit"]),
+            name if ":" not in name else f"own {short_name(name)}": {
+                **self.cost_bound(name),
                 **{setting: value for setting, value in options.of_model().items() if setting != "device"},
             }
             for name, options in self.scorer_options()[len(self.reward_funcs) :]
         }
+
+    def cost_bound(self, name: str) -> dict[str, float]:
+        """Return a cost's `limit` or its `at_least`, under that key."""
+        settings = self._cost_settings(name)[0]
+        return {bound: float(settings[bound]) for bound in BOUNDS if settings.get(bound) is not None}
 
     def _cost_settings(self, name: str) -> tuple[dict[str, Any], dict[str, Any]]:
         given = self.costs[name]
@@ -112,7 +122,7 @@ def build_scorer(name: str, options: Options, makers: Makers, device: torch.devi
     else:
         scorer = import_function(name)
         if options.columns:
-            scorer = Reward(scorer, name=_short(name), columns=options.columns, device=options.device)
+            scorer = Reward(scorer, name=short_name(name), columns=options.columns, device=options.device)
     for setting in ("batch_size", "cache_size"):
         if getattr(options, setting) is not None:
             setattr(scorer, setting, getattr(options, setting))
@@ -143,5 +153,6 @@ def _check(
             raise InputError(f"the {kind} '{name}' asks for the device '{device}', which is not here.") from None
 
 
-def _short(name: str) -> str:
-    return name.rpartition(":")[2]
+def short_name(name: str) -> str:
+    """Return what logs and results call a function, or a model that is named by its id or its folder."""
+    return name.rpartition(":")[2].rstrip("/").rpartition("/")[2]

@@ -12,8 +12,8 @@ from accelerate import PartialState
 from transformers import TrainerState
 
 from hf_rlft.errors import InputError
-from hf_rlft.rewards.cost import awaited
 from hf_rlft.rewards.guards import Guards
+from hf_rlft.rewards.reward import awaited
 from hf_rlft.runs.keys import key
 from hf_rlft.runs.results import Measure
 from hf_rlft.runs.scorers import Options, build_scorer

@@ -14,7 +14,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 308, 8, 148
 _MOST_POINTS = 240
 _MOST_DOTS = 20
 _MAIN = re.compile(r"loss|reward|kl|entropy|rewards/.*/mean|costs/.*/(mean|multiplier)")
-_LEFT_OUT = re.compile(r"epoch|num_tokens|runtime|.*_per_second|costs/.*/limit|cache/.*/total_.*")
+_LEFT_OUT = re.compile(r"epoch|num_tokens|runtime|.*_per_second|costs/.*/(limit|at_least)|cache/.*/total_.*")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ def make_charts(runs: list[Curves], measured: Collection[str]) -> list[Chart]:
     for name in dict.fromkeys(name.removeprefix("eval_") for curves in runs for name in curves):
         sources = {"train": name} if name.endswith("/multiplier") else {"train": name, "held-out": f"eval_{name}"}
         if name.startswith("costs/") and name.endswith("/mean"):
-            sources["limit"] = name.removesuffix("mean") + "limit"
+            floor = name.removesuffix("mean") + "at_least"
+            sources["limit"] = floor if any(floor in curves for curves in runs) else name.removesuffix("mean") + "limit"
         found = [
             (n, kind, curves[key]) for n, curves in enumerate(runs) for kind, key in sources.items() if key in curves
         ]

@@ -59,11 +59,13 @@ def _flat_rewards(curves: Curves, checks: Collection[str]) -> Iterator[str]:
 
 def _broken_limits(curves: Curves) -> Iterator[str]:
     for name in names_under(curves, "costs"):
-        means, limit = curves[f"costs/{name}/mean"], _end(curves.get(f"costs/{name}/limit", [(0, float("inf"))]))
-        is_never_met = all(value > limit for _, value in means)
-        if is_never_met or _end(means) > limit + _SLACK * abs(limit):
+        means, floor = curves[f"costs/{name}/mean"], curves.get(f"costs/{name}/at_least")
+        limit = _end(floor or curves.get(f"costs/{name}/limit", [(0, float("inf"))]))
+        sign, side = (-1, "is below") if floor else (1, "is above")
+        is_never_met = all(sign * (value - limit) > 0 for _, value in means)
+        if is_never_met or sign * (_end(means) - limit) > _SLACK * abs(limit):
             yield (
-                f"The cost '{name}' {'never met' if is_never_met else 'is above'} its limit of {limit:.3g}: it ends at "
+                f"The cost '{name}' {'never met' if is_never_met else side} its limit of {limit:.3g}: it ends at "
                 f"{_end(means):.3g}. Train for longer, raise its `initial_multiplier`, or loosen the limit."
             )
 

@@ -287,7 +287,7 @@ class DialogRLTrainer(DialogSFTTrainer):
         advantages, dialogs = [], sum(gather_object([len(games)]))
         for bot, keys in enumerate(self.bot_keys):
             reward = task + keys.diversity_coef * diversity + keys.informativity_coef * informativity
-            advantage, all_rewards = reward - self.baselines[bot], gather(reward[played].double())
+            advantage, all_rewards = reward - self.baselines[bot], gather(reward[played].cpu()).double()
             if bot == QUESTIONER and self.multipliers.costs:
                 std = float(all_rewards.std(correction=0))
                 advantage[played] = self._constrained(advantage[played], std, games, played)
@@ -301,7 +301,7 @@ class DialogRLTrainer(DialogSFTTrainer):
         texts = [self.model.vocabulary.decode_turns(game) for game in games]
         so_far = [texts[row][: 2 * number + 2] for row, number in played.nonzero().tolist()]
         costs = rewards.question_costs(self.multipliers.costs, so_far, self._asked).to(advantages)
-        charges = reward_std * rewards.standardize(costs, all_costs := gather(costs.double()))
+        charges = reward_std * rewards.standardize(costs, all_costs := gather(costs.cpu()).double())
         advantages = constrained_advantages(advantages, charges, self.multipliers.values.to(costs))
         # Only now: a multiplier that knew this batch would be high just when a rare cost shows, and over-punish it.
         self.multipliers.update(all_costs)

@@ -83,14 +83,14 @@ class OptionScorer:
             states = torch.cat([states, self._read_tree(tokens, ancestors, node_rounds[roots:])])
         steps, said = pad(paths, device), pad([[*option, ANSWERER] for option in options], device)
         scores = self._log_probs(states, node_rounds)[:, steps, said]
-        return scores.masked_fill(steps < 0, 0).double().sum(dim=-1).cpu().numpy()
+        return scores.masked_fill(steps < 0, 0).cpu().double().sum(dim=-1).numpy()
 
     @torch.no_grad()
     def upper_bounds(self, options: Sequence[Option], number: int) -> np.ndarray:
         """Return the log-probabilities `(V, N)` of the options' first tokens, which need no pass of the LM."""
         rounds = torch.tensor([number], device=self.bots.device)
         log_probs = self._log_probs(self.states[self.question_ends[rounds]], rounds)
-        return log_probs[:, 0, [option[0] if option else ANSWERER for option in options]].double().cpu().numpy()
+        return log_probs[:, 0, [option[0] if option else ANSWERER for option in options]].cpu().double().numpy()
 
     def _read_tree(self, tokens: Tensor, ancestors: Tensor, rounds: Tensor) -> Tensor:
         ends = self.question_ends[rounds]

@@ -222,7 +222,7 @@ class EMAQuantizer(nn.Module):
 
     def _replacements(self, batch: Tensor) -> Tensor:
         """Pick an encoder output for each code. The seed comes from shared state, so all processes pick alike."""
-        generator = torch.Generator().manual_seed(int(self.counts.double().square().sum() * 1e6) % 2**31)
+        generator = torch.Generator().manual_seed(int(self.counts.cpu().double().square().sum() * 1e6) % 2**31)
         size, dim = self.codebook.shape
         picks = batch[(torch.randperm(max(size, len(batch)), generator=generator)[:size] % len(batch)).to(batch.device)]
         # Noise parts the copies when there are fewer vectors than codes.

@@ -118,7 +118,7 @@ def evaluate_models(
     pairs = sample_pairs(data[split], config.max_examples)
     evaluator, costs = SummaryEvaluator(controls, pairs, config.batch_size, config.num_beams), {}
     for name in filter(COSTS.__contains__, limits):
-        options = {key: value for key, value in limits[name].items() if key not in ("limit", "in_training")}
+        options = {key: value for key, value in limits[name].items() if key not in ("limit", "at_least", "in_training")}
         costs[name] = make_scorer(name, controls, **options, device=str(device))
     user_scorers = config.user_scorers(models)
 
@@ -144,7 +144,8 @@ def _cost_table(limits: dict[str, dict[str, Any]], results: Results) -> Table:
     for name, cost in limits.items():
         metric = f"cost_{name.removeprefix('own ')}"
         means = [*(row.get(metric, {}).get("value") for row in results.values()), cost.get("in_training")]
-        table.append([name, f"{cost['limit']:g}", *("" if mean is None else f"{mean:.4f}" for mean in means)])
+        bound = f"{cost['limit']:g}" if "limit" in cost else f"at least {cost['at_least']:g}"
+        table.append([name, bound, *("" if mean is None else f"{mean:.4f}" for mean in means)])
     return table
 
 

@@ -33,14 +33,20 @@ class Countdown(nn.Module):
         self.weight = nn.Parameter(torch.zeros(len(_SCALES) + 1 + self.levels, size[1]))
         self._begins_word = _word_beginnings(tokenizer, size[0])
         self._requests: dict[tuple[int, ...], tuple[int, int]] = {}
+        self._latest: tuple[Tensor, Tensor, Tensor] | None = None
 
     def forward(self, rows: RolloutBatch) -> Tensor:
         ids = rows.completion_ids
-        prompts = zip(rows.prompt_ids.cpu(), rows.prompt_mask.cpu().bool(), strict=True)
-        words, levels = ids.new_tensor([self._request(prompt[mask]) for prompt, mask in prompts]).T
-        self._begins_word = self._begins_word.to(ids.device)
+        # Decoding passes the same prompts at each token, and must not wait for the host there.
+        if self._latest is None or self._latest[0] is not rows.prompt_ids:
+            prompts = zip(rows.prompt_ids.cpu(), rows.prompt_mask.cpu().bool(), strict=True)
+            requests = ids.new_tensor([self._request(prompt[mask]) for prompt, mask in prompts])
+            self._latest = rows.prompt_ids, requests, torch.tensor(_SCALES, device=ids.device)
+            self._begins_word = self._begins_word.to(ids.device)
+        _, requests, scales = self._latest
+        words, levels = requests.T
         left = (words[:, None] - self._begins_word[ids].cumsum(dim=1)).float()[..., None]
-        nearness = (-left.clamp(min=0) / left.new_tensor(_SCALES)).exp()
+        nearness = (-left.clamp(min=0) / scales).exp()
         features = torch.cat([nearness, (left / 30).clamp(-0.3, 1.5)], dim=-1)
         of_length = (features - 0.3) * (words >= 0)[:, None, None]
         of_level = (levels[:, None, None] == torch.arange(self.levels, device=ids.device)).expand(*ids.shape, -1)

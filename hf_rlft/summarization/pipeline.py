@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 
+from hf_rlft.data.split_files import SUFFIXES
 from hf_rlft.data.storage import output_suffix, write_output
 from hf_rlft.data.textfiles import has_file_ending, is_file, looks_like_file, read_text, refuse_file_name
 from hf_rlft.errors import InputError
@@ -19,7 +20,6 @@ from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.system import Samples
 from hf_rlft.summarization.configs import GenerateConfig
 from hf_rlft.summarization.data.controls import Request
-from hf_rlft.summarization.data.files import SUFFIXES
 from hf_rlft.summarization.data.reading import read_documents, sample_pairs
 from hf_rlft.summarization.modeling import Summarizer
 

@@ -164,7 +164,7 @@ class ConstrainedSummarizationTrainer(SummarizerTrainer, GRPOTrainer):
         args.max_completion_length = args.max_completion_length or model.settings.max_summary_length
         named = args.named_scorers(has_other_rewards=bool(reward_funcs))
         named_rewards, named_costs = named.build_scorers(makers(model.controls), args.device)
-        self._limits = named.cost_limits() | {f"own {cost.name}": {"limit": cost.limit} for cost in as_list(costs)}
+        self._limits = named.cost_limits() | {f"own {cost.name}": cost.bound for cost in as_list(costs)}
         starting_countdown = copy.deepcopy(model.countdown) if args.beta else None
         with _named_for_its_weights(model) if args.beta and not (has_adapter or model.is_as_saved) else nullcontext():
             super().__init__(

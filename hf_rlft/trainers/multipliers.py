@@ -35,7 +35,7 @@ class Multipliers:
 
     def update(self, costs: Tensor) -> None:
         """Move once, given every process's costs of shape `(B, K)`."""
-        costs, limits, caps = costs.cpu().double(), self._setting("limit"), self._setting("max_multiplier")
+        costs, limits, caps = costs.cpu().double(), self._setting("ceiling"), self._setting("max_multiplier")
         hinged = self._setting("hinge").bool()
         costs = torch.where(hinged, costs.maximum(limits), costs)
         mean = costs.nanmean(dim=0)
@@ -60,21 +60,23 @@ class Multipliers:
         """Return what to log of each cost, given every process's costs of shape `(B, K)`."""
         metrics: dict[str, float] = {}
         for cost, values, multiplier in zip(self.costs, costs.T, self.values.tolist(), strict=True):
-            known = values[~values.isnan()]
+            known = cost.sign * values[~values.isnan()]
             figures = {"mean": float(known.mean()), "std": float(known.std()) if len(known) > 1 else torch.nan}
-            figures |= {"limit": cost.limit, "multiplier": multiplier}
+            figures |= {**cost.bound, "multiplier": multiplier}
             metrics |= {f"costs/{cost.name}/{kind}": value for kind, value in figures.items()}
         return metrics
 
     def recent_means(self) -> list[float]:
-        return self._recent[:, 0].nanmean(dim=0).tolist()
+        """Return each cost's mean over the latest batches, in its function's own sign."""
+        return (self._recent[:, 0].nanmean(dim=0) * self._setting("sign")).tolist()
 
     def unmet_limits(self) -> dict[str, str]:
-        """Describe each cost whose recent mean is over its limit by more than a fifth."""
+        """Describe each cost whose recent mean is beyond its limit by more than a fifth."""
         return {
-            cost.name: f"Cost '{cost.name}' has not met its limit of {cost.limit:g}: its recent mean is {mean:.4g}."
+            cost.name: f"Cost '{cost.name}' has not met its limit of {cost.sign * cost.ceiling:g}: "
+            f"its recent mean is {mean:.4g}."
             for cost, mean in zip(self.costs, self.recent_means(), strict=True)
-            if mean > cost.limit + 0.2 * abs(cost.limit)
+            if cost.sign * mean > cost.ceiling + 0.2 * abs(cost.ceiling)
         }
 
     def save(self, checkpoint: Path) -> None:

@@ -20,7 +20,8 @@ def test_the_files_of_a_run_are_known_without_their_receipts(case):
     folders = [case.unbroken / "model", *case.unbroken.glob("*/final"), *case.unbroken.glob("*/checkpoint-*")]
     names = {name for folder in folders for name in our_files(folder)}
 
-    assert "progress.json" in names and not {name for name in names if not is_first_release_name(name)}
+    # No run of the first release had a `grammar.json`, so one that is on no receipt is the user's.
+    assert "progress.json" in names and {name for name in names if not is_first_release_name(name)} <= {"grammar.json"}
 
 
 def test_every_stage_stops_when_it_diverges(case, copy, capsys):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from datasets import Dataset, DatasetDict, Features, List, Value
 
+from hf_rlft.data.split_files import Located, find_splits, read_rows, split_named
 from hf_rlft.data.splits import assign_splits, check_shares, stream_to_dataset
 from hf_rlft.data.tables import column_name
 from hf_rlft.data.textfiles import composed, plain_phrase
@@ -20,7 +21,6 @@ from hf_rlft.runs.data import load_splits
 from hf_rlft.runs.keys import key
 from hf_rlft.runs.processes import track
 from hf_rlft.runs.system import Data, DataReader
-from hf_rlft.summarization.data.files import Located, find_splits, read_rows, split_named
 from hf_rlft.summarization.data.text import (
     capitalized_names,
     count_mentions,

@@ -1,11 +1,15 @@
 """Working with the embedding rows that PEFT trains for added tokens. Every workaround here is for PEFT 0.22."""
 
 from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from peft import PeftModel
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
+
+_PLACES: WeakKeyDictionary[nn.Module, dict[tuple, Any]] = WeakKeyDictionary()
 
 
 def has_token_rows(model: nn.Module) -> bool:
@@ -46,20 +50,28 @@ def select_rows(layer: nn.Module, ids: Tensor | None) -> Tensor:
     for name in [] if adapter.disable_adapters else adapter.active_adapters:
         if name in adapter.trainable_tokens_delta:
             trained = adapter.trainable_tokens_delta[name].to(base.dtype)
-            indices = torch.tensor(adapter.token_indices[name], device=base.device)
+            indices, slots = _places(adapter, name, base)
             if ids is None:
                 rows = rows.index_copy(0, indices, trained)
             else:
-                slots = indices.new_full((len(base),), -1).index_copy(
-                    0, indices, torch.arange(len(indices)).to(indices)
-                )
                 slots = slots[ids]
                 rows = torch.where(slots[..., None] >= 0, nn.functional.embedding(slots.clamp(min=0), trained), rows)
     return rows
+
+
+def _places(adapter: Any, name: str, base: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the trained tokens, and each token's place among them or −1. Kept, since a copy to the device waits."""
+    known, key = _PLACES.setdefault(adapter, {}), (name, base.device, len(base))
+    if key not in known or known[key][0] != adapter.token_indices[name]:
+        with torch.inference_mode(False):
+            indices = torch.tensor(adapter.token_indices[name])
+            slots = indices.new_full((len(base),), -1).index_copy(0, indices, torch.arange(len(indices)))
+            known[key] = list(adapter.token_indices[name]), indices.to(base.device), slots.to(base.device)
+    return known[key][1:]
 
 
 def embed(layer: TrainableTokensWrapper, ids: Tensor) -> Tensor:
     """Do what `layer(ids)` does, at a cost that does not grow with the vocabulary."""
     rows = select_rows(layer, ids)
     scale = getattr(layer.original_module, "embed_scale", None)
-    return rows if scale is None else rows * torch.as_tensor(scale).to(rows)
+    return rows if scale is None else rows * torch.as_tensor(scale).to(rows.dtype)

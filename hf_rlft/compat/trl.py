@@ -20,7 +20,16 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from trl.trainer import grpo_trainer, sft_trainer
 
 from hf_rlft.compat.patching import Patch, patched
-from hf_rlft.compat.trl_batches import ENTROPY_KEY, SAMPLER_KEY, Batch, batch_of, has_advantage, join, loss_mask
+from hf_rlft.compat.trl_batches import (
+    CANDIDATES_KEY,
+    ENTROPY_KEY,
+    SAMPLER_KEY,
+    Batch,
+    batch_of,
+    has_advantage,
+    join,
+    loss_mask,
+)
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.data.tensor_files import load_buffer, save_buffer
 from hf_rlft.objectives.advantages import group_advantages
@@ -102,6 +111,7 @@ class GRPOSeams(UnloggedMetrics, trl.GRPOTrainer):
 
     _train_sampler: Any = None
     _loss_inputs: Batch | None = None
+    _micro_batch: Batch | None = None
     _in_a_pass: int | None = None
     _latest_entropy: Tensor | float = math.nan
     _step: int
@@ -137,6 +147,10 @@ class GRPOSeams(UnloggedMetrics, trl.GRPOTrainer):
 
     def score_completions(self, model: nn.Module, rows: RolloutBatch, **options: Any) -> TokenScores | None:
         """`options` are fields of `ScoringSettings`."""
+        raise NotImplementedError
+
+    def row_grammars(self, micro_batch: Batch | None) -> list[str | None] | None:
+        """Return each row's grammar in a micro-batch, or else in `rollout_inputs`, if that varies by row."""
         raise NotImplementedError
 
     def needed_tokens(self, inputs: Batch) -> Tensor | None:
@@ -223,7 +237,7 @@ class GRPOSeams(UnloggedMetrics, trl.GRPOTrainer):
     def roll_out(self, inputs: list[dict[str, Any]]) -> tuple[Batch, Tensor]:
         """Sample, reward and score. Return the batch with its advantages, and every process's extra scores."""
         self.rollout_inputs: list[dict[str, Any]] = inputs
-        calculate = self._calculate_rewards
+        calculate, self._micro_batch = self._calculate_rewards, None
 
         def note_rewards(*args: Any, **kwargs: Any) -> Tensor:
             # From outside, so as to see what a subclass makes of them.
@@ -348,18 +362,20 @@ class GRPOSeams(UnloggedMetrics, trl.GRPOTrainer):
         compute_aux_loss: bool = False,
         **extras: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if all(value is None for value in extras.values()):
+        if all(value is None or name == CANDIDATES_KEY for name, value in extras.items()):
             size, width, inputs = batch_size or len(input_ids), logits_to_keep, self._loss_inputs
             router_losses: list[Tensor] = []
             options: dict[str, Any] = {"on_router_loss": router_losses.append} if compute_aux_loss else {}
             if inputs is not None and (needed := self.needed_tokens(inputs)) is not None:
                 options["needed"] = needed
-            chunks = [
-                self.score_completions(
-                    model, RolloutBatch(ids[:, :-width], mask[:, :-width], ids[:, -width:], mask[:, -width:]), **options
-                )
-                for ids, mask in zip(input_ids.split(size), attention_mask.split(size), strict=True)
-            ]
+            by_row = {"candidates": extras.get(CANDIDATES_KEY), "larks": self.row_grammars(self._micro_batch)}
+            rows = RolloutBatch(
+                input_ids[:, :-width], attention_mask[:, :-width], input_ids[:, -width:], attention_mask[:, -width:]
+            )
+            chunks = []
+            for chunk in (slice(start, start + size) for start in range(0, len(input_ids), size)):
+                of_chunk = {name: values[chunk] for name, values in by_row.items() if values is not None}
+                chunks.append(self.score_completions(model, rows.select(chunk), **options, **of_chunk))
             if scored := [chunk for chunk in chunks if chunk is not None]:
                 log_probs, entropies, _ = (torch.cat(field) for field in zip(*scored, strict=True))
                 if inputs is not None and "needed" in options:
@@ -395,8 +411,10 @@ class GRPOSeams(UnloggedMetrics, trl.GRPOTrainer):
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
         previous = self.__dict__["_buffered_inputs"]
         inputs = super()._prepare_inputs(generation_batch)
-        if not self.model.training:
-            return inputs
+        self._micro_batch = self._next_micro_batch(previous) if self.model.training else inputs
+        return self._micro_batch
+
+    def _next_micro_batch(self, previous: list[Batch] | None) -> Batch:
         if self.__dict__["_buffered_inputs"] is not previous:
             self._buffered_inputs: list[Batch] = self.arrange_micro_batches(self._buffered_inputs)
             self._in_a_pass = None
@@ -425,9 +443,11 @@ class GRPOSeams(UnloggedMetrics, trl.GRPOTrainer):
         if not together:
             return loss
         rows = batch_of(joined := join(together))
-        with patched([(self, "_loss_inputs", joined)]):
+        with patched([(self, "_loss_inputs", joined), (self, "_micro_batch", joined)]):
             ids, mask, width = torch.cat(rows[::2], dim=1), torch.cat(rows[1::2], dim=1), rows.completion_ids.size(1)
-            scores: Any = self._get_per_token_logps_and_entropies(model, ids, mask, width, compute_entropy=True)
+            scores: Any = self._get_per_token_logps_and_entropies(
+                model, ids, mask, width, compute_entropy=True, sampling_mask=joined.get(CANDIDATES_KEY)
+            )
         for batch, *parts in zip(together, *(field.chunk(len(together)) for field in scores[:2]), strict=True):
             own = *(part[:, : batch["completion_ids"].size(1)] for part in parts), None
             scored = (self, "_get_per_token_logps_and_entropies", lambda *args, own=own, **kwargs: own)

@@ -12,7 +12,10 @@ Batch = dict[str, Any]
 EXTRA_PREFIX = "own_"
 # Each row's mean entropy as it was sampled, which stands in for that of a row that the update does not run.
 ENTROPY_KEY = f"{EXTRA_PREFIX}entropy"
+# Each row's grammar, if that varies by row.
+LARK_KEY = f"{EXTRA_PREFIX}lark"
 SAMPLER_KEY = "sampling_per_token_logps"
+CANDIDATES_KEY = "sampling_mask"
 PER_TOKEN_KEYS = (
     "completion_ids",
     "completion_mask",
@@ -20,6 +23,7 @@ PER_TOKEN_KEYS = (
     "old_per_token_logps",
     "ref_per_token_logps",
     SAMPLER_KEY,
+    CANDIDATES_KEY,
 )
 _PER_ROW_KEYS = ("prompt_ids", "prompt_mask", "advantages", "row")
 
@@ -50,7 +54,9 @@ def join(parts: list[Batch]) -> Batch:
     width = max(part["completion_ids"].size(1) for part in parts)
 
     def widened(key: str, values: Tensor) -> Tensor:
-        return nn.functional.pad(values, (0, width - values.size(1))) if key in PER_TOKEN_KEYS else values
+        if key not in PER_TOKEN_KEYS:
+            return values
+        return nn.functional.pad(values, (0, 0) * (values.ndim - 2) + (0, width - values.size(1)))
 
     return {
         key: torch.cat([widened(key, part[key]) for part in parts]) for key in parts[0] if key != "num_items_in_batch"

@@ -88,6 +88,12 @@ def backbone_of(lm: PreTrainedModel) -> Backbone:
     return _BACKBONES[lm]
 
 
+def vocabulary_size(lm: PreTrainedModel) -> int:
+    """Return the number of the head's rows, which a sharded weight does not show."""
+    head = lm.get_output_embeddings()
+    return getattr(head, "original_module", head).out_features
+
+
 def is_rotary(lm: PreTrainedModel) -> bool:
     return any(hasattr(module, "rope_type") for module in lm.get_decoder().modules())
 

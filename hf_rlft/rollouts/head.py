@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from hf_rlft.compat.peft import select_rows
-from hf_rlft.data.batches import TokenScores
+from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.rollouts.products import HalfCopies, linear_for_few_rows
 from hf_rlft.tokens.grammar import Grammar
+from hf_rlft.tokens.masks import ALL_COLUMNS, Forbidden
 
 # How many logits exist at once. A CPU gains nothing from more; a GPU needs large products to stay busy.
 _CHUNK_LOGITS = {"cpu": 2**23}
@@ -22,14 +23,60 @@ _DEFAULT_CHUNK_LOGITS = 2**26
 _BLOCK, _BLOCK_ROWS = 2048, 512
 
 
-def score_logits(logits: Tensor, targets: Tensor) -> tuple[TokenScores, Tensor]:
-    """Score targets `(...)` under logits `(..., V)`, which are −∞ for forbidden tokens. Also return the softmax."""
+class Targets(NamedTuple):
+    """Tokens to score, as columns of the head.
+
+    Attributes:
+        columns: Shape `(...)`.
+        states: Shape `(...)`: the grammar's state before each, from which `forbidden` makes its mask.
+        candidates: Shape `(..., K)`, padded with −1: the columns that a truncated sampler chose each from.
+    """
+
+    columns: Tensor
+    states: Tensor | None = None
+    candidates: Tensor | None = None
+    forbidden: Forbidden | None = None
+
+    def select(self, index: Tensor | slice) -> "Targets":
+        return Targets(*(None if part is None else part[index] for part in self[:3]), self.forbidden)  # type: ignore[arg-type, call-arg]
+
+    def restrict(self, logits: Tensor, columns: slice = ALL_COLUMNS) -> Tensor:
+        """Put −∞ where the grammar forbids, in place."""
+        if self.states is None or self.forbidden is None:
+            return logits
+        return logits.masked_fill_(self.forbidden(self.states, columns), -torch.inf)
+
+
+def read_targets(
+    batch: RolloutBatch, grammar: Grammar | None, width: int, candidates: Tensor | None
+) -> tuple[Targets, Tensor]:
+    """Return a batch's completions as targets, for a head with `width` rows, and which of them the grammar forced."""
+    ids, mask = batch.completion_ids, batch.completion_mask.bool()
+    if grammar is None:
+        return Targets(ids, candidates=candidates), torch.zeros_like(mask)
+    trace = grammar.masks(ids, mask, width)
+    if candidates is not None and grammar.token_ids is not None:
+        token_ids = grammar.token_ids.to(ids.device)
+        places = torch.searchsorted(token_ids, candidates.contiguous())
+        candidates = torch.where(torch.isin(candidates, token_ids), places, -1)
+    return Targets(trace.columns, trace.states, candidates, trace.forbidden), trace.is_forced & mask
+
+
+def score_logits(logits: Tensor, columns: Tensor, candidates: Tensor | None = None) -> tuple[TokenScores, Tensor]:
+    """Score columns `(...)` under logits `(..., V)`, which are −∞ for forbidden tokens. Also return the softmax.
+
+    As in TRL, candidates renormalise the log-probabilities, and not the entropies.
+    """
     log_probs = logits.log_softmax(dim=-1)
     probs = log_probs.exp()
-    chosen = log_probs.gather(-1, targets[..., None]).squeeze(-1)
+    chosen = log_probs.gather(-1, columns[..., None]).squeeze(-1)
     # The clamp keeps 0 × −∞ out of both the sum and its gradient.
     entropies = -torch.linalg.vecdot(probs, log_probs.clamp(min=-1e4))
-    return TokenScores(chosen, entropies, chosen >= log_probs.detach().amax(dim=-1)), probs
+    is_top1 = chosen >= log_probs.detach().amax(dim=-1)
+    if candidates is not None:
+        among = log_probs.gather(-1, candidates.clamp(min=0)).masked_fill(candidates < 0, -torch.inf)
+        chosen = chosen - among.clamp(min=-1e4).logsumexp(dim=-1)
+    return TokenScores(chosen, entropies, is_top1), probs
 
 
 class Head:
@@ -41,8 +88,7 @@ class Head:
 
     def __init__(self, lm: PreTrainedModel, grammar: Grammar | None, in_fp32: bool = False) -> None:
         layer = lm.get_output_embeddings()
-        self.grammar = grammar
-        self.token_ids = None if grammar is None else grammar.token_ids.to(lm.device)
+        self.token_ids = None if grammar is None or grammar.token_ids is None else grammar.token_ids.to(lm.device)
         self.weight = select_rows(layer, self.token_ids)
         bias = getattr(layer, "bias", None) if not hasattr(layer, "token_adapter") else layer.original_module.bias
         if (final_bias := getattr(lm, "final_logits_bias", None)) is not None:
@@ -60,61 +106,53 @@ class Head:
         product = halves.product([self.weight], self.bias) if halves else None
         self._project = product or linear_for_few_rows(self.weight, self.bias, None if self._in_fp32 else dtype)
 
-    def logits(self, hidden: Tensor, states: Tensor | None, temperature: float = 1.0) -> Tensor:
-        """Return fp32 logits `(N, V)` for hidden states `(N, D)`, with −∞ where the grammar's states forbid."""
+    def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
+        """Return fp32 logits `(N, V)` for hidden states `(N, D)`."""
         with self._precision():
-            logits = self._scaled(self._project(hidden.to(self.weight.dtype)).float(), temperature)
-        if self.grammar is not None and states is not None:
-            logits = logits.masked_fill_(~self.grammar.allowed(states), -torch.inf)
-        return logits
+            return self._scaled(self._project(hidden.to(self.weight.dtype)).float(), temperature)
 
     def _scaled(self, logits: Tensor, temperature: float) -> Tensor:
         if self.softcap:
             return torch.tanh(logits * (self.scale / self.softcap)) * (self.softcap / temperature)
         return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
 
-    def score(
-        self, hidden: Tensor, columns: Tensor, states: Tensor | None, temperature: float, entropy_gradient: bool
-    ) -> TokenScores:
+    def score(self, hidden: Tensor, targets: Targets, temperature: float, entropy_gradient: bool) -> TokenScores:
         """Score one column for each hidden state, holding a bounded number of logits at a time."""
         size = max(1, _CHUNK_LOGITS.get(hidden.device.type, _DEFAULT_CHUNK_LOGITS) // len(self.weight))
         trains_head = self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)
         needs_logits = torch.is_grad_enabled() and (trains_head or entropy_gradient or self.softcap)
         is_fp32_on_cpu = hidden.is_cpu and self.weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if is_fp32_on_cpu and states is None and len(hidden) and len(self.weight) > _BLOCK and not needs_logits:
-            pieces = zip(hidden.split(_BLOCK_ROWS), columns.split(_BLOCK_ROWS), strict=True)
-            chunks = [self._score_by_blocks(*piece, temperature) for piece in pieces]
-            return TokenScores(*(torch.cat(field) for field in zip(*chunks, strict=True)))
         score_chunk: Callable[..., TokenScores] = self._score_chunk
-        if torch.is_grad_enabled():
-            if not needs_logits:
-                score_chunk = self._score_chunk_with_frozen_head
-            elif len(hidden) > size:
+        if needs_logits or targets.candidates is not None:
+            if len(hidden) > size and torch.is_grad_enabled():
                 score_chunk = partial(checkpoint, score_chunk, use_reentrant=False)
+        elif is_fp32_on_cpu and len(hidden) and len(self.weight) > _BLOCK:
+            score_chunk, size = self._score_by_blocks, _BLOCK_ROWS
+        elif torch.is_grad_enabled():
+            score_chunk = self._score_chunk_with_frozen_head
         # One chunk even for no tokens, so that the result is part of the graph and every process runs backward.
-        hidden_chunks, column_chunks = hidden.split(size), columns.split(size)
-        state_chunks = [None] * len(hidden_chunks) if states is None else states.split(size)
         chunks = [
-            score_chunk(*chunk, temperature) for chunk in zip(hidden_chunks, column_chunks, state_chunks, strict=True)
+            score_chunk(states, targets.select(slice(number * size, (number + 1) * size)), temperature)
+            for number, states in enumerate(hidden.split(size))
         ]
         return TokenScores(*(torch.cat(field) for field in zip(*chunks, strict=True)))
 
-    def _score_chunk(self, hidden: Tensor, columns: Tensor, states: Tensor | None, temperature: float) -> TokenScores:
-        return score_logits(self.logits(hidden, states, temperature), columns)[0]
+    def _score_chunk(self, hidden: Tensor, targets: Targets, temperature: float) -> TokenScores:
+        logits = targets.restrict(self.logits(hidden, temperature))
+        return score_logits(logits, targets.columns, targets.candidates)[0]
 
-    def _score_chunk_with_frozen_head(
-        self, hidden: Tensor, columns: Tensor, states: Tensor | None, temperature: float
-    ) -> TokenScores:
+    def _score_chunk_with_frozen_head(self, hidden: Tensor, targets: Targets, temperature: float) -> TokenScores:
         """∂ log p / ∂ hidden is W[target] − p @ W, known now. So no logit is kept or computed a second time."""
         with torch.no_grad(), self._precision():
-            scores, probs = score_logits(self.logits(hidden, states, temperature), columns)
+            scores, probs = score_logits(targets.restrict(self.logits(hidden, temperature)), targets.columns)
             # Subtracting before the product keeps the small difference of a confident token in low precision.
-            probs.scatter_add_(1, columns[:, None], -torch.ones_like(probs[:, :1]))
+            probs.scatter_add_(1, targets.columns[:, None], -torch.ones_like(probs[:, :1]))
             slopes = (probs.to(self.weight.dtype) @ self.weight).float() * (-self.scale / temperature)
         return _with_slopes(scores, hidden, slopes)
 
-    def _score_by_blocks(self, hidden: Tensor, columns: Tensor, temperature: float) -> TokenScores:
+    def _score_by_blocks(self, hidden: Tensor, targets: Targets, temperature: float) -> TokenScores:
         """As with a frozen head, by a running softmax over blocks of the vocabulary that stay in the CPU's cache."""
+        columns = targets.columns
         wants_slopes, states = hidden.requires_grad and torch.is_grad_enabled(), hidden.detach().float()
         peak, chosen = states.new_full((2, len(states), 1), torch.finfo(torch.float32).min / 2)
         # Sums over the tokens so far of e = exp(logit − peak), of e · (logit − peak), and of e · the token's weights.
@@ -122,10 +160,8 @@ class Head:
         for start in range(0, len(self.weight), _BLOCK):
             weight = self.weight.detach()[start : start + _BLOCK]
             bias = None if self.bias is None else self.bias.detach()[start : start + _BLOCK]
-            logits, places = (
-                self._scaled(nn.functional.linear(states, weight, bias), temperature),
-                columns[:, None] - start,
-            )
+            logits = self._scaled(nn.functional.linear(states, weight, bias), temperature)
+            logits, places = targets.restrict(logits, slice(start, start + _BLOCK)), columns[:, None] - start
             chosen = torch.where(places >= 0, logits.gather(1, places.clamp(0, len(weight) - 1)), chosen)
             fall = (peak - (peak := torch.maximum(peak, logits.amax(dim=1, keepdim=True)))).clamp(min=-1e4)
             terms, decay = logits.sub_(peak).clamp_(min=-1e4).exp(), fall.exp()

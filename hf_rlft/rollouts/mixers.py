@@ -147,7 +147,7 @@ class PackedMixing:
 
     def whole(self, mixer: Mixer, arguments: Arguments) -> Any:
         tokens, places = self._whole_rows
-        return _repacked([mixer.on_rows(arguments, tokens)], places)
+        return repacked([mixer.on_rows(arguments, tokens)], places)
 
     def in_segments(
         self, mixer: Mixer, arguments: Arguments, states: dict[Segment, MixerState], of_tips: bool = False
@@ -165,7 +165,7 @@ class PackedMixing:
             state = MixerState.join(before) if before else MixerState()
             outputs.append(mixer.on_rows(arguments, tokens, state))
             states |= {segment: state.select(slice(row, row + 1)) for row, segment in enumerate(segments)}
-        return _repacked(outputs, places)
+        return repacked(outputs, places)
 
     @cached_property
     def _whole_rows(self) -> tuple[Tensor, Tensor]:
@@ -199,7 +199,7 @@ def _hidden(output: Any) -> Tensor:
     return output[0] if isinstance(output, tuple) else output
 
 
-def _repacked(outputs: list[Any], places: Tensor) -> Any:
+def repacked(outputs: list[Any], places: Tensor) -> Any:
     """Lay a mixer's outputs for batches of rows out as one packed row. Whatever else it returns is passed on."""
     hidden = torch.cat([_hidden(output).flatten(0, 1) for output in outputs]).index_select(0, places)[None]
     return (hidden, *outputs[-1][1:]) if isinstance(outputs[-1], tuple) else hidden

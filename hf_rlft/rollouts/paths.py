@@ -1,7 +1,8 @@
 """Choosing between the fast path and the plain one."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -59,9 +60,17 @@ class Rollouts:
             self._check(batch)
         return job not in self.fallbacks
 
-    def sample(self, prompts: TokenIds, settings: SamplingSettings, *args: Any, **kwargs: Any) -> list[list[int]]:
-        """As `sample_batch`, from a tokenizer's ids and back."""
+    def sample(
+        self,
+        prompts: TokenIds,
+        settings: SamplingSettings,
+        *args: Any,
+        examples: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> list[list[int]]:
+        """As `sample_batch`, from a tokenizer's ids and back. A grammar from a column reads it in `examples`."""
         batch = RolloutBatch.from_prompts(prompts, support.causal_lm(self.model).device, settings.pad_token_id)
+        kwargs["grammar"] = self.grammar and self.grammar.for_examples(examples)
         return self.sample_batch(batch, settings, *args, **kwargs).completions()
 
     def sample_batch(
@@ -72,19 +81,27 @@ class Rollouts:
         guidance: Sequence[Guidance] = (),
         num_beams: int = 1,
         turn: Turn | None = None,
+        grammar: Grammar | None = None,
     ) -> RolloutBatch:
-        """Sample one completion for each prompt. Repeat a prompt to get a group. `guidance` is for causal LMs."""
+        """Sample one completion for each prompt. Repeat a prompt to get a group.
+
+        Args:
+            guidance: For causal LMs.
+            grammar: That of these rows, if ours varies by row.
+        """
+        grammar = grammar or self.grammar
         if num_beams > 1 or not self.is_fast("sampling", prompts):
-            return plain.sample(self.model, prompts, self.grammar, settings, seed, num_beams, guidance)
-        return self.sampler.sample(prompts, settings, seed, guidance, turn)
+            return plain.sample(self.model, prompts, grammar, settings, seed, num_beams, guidance)
+        return replace(self.sampler, grammar=grammar).sample(prompts, settings, seed, guidance, turn)
 
     def score(
         self, wrapped: nn.Module, model: nn.Module, batch: RolloutBatch, settings: ScoringSettings
     ) -> TokenScores:
         """Score completions with `model`, ours or a reference of the same kind, called through `wrapped`."""
+        grammar = self.grammar.for_larks(settings.larks) if self.grammar and settings.larks else self.grammar
         if not self.is_fast("scoring", batch):
-            return plain.score(wrapped, batch, self.grammar, settings)
-        how = self.grammar, settings, self.sampler.head_in_fp32, self.sharing
+            return plain.score(wrapped, batch, grammar, settings)
+        how = grammar, settings, self.sampler.head_in_fp32, self.sharing
         return scoring.score(wrapped, support.causal_lm(model), batch, *how)
 
     def count_tokens(self, batch: RolloutBatch, count_padding: bool) -> tuple[int, int]:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import (
     GenerationConfig,
-    LogitsProcessor,
     LogitsProcessorList,
     PreTrainedModel,
     StoppingCriteriaList,
@@ -17,7 +16,7 @@ from transformers import (
 from hf_rlft.compat.patching import patched, without_dropout
 from hf_rlft.compat.transformers import router_loss
 from hf_rlft.data.batches import RolloutBatch, TokenScores, pad_on_the_right
-from hf_rlft.rollouts.head import score_logits
+from hf_rlft.rollouts.head import read_targets, score_logits
 from hf_rlft.rollouts.input_hook import hooked_decoding, hooked_pass
 from hf_rlft.rollouts.seq2seq import decoder_inputs, start_token
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings, Stops
@@ -52,11 +51,12 @@ def score(model: nn.Module, rows: RolloutBatch, grammar: Grammar | None, setting
     if settings.on_router_loss:
         settings.on_router_loss(router_loss(lm, output, mask))
 
-    logits, targets = output.logits[:, -counts.size(1) :][:, :width], rows.completion_ids
-    if grammar is not None:
-        targets, states = grammar.trace(rows.completion_ids, rows.completion_mask)
-        logits = logits[..., grammar.token_ids.to(logits.device)].masked_fill(~grammar.allowed(states), -torch.inf)
-    scores, _ = score_logits(logits.float() / settings.temperature, targets)
+    logits = output.logits[:, -counts.size(1) :][:, :width]
+    targets, _ = read_targets(rows, grammar, logits.size(-1), settings.candidates)
+    if grammar is not None and grammar.token_ids is not None:
+        logits = logits[..., grammar.token_ids.to(logits.device)]
+    logits = targets.restrict(logits.to(mask.device).float() / settings.temperature)
+    scores, _ = score_logits(logits, targets.columns, targets.candidates)
     return TokenScores(*(field.masked_fill(~rows.completion_mask.bool(), 0) for field in scores))
 
 
@@ -84,7 +84,7 @@ def sample(
     width, start = ids.size(1), None
     if lm.config.is_encoder_decoder:
         (ids, mask), width, start = pad_on_the_right(ids, mask), 1, start_token(lm)
-    processors = LogitsProcessorList([] if grammar is None else [_FollowGrammar(grammar, width)])
+    processors = LogitsProcessorList([] if grammar is None else [grammar.logits_processor()])
     processors[:0] = [
         UnbatchedClassifierFreeGuidanceLogitsProcessor(scale, lm, ids.new_tensor(bases)) for scale, bases in guidance
     ]
@@ -113,18 +113,3 @@ def sample(
 def _inner(model: nn.Module) -> Any:
     """Return the transformers model inside the wrappers of PEFT, DDP and DeepSpeed."""
     return next(module for module in model.modules() if isinstance(module, PreTrainedModel))
-
-
-class _FollowGrammar(LogitsProcessor):
-    def __init__(self, grammar: Grammar, prompt_width: int) -> None:
-        self.grammar = grammar
-        self.prompt_width = prompt_width
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        written = input_ids[:, self.prompt_width :]
-        before_end = (written == self.grammar.eos_token_id).cumsum(dim=1) == 0
-        # One more position, outside the mask, to learn the state that follows the last token.
-        _, states = self.grammar.trace(nn.functional.pad(written, (0, 1)), nn.functional.pad(before_end, (0, 1)))
-        allowed = torch.zeros_like(scores, dtype=torch.bool)
-        allowed[:, self.grammar.token_ids.to(scores.device)] = self.grammar.allowed(states[:, -1])
-        return scores.masked_fill(~allowed, -torch.inf)

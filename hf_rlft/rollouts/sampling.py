@@ -7,20 +7,16 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import (
-    LogitsProcessorList,
-    MinPLogitsWarper,
-    PreTrainedModel,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import PreTrainedModel
 
 from hf_rlft.compat.patching import patched, without_dropout
 from hf_rlft.data.batches import RolloutBatch
-from hf_rlft.rollouts.decoding import Decoder, History, OwnCacheDecoder
+from hf_rlft.rollouts.backbone import rope_limit, vocabulary_size
+from hf_rlft.rollouts.choosing import Chooser, Writer
+from hf_rlft.rollouts.decoding import Decoder, History, OwnCacheDecoder, StaticShapes
+from hf_rlft.rollouts.graphs import CapturedStep
 from hf_rlft.rollouts.head import Head, score_logits
-from hf_rlft.rollouts.input_hook import hooked_decoding
+from hf_rlft.rollouts.input_hook import has_input_hook, hooked_decoding
 from hf_rlft.rollouts.layers import decoding_layers, lean_layers
 from hf_rlft.rollouts.products import HalfCopies
 from hf_rlft.rollouts.reuse import KeptOutputs
@@ -29,6 +25,8 @@ from hf_rlft.rollouts.settings import Guidance, SamplingSettings
 from hf_rlft.tokens.grammar import Grammar
 
 AnyDecoder = Decoder | OwnCacheDecoder | Seq2SeqDecoder
+# An accelerator is asked which rows have ended only once in so many tokens, since the host has to wait for the answer.
+TOKENS_BETWEEN_WAITS = 32
 
 
 @dataclass
@@ -58,6 +56,7 @@ class Sampler:
         dtype: A lower precision for the linear layers, once the prompts are read.
         uses_own_cache: Whether to leave the cache to the model, for layers whose state we cannot keep.
         halves: Copies of frozen weights that are kept from call to call.
+        capture: What replays a step as a graph, on an accelerator.
     """
 
     lm: PreTrainedModel
@@ -67,20 +66,29 @@ class Sampler:
     dtype: torch.dtype | None = None
     uses_own_cache: bool = False
     halves: HalfCopies | None = None
+    capture: type[CapturedStep] | None = None
 
-    def decoder(self, prompts: RolloutBatch, turn: Turn | None = None) -> AnyDecoder:
+    @property
+    def has_static_shapes(self) -> bool:
+        """A CPU gains most from doing no spare work, and an accelerator from never waiting."""
+        return self.capture is not None or self.lm.device.type != "cpu"
+
+    def decoder(self, prompts: RolloutBatch, new_tokens: int, turn: Turn | None = None) -> AnyDecoder:
         if self.lm.config.is_encoder_decoder:
             return Seq2SeqDecoder(self.lm, prompts)
         if self.uses_own_cache:
             return OwnCacheDecoder(self.lm, prompts)
-        return Decoder(self.lm, prompts, turn.history, turn.kept) if turn else Decoder(self.lm, prompts)
+        # An input hook is Python, which a graph would not run again.
+        static = StaticShapes(new_tokens, None if has_input_hook(self.lm) else self.capture)
+        turn = turn or Turn()
+        return Decoder(self.lm, prompts, turn.history, turn.kept, static if self.has_static_shapes else None)
 
     @contextmanager
     def decoding(
-        self, prompts: RolloutBatch, head: Head, turn: Turn | None = None
+        self, prompts: RolloutBatch, head: Head, new_tokens: int, turn: Turn | None = None
     ) -> Iterator[tuple[AnyDecoder, Callable[[Tensor], None], Tensor]]:
         """Read the prompts. Yield their decoder, a function to call with the rows that go on, and the first states."""
-        lm, decoder = self.lm, self.decoder(prompts, turn)
+        lm, decoder = self.lm, self.decoder(prompts, new_tokens, turn)
 
         def noting() -> AbstractContextManager[None]:
             return patched(turn.kept.noting(lm) if turn and turn.kept else [])
@@ -116,62 +124,77 @@ class Sampler:
         Args:
             seed: The only source of randomness: torch's global generator is left alone.
         """
-        lm, grammar, head = self.lm, self.grammar, Head(self.lm, self.grammar, self.head_in_fp32)
+        lm, head, count = self.lm, Head(self.lm, self.grammar, self.head_in_fp32), len(prompts.prompt_ids)
         token_ids = torch.arange(len(head.weight), device=lm.device) if head.token_ids is None else head.token_ids
         # To `generate`, the tokens so far are the decoder's.
-        count, seen = len(prompts.prompt_ids), prompts
-        if lm.config.is_encoder_decoder:
-            seen = RolloutBatch.from_prompts([[start_token(lm)]] * count, lm.device)
-        chooser = _Chooser(settings, token_ids, seen, seed)
-        completions = prompts.prompt_ids.new_full((count, settings.max_new_tokens), -1)
-        scores = torch.zeros(*completions.shape, 2, device=lm.device)
-        budgets = completions.new_tensor(turn.budgets if turn and turn.budgets else [settings.max_new_tokens] * count)
-        rows = torch.arange(count, device=lm.device)
-        states = torch.zeros_like(rows)
+        seen = RolloutBatch.from_prompts([[start_token(lm)]] * count, lm.device) if self._is_seq2seq else prompts
+        follower = None if self.grammar is None else self.grammar.follower(count, vocabulary_size(lm), lm.device)
+        writer = Writer(settings, token_ids, seen, follower, turn.budgets if turn else None)
+        chooser = Chooser(settings, token_ids, seen, seed)
+        # Where the host has each token anyway, a run of forced tokens is read in one pass.
+        takes_runs = writer.is_on_host and follower is not None and self._reads_runs and not guidance
+        first = prompts
+        if follower is not None and takes_runs:
+            # They join the prompts, which a group shares.
+            runs = zip(prompts.prompts(), writer.write_forced(), strict=True)
+            first = RolloutBatch.from_prompts([prompt + run for prompt, run in runs], lm.device)
         deadline = time.monotonic() + (torch.inf if settings.max_time is None else settings.max_time)
 
-        with self.decoding(prompts, head, turn) as (decoder, keep, hidden):
+        with self.decoding(first, head, settings.max_new_tokens, turn) as (decoder, keep, hidden):
             guides = [
-                _Guide(each.scale, self.decoder(RolloutBatch.from_prompts(each.prompts, lm.device)))
-                for each in guidance
+                _Guide(scale, self.decoder(RolloutBatch.from_prompts(bases, lm.device), settings.max_new_tokens))
+                for scale, bases in guidance
             ]
             for step in range(settings.max_new_tokens):
-                logits = head.logits(hidden, states)
+                logits = head.logits(hidden)
                 for guide in guides:
-                    logits = guide.push(logits, head, states)
+                    logits = torch.lerp(head.logits(guide.hidden), logits, guide.scale)
+                if follower is not None:
+                    logits = logits.masked_fill_(follower.forbidden(logits.device), -torch.inf)
                 unfiltered = None if turn is None else logits / settings.temperature
-                columns = chooser.choose(logits, rows, step)
-                tokens = completions[rows, step] = token_ids[columns]
-                if unfiltered is not None:
-                    scores[rows, step] = torch.stack(score_logits(unfiltered, columns)[0][:2], dim=1)
+                columns = chooser.choose(logits, writer.written, step)
+                scores = None if unfiltered is None else torch.stack(score_logits(unfiltered, columns)[0][:2], dim=1)
+                writer.write(columns, scores)
                 if step + 1 == settings.max_new_tokens or time.monotonic() > deadline:
                     break
-                going_on = ~chooser.is_end[columns] & (budgets[rows] > step + 1)
-                if settings.stop_strings is not None:
-                    so_far = torch.cat([seen.prompt_ids, completions[:, : step + 1]], dim=1)
-                    going_on &= ~settings.stop_strings(so_far[rows], None)
-                if grammar is not None:
-                    states = grammar.advance(states, columns)
-                    # A row that can only end needs no pass of the model to say so.
-                    must_end = going_on & ~(grammar.allowed(states) & ~chooser.is_end).any(dim=1)
-                    completions[rows[must_end], step + 1] = grammar.eos_token_id
-                    going_on &= ~must_end
-                if not going_on.all():
-                    kept = going_on.nonzero().squeeze(1)
-                    if len(kept) == 0:
+                tokens = token_ids[columns]
+                forced = writer.write_forced(only_ends=not takes_runs) if follower and writer.is_on_host else []
+                if writer.is_on_host or (step + 1) % TOKENS_BETWEEN_WAITS == 0:
+                    if not len(kept := writer.going_on.cpu().nonzero().squeeze(1)):
                         break
-                    rows, tokens, states = rows[kept], tokens[kept], states[kept]
-                    keep(kept)
-                    for guide in guides:
-                        guide.decoder.keep(kept)
-                hidden = decoder.step(tokens)
+                    if self._pays_to_drop(len(kept), len(tokens), decoder):
+                        forced, kept = [forced[row] for row in kept] if forced else [], kept.to(lm.device)
+                        tokens = tokens[kept]
+                        for part in (writer.keep, chooser.keep, keep, *(guide.decoder.keep for guide in guides)):
+                            part(kept)
+                if isinstance(decoder, Decoder) and any(forced):
+                    hidden = decoder.read_runs([[x, *run] for x, run in zip(tokens.tolist(), forced, strict=True)])
+                    continue
+                moves = writer.going_on.to(lm.device)
+                hidden = decoder.step(tokens, moves)
                 for guide in guides:
-                    guide.hidden = guide.decoder.step(tokens)
+                    guide.hidden = guide.decoder.step(tokens, moves)
             if isinstance(decoder, Decoder):
-                decoder.remember(range(len(rows)))
+                decoder.remember(range(len(writer.going_on)))
+            chooser.require_finite()
         if turn is not None:
-            turn.scores = scores
+            turn.scores = writer.scores.to(lm.device)
+        completions = writer.completions.to(lm.device)
         return prompts.with_completions(completions.clamp(min=0), completions >= 0)
+
+    @property
+    def _is_seq2seq(self) -> bool:
+        return self.lm.config.is_encoder_decoder
+
+    @property
+    def _reads_runs(self) -> bool:
+        """Whether rows can take different numbers of tokens in one pass."""
+        by_itself = self._is_seq2seq or self.uses_own_cache or has_input_hook(self.lm) or self.capture
+        return not by_itself and rope_limit(self.lm)[0] is None
+
+    def _pays_to_drop(self, going_on: int, rows: int, decoder: AnyDecoder) -> bool:
+        """A graph would have to be recorded again, so it keeps rows that have ended until they are half of all."""
+        return 2 * going_on <= rows if self.capture and isinstance(decoder, Decoder) else going_on < rows
 
 
 class _Guide:
@@ -179,61 +202,3 @@ class _Guide:
 
     def __init__(self, scale: float, decoder: AnyDecoder) -> None:
         self.scale, self.decoder, self.hidden = scale, decoder, decoder.start()
-
-    def push(self, logits: Tensor, head: Head, states: Tensor) -> Tensor:
-        pushed = torch.lerp(head.logits(self.hidden, states), logits, self.scale)
-        return torch.where(logits.isneginf(), logits, pushed)
-
-
-class _Chooser:
-    """Draws a column of the logits for each row, with `generate`'s rules in `generate`'s order."""
-
-    def __init__(self, settings: SamplingSettings, token_ids: Tensor, prompts: RolloutBatch, seed: int) -> None:
-        self.settings = settings
-        self.is_end = torch.isin(token_ids, token_ids.new_tensor(settings.eos_token_id))
-        self._suppressed = torch.isin(token_ids, token_ids.new_tensor(settings.suppress_tokens or []))
-        self._generator = torch.Generator(token_ids.device).manual_seed(seed)
-        self._num_rows = len(prompts.prompt_ids)
-        self._seen = None
-        if settings.repetition_penalty != 1.0:
-            self._seen = torch.stack(
-                [torch.isin(token_ids, ids) for ids in prompts.prompt_ids.masked_fill(~prompts.prompt_mask, -1)]
-            )
-
-        self._warpers = LogitsProcessorList()
-        if settings.do_sample:
-            if settings.temperature != 1.0:
-                self._warpers.append(TemperatureLogitsWarper(float(settings.temperature)))
-            if settings.top_k:
-                self._warpers.append(TopKLogitsWarper(settings.top_k))
-            if settings.top_p < 1.0:
-                self._warpers.append(TopPLogitsWarper(settings.top_p))
-            if settings.min_p is not None:
-                self._warpers.append(MinPLogitsWarper(settings.min_p))
-
-    def choose(self, logits: Tensor, rows: Tensor, step: int) -> Tensor:
-        if self._seen is not None:
-            penalty = self.settings.repetition_penalty
-            logits = torch.where(self._seen[rows], torch.where(logits < 0, logits * penalty, logits / penalty), logits)
-        if step < self.settings.min_new_tokens:
-            logits = logits.masked_fill_(self.is_end, -torch.inf)
-        if self.settings.suppress_tokens:
-            logits = logits.masked_fill_(self._suppressed, -torch.inf)
-        for warper in self._warpers:
-            logits = warper(None, logits)
-
-        columns = self._draw(logits.softmax(dim=-1), rows) if self.settings.do_sample else logits.argmax(dim=-1)
-        if self._seen is not None:
-            self._seen[rows, columns] = True
-        return columns
-
-    def _draw(self, probs: Tensor, rows: Tensor) -> Tensor:
-        if probs.device.type != "cpu":
-            return torch.multinomial(probs, 1, generator=self._generator).squeeze(1)
-        # `multinomial` draws a number for every token, which is slow on a CPU. This draws one for every row, finished
-        # or not, so that a row's luck does not depend on the others. It lies in (0, 1], so misses impossible tokens.
-        luck = 1 - torch.rand(self._num_rows, 1, generator=self._generator)[rows]
-        cumulative = probs.cumsum(dim=-1)
-        if not cumulative[:, -1].isfinite().all():
-            raise RuntimeError("The model's next-token probabilities hold NaN. Has training diverged?")
-        return torch.searchsorted(cumulative, luck * cumulative[:, -1:]).squeeze(1)

@@ -13,8 +13,8 @@ from hf_rlft.compat.transformers import patched_through_backward, router_loss
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.rollouts import seq2seq
 from hf_rlft.rollouts.attention import PackedAttention
-from hf_rlft.rollouts.backbone import backbone_of, run_backbone
-from hf_rlft.rollouts.head import Head
+from hf_rlft.rollouts.backbone import backbone_of, run_backbone, vocabulary_size
+from hf_rlft.rollouts.head import Head, read_targets
 from hf_rlft.rollouts.input_hook import hooked_pass
 from hf_rlft.rollouts.layers import lean_layers
 from hf_rlft.rollouts.mixers import PackedMixing
@@ -59,7 +59,7 @@ def score(
         lm: The transformers model.
     """
     mask, unpatched_forward = batch.completion_mask.bool(), lm.forward
-    columns, states = (batch.completion_ids, None) if grammar is None else grammar.trace(batch.completion_ids, mask)
+    targets, is_forced = read_targets(batch, grammar, vocabulary_size(lm), settings.candidates)
     scored = mask if settings.needed is None else mask & settings.needed
     lengths = batch.prompt_mask.sum(dim=1) + mask.sum(dim=1)
     longest = batch.prompt_ids.size(1) + mask.size(1) if settings.count_padding else int(lengths.max())
@@ -73,17 +73,20 @@ def score(
                 hidden = _decoder_states(lm, unpatched_forward, read)
         else:
             hidden = _predicting_states(lm, read, settings, sharing or Sharing(), longest)
+        hidden = settings.with_other_head(hidden if settings.needed is None else hidden[wanted[read.completion_mask]])
         return Head(lm, grammar, head_in_fp32).score(
-            settings.with_other_head(hidden if settings.needed is None else hidden[wanted[read.completion_mask]]),
-            columns[scored],
-            None if states is None else states[scored],
+            hidden if grammar is None else hidden[chosen[scored]],
+            targets.select(chosen),
             settings.temperature,
             settings.entropy_gradient,
         )
 
+    # A forced token has probability 1, and needs no head.
+    chosen = scored & ~is_forced
     with patched([(lm, "forward", forward)]):
         scores = model(input_ids=batch.prompt_ids)
-    return TokenScores(*(torch.zeros_like(mask, dtype=field.dtype).masked_scatter(scored, field) for field in scores))
+    scores = TokenScores(*(torch.zeros_like(mask, dtype=part.dtype).masked_scatter(chosen, part) for part in scores))
+    return scores._replace(is_top1=scores.is_top1 | (scored & is_forced))
 
 
 def _only_what_leads_to(scored: Tensor, batch: RolloutBatch) -> tuple[RolloutBatch, Tensor]:

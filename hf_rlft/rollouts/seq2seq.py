@@ -46,7 +46,7 @@ class Seq2SeqDecoder:
     def start(self) -> Tensor:
         return self.step(self._first)
 
-    def step(self, tokens: Tensor) -> Tensor:
+    def step(self, tokens: Tensor, moves: Tensor | None = None) -> Tensor:
         states, self._cache = self._sources.decode(tokens[:, None], cache=self._cache, use_cache=True)
         return states[:, 0]
 
@@ -61,6 +61,7 @@ class _Sources:
 
     def __init__(self, lm: PreTrainedModel, forward: Callable[..., Any], batch: RolloutBatch) -> None:
         self.lm, self.forward = lm, forward
+        self._slots: tuple[Tensor, int] | None = None
         ids = batch.prompt_ids.masked_fill(~batch.prompt_mask.bool(), -1)
         distinct, self.owners = torch.unique(ids, dim=0, return_inverse=True)
         ids, self.mask = pad_on_the_right(distinct.clamp(min=0), distinct >= 0)
@@ -99,7 +100,7 @@ class _Sources:
 
     def keep(self, rows: Tensor) -> Tensor | None:
         """Go on with these rows. If that drops sources, which waits until a quarter are spare, return those left."""
-        self.owners = self.owners[rows]
+        self.owners, self._slots = self.owners[rows], None
         kept, owners = (self.owners.unique(return_inverse=True)) if self.attentions else (rows, rows.argsort())
         if self.attentions and len(kept) > 0.75 * len(self.states):
             return None
@@ -110,9 +111,11 @@ class _Sources:
     def _grouped(self) -> Iterator[None]:
         """Cross-attention treats each query alone, so the rows of one source can pass through it as one long row."""
         count = len(self.states)
-        ranks = nn.functional.one_hot(self.owners, count).cumsum(dim=0).gather(1, self.owners[:, None])[:, 0] - 1
-        size = int(ranks.max()) + 1
-        slots = self.owners * size + ranks
+        if self._slots is None:
+            ranks = nn.functional.one_hot(self.owners, count).cumsum(dim=0).gather(1, self.owners[:, None])[:, 0] - 1
+            size = int(ranks.max()) + 1
+            self._slots = self.owners * size + ranks, size
+        slots, size = self._slots
 
         def join(states: Tensor) -> Tensor:
             grouped = states.new_zeros(count * size, *states.shape[1:]).index_copy(0, slots, states)

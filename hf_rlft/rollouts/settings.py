@@ -56,6 +56,8 @@ class ScoringSettings:
         needed: Shape `(B, C)`: the tokens whose scores anything reads. The others' may be left at 0.
         on_router_loss: Is given the load-balancing loss of a mixture of experts, over every row's every token.
         kept: What sampling these rows has computed already.
+        candidates: Shape `(B, C, K)`, padded with −1: the tokens that vLLM's top-k or top-p left to choose from.
+        larks: Each row's grammar, if that varies by row.
     """
 
     temperature: float = 1.0
@@ -65,6 +67,8 @@ class ScoringSettings:
     needed: Tensor | None = None
     on_router_loss: Callable[[Tensor], None] | None = None
     kept: KeptOutputs | None = None
+    candidates: Tensor | None = None
+    larks: Sequence[str | None] | None = None
 
     @property
     def model_options(self) -> dict[str, Any]:
@@ -74,8 +78,8 @@ class ScoringSettings:
         """Run the other head, and return the states unchanged but tied to it, so that DDP knows that it was used."""
         if self.other_head is None:
             return states
-        counted = states if mask is None else states[:, -mask.size(1) :][mask]
-        return states + (0 * self.other_head(counted).sum()).to(states.dtype)
+        counted = states if mask is None else states[:, -mask.size(1) :][mask.to(states.device)]
+        return states + (0 * self.other_head(counted).sum()).to(states)
 
 
 @dataclass(frozen=True)

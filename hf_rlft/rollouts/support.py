@@ -68,17 +68,11 @@ def probe_rows(batch: RolloutBatch, grammar: Grammar | None, limit: int | None =
         batch.prompt_ids[row, -int(lengths[row]) :].tolist() for row in (lengths.argmax(), lengths.argmin())
     )
     generator = torch.Generator().manual_seed(0)
-    completions = []
-    for length in (_PROBE_TOKENS, _PROBE_TOKENS, _PROBE_TOKENS // 2):
-        if grammar is None:
-            completions.append([longest[i] for i in torch.randint(len(longest), (length,), generator=generator)])
-            continue
-        state, tokens = torch.zeros(1, dtype=torch.long), []
-        for _ in range(min(length, grammar.max_length)):
-            column = torch.multinomial(grammar.allowed(state).float(), 1, generator=generator)[0]
-            state = grammar.advance(state, column)
-            tokens.append(int(grammar.token_ids[column]))
-        completions.append(tokens)
+    tokens = longest if grammar is None or grammar.token_ids is None else grammar.token_ids.tolist()
+    completions = [
+        [tokens[place] for place in torch.randint(len(tokens), (length,), generator=generator)]
+        for length in (_PROBE_TOKENS, _PROBE_TOKENS, _PROBE_TOKENS // 2)
+    ]
     # Room for the completions is taken from the prompts, which may be as long as the model allows.
     longest, shortest = (prompt[: max(len(prompt) - _PROBE_TOKENS, _PROBE_TOKENS)] for prompt in (longest, shortest))
     if limit is not None:
@@ -103,10 +97,10 @@ class Verdict(NamedTuple):
 
 
 class SelfCheck:
-    """Runs both paths on a few rows made from a batch's prompts."""
+    """Runs both paths on a few rows made from a batch's prompts, with no grammar, whose forced tokens show nothing."""
 
     def __init__(self, model: nn.Module, batch: RolloutBatch, sampler: Sampler) -> None:
-        self.model, self.lm, self.sampler = model, sampler.lm, replace(sampler, dtype=None)
+        self.model, self.lm, self.sampler = model, sampler.lm, replace(sampler, dtype=None, grammar=None)
         self.rows = probe_rows(batch, sampler.grammar, rope_limit(self.lm)[0])
 
     @torch.no_grad()
@@ -176,21 +170,19 @@ class SelfCheck:
 
     def _plain(self, count_padding: bool) -> Tensor:
         settings = ScoringSettings(count_padding=count_padding)
-        return plain.score(self.model, self.rows, self.sampler.grammar, settings).log_probs
+        return plain.score(self.model, self.rows, None, settings).log_probs
 
     def _fast(self, count_padding: bool, sharing: Sharing) -> Tensor:
-        how = self.sampler.grammar, ScoringSettings(count_padding=count_padding), self.sampler.head_in_fp32
+        how = None, ScoringSettings(count_padding=count_padding), self.sampler.head_in_fp32
         return scoring.score(self.model, self.lm, self.rows, *how, sharing).log_probs
 
     def _decoded(self, uses_own_cache: bool) -> Tensor:
-        grammar, (ids, mask) = self.sampler.grammar, self.rows[2:]
-        head, steps = Head(self.lm, grammar, self.sampler.head_in_fp32), []
-        columns, states = (ids, None) if grammar is None else grammar.trace(ids, mask)
-        with replace(self.sampler, uses_own_cache=uses_own_cache).decoding(self.rows, head) as (decoder, _, hidden):
-            for step in range(columns.size(1)):
+        ids, head, steps = self.rows.completion_ids, Head(self.lm, None, self.sampler.head_in_fp32), []
+        sampler = replace(self.sampler, uses_own_cache=uses_own_cache, capture=None)
+        with sampler.decoding(self.rows, head, ids.size(1)) as (decoder, _, hidden):
+            for step in range(ids.size(1)):
                 hidden = decoder.step(ids[:, step - 1]) if step else hidden
-                logits = head.logits(hidden, None if states is None else states[:, step])
-                steps.append(score_logits(logits, columns[:, step])[0].log_probs)
+                steps.append(score_logits(head.logits(hidden), ids[:, step])[0].log_probs)
         return torch.stack(steps, dim=1)
 
 

@@ -1,34 +1,40 @@
 """The shape of a valid output."""
 
+import copy
+import json
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import AutoTokenizer, LogitsProcessor, PreTrainedTokenizerBase
 
-from hf_rlft.errors import InputError
+from hf_rlft.data.storage import read_json, write_json
+from hf_rlft.errors import InputError, prefixed, suggest
+from hf_rlft.models.saving import model_folder
+from hf_rlft.tokens.lark import KINDS, read_source, to_lark
+from hf_rlft.tokens.masks import Follower, Trace
+from hf_rlft.tokens.matching import Matching, require_matchable
+from hf_rlft.tokens.parts import Part, Parts
+from hf_rlft.tokens.processor import GrammarLogitsProcessor
+from hf_rlft.tokens.spelling import spelling_of
 
-Token = str | int
-Part = Token | tuple[Iterable[Token], int, int]
-
-
-class _Run(NamedTuple):
-    ids: frozenset[int]
-    least: int
-    most: int
+GRAMMAR_FILE = "grammar.json"
+_NAMES = {"json_schema": "The JSON schema", "regex": "The pattern", "choices": "The choices"}
+_MOST_KEPT = 10_000
 
 
 class Grammar:
-    """A sequence of parts that every completion follows, and then ends.
+    """What every completion must look like, before it ends with the tokenizer's end-of-sequence token.
 
     It restricts sampling and the log-probabilities alike, so the policy that is trained is the one that was sampled.
+    Make one with `from_json_schema`, `from_regex`, `from_choices` or `from_column`, or from a list of parts.
 
     Args:
-        tokenizer: Gives the tokens their ids. Its end-of-sequence token follows the last part.
-        parts: Each is one token, or `(tokens, least, most)` for a run of that many tokens from a set. A token is its
-            text in the vocabulary, or its id.
+        tokenizer: The model's.
+        parts: Each is a text, one token, or `(tokens, least, most)` for a run of that many tokens from a set. A token
+            is its text in the vocabulary, or its id.
 
     Example:
         ```python
@@ -36,115 +42,185 @@ class Grammar:
         ```
 
     Attributes:
-        token_ids: Shape `(V,)`, sorted: every token that can appear. "Columns" below are indices into it.
-        max_length: Of the longest completion, with its end-of-sequence token.
+        max_length: Of the longest completion, with its end-of-sequence token. Only a list of parts has one.
+        source: What it was made from, as plain data.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, parts: Sequence[Part]) -> None:
-        if tokenizer.eos_token_id is None:
-            raise InputError("A grammar needs a tokenizer with an `eos_token`, to end completions with.")
-        if not _is_list(parts) or not parts:
-            raise InputError(
-                f"A grammar needs a list of parts, such as ['<a>', (codes, 1, 8), '</a>'], but got {parts!r:.100}. "
-                "It does not read a JSON schema or a regular expression."
-            )
-        self.eos_token_id: int = tokenizer.eos_token_id
-        vocabulary = tokenizer.get_vocab()
-        runs = [_read_part(part, number, vocabulary) for number, part in enumerate(parts, start=1)]
-        if any(self.eos_token_id in run.ids for run in runs):
-            raise InputError("Leave the end-of-sequence token out of a grammar's parts: it is added after the last.")
-        runs.append(_Run(frozenset([self.eos_token_id]), 1, 1))
+    max_length: Any = None
+    source: dict[str, Any]
+    _rule: Any
 
-        ids = sorted(frozenset().union(*(run.ids for run in runs)))
-        self.token_ids = torch.tensor(ids)
-        self.max_length = sum(run.most for run in runs)
-        # Tokens that belong to the same runs behave alike, so the table needs only a column for each such kind.
-        kinds: dict[tuple[bool, ...], int] = {}
-        self._kinds = torch.tensor([kinds.setdefault(tuple(i in run.ids for run in runs), len(kinds)) for i in ids])
-        self._next_states = torch.tensor(_transitions(runs, list(kinds)))
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, parts: Sequence[Part]) -> None:
+        self._start(tokenizer)
+        self._rule = Parts(tokenizer, parts)
+        self.max_length, self.source = self._rule.max_length, {"parts": self._rule.runs}
+
+    @classmethod
+    def from_json_schema(cls, tokenizer: PreTrainedTokenizerBase, schema: Any, after: str | None = None) -> Self:
+        """JSON that fits a schema, spaced as by `json.dumps`, with its properties in the schema's order.
+
+        Args:
+            schema: A dict, its text, or a Pydantic model. An object gets only the properties that it names, unless
+                it sets `additionalProperties`.
+            after: A marker such as `"</think>"`. The completion is free text up to and with the first one.
+        """
+        return cls._from_text(tokenizer, "json_schema", schema, after)
+
+    @classmethod
+    def from_regex(cls, tokenizer: PreTrainedTokenizerBase, pattern: Any, after: str | None = None) -> Self:
+        """Text that `re.fullmatch` would match. `after` is as in `from_json_schema`."""
+        return cls._from_text(tokenizer, "regex", pattern, after)
+
+    @classmethod
+    def from_choices(cls, tokenizer: PreTrainedTokenizerBase, texts: Iterable[str], after: str | None = None) -> Self:
+        """Exactly one of these texts. `after` is as in `from_json_schema`."""
+        return cls._from_text(tokenizer, "choices", texts, after)
+
+    @classmethod
+    def from_column(
+        cls, tokenizer: PreTrainedTokenizerBase, column: str, kind: str = "json_schema", after: str | None = None
+    ) -> Self:
+        """A grammar for each row of a dataset, from one of its columns. A null leaves its row free.
+
+        Args:
+            kind: What the column holds: `json_schema`, `regex` or `choices`. Give schemas as text, since `datasets`
+                gives the dicts of a column each other's keys.
+        """
+        if kind not in KINDS:
+            raise InputError(f"`kind` is '{kind}'. {suggest(str(kind), KINDS)}")
+        grammar = cls.__new__(cls)
+        grammar._start(tokenizer, after)
+        grammar._rule, grammar.source = Matching(tokenizer, []), {"column": column, "kind": kind, "after": after}
+        return grammar
+
+    @classmethod
+    def from_pretrained(cls, folder: str | Path, tokenizer: PreTrainedTokenizerBase | None = None) -> Self:
+        """Open the grammar of a model's folder, a run folder or a Hub id. By default, with the tokenizer beside it."""
+        if not (path := model_folder(folder) / GRAMMAR_FILE).exists():
+            raise InputError(f"{path}: the file is missing. A trainer writes it only if it was given a `grammar`.")
+        stored, tokenizer = read_json(path), tokenizer or AutoTokenizer.from_pretrained(path.parent)
+        with prefixed(f"{path}:"):
+            if "parts" in stored:
+                return cls(tokenizer, stored["parts"])
+            if "column" in stored:
+                return cls.from_column(tokenizer, stored["column"], stored.get("kind", ""), stored.get("after"))
+            for kind in stored.keys() & KINDS:
+                return cls._from_text(tokenizer, kind, stored[kind], stored.get("after"))
+            raise InputError("holds no grammar. Restore the file.")
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write `grammar.json`, and the tokenizer if the folder has none."""
+        if not ((folder := Path(folder)) / "tokenizer_config.json").exists():
+            self.tokenizer.save_pretrained(folder)
+        write_json(folder / GRAMMAR_FILE, self.source)
+
+    def logits_processor(self, examples: Sequence[Mapping[str, Any]] | None = None) -> LogitsProcessor:
+        """Return what makes transformers' `generate` follow this grammar.
+
+        Args:
+            examples: For a grammar from a column, the dataset's row of each prompt.
+        """
+        return GrammarLogitsProcessor(self.for_examples(examples).follower, self.token_ids)
+
+    @property
+    def varies_by_row(self) -> bool:
+        return "column" in self.source
+
+    def for_example(self, example: Mapping[str, Any]) -> "Grammar | None":
+        """Return the grammar of one row of a dataset, or `None` if that row is free."""
+        if not self.varies_by_row:
+            return self
+        column, kind, after = self.source.values()
+        if column not in example:
+            raise InputError(f"The grammar is read from the column '{column}'. {suggest(column, example)}")
+        if example[column] is None:
+            return None
+        with prefixed(f"Column '{column}':"):
+            if (key := json.dumps(source := read_source(kind, example[column]))) not in self._of_cells:
+                if len(self._of_cells) >= _MOST_KEPT:
+                    self._of_cells.clear()
+                self._of_cells[key] = self._from_text(self.tokenizer, kind, source, after)
+        return self._of_cells[key]
+
+    def for_examples(self, examples: Sequence[Mapping[str, Any]] | None) -> "Grammar":
+        """Return a grammar for a batch of these rows, each of which may be repeated a number of times in turn."""
+        if not self.varies_by_row or (examples is None and self._rule.larks):
+            return self
+        if not examples:
+            raise InputError(f"The grammar is read from the column '{self.source['column']}'. Pass `examples`.")
+        return self.for_larks(self.larks_of(examples))
+
+    def larks_of(self, examples: Iterable[Mapping[str, Any]]) -> list[str | None]:
+        return [None if grammar is None else grammar.lark for grammar in map(self.for_example, examples)]
+
+    def for_larks(self, larks: Sequence[str | None]) -> "Grammar":
+        """As `for_examples`, given each row's `lark`."""
+        bound = copy.copy(self)
+        bound._rule = Matching(self.tokenizer, larks)
+        return bound
+
+    @property
+    def lark(self) -> str:
+        """The grammar in llguidance's dialect of Lark, which vLLM also reads."""
+        return self._rule.lark if isinstance(self._rule, Parts) else self._rule.larks[0]
+
+    @property
+    def token_ids(self) -> Tensor | None:
+        """For a list of parts, every token that can appear, sorted. The head skips the others."""
+        return self._rule.token_ids
+
+    def may_hold(self, token: int) -> bool:
+        """Whether a completion could have this token. Text has no special token but its end."""
+        if self.token_ids is not None:
+            return token in self.token_ids
+        return token == self.eos_token_id or token not in spelling_of(self.tokenizer).special_token_ids
+
+    def masks(self, completion_ids: Tensor, mask: Tensor, width: int) -> Trace:
+        """Follow completions `(B, T)` that are padded on the right, for a head with `width` rows."""
+        return self._rule.trace(completion_ids, mask, width)
+
+    def require_followed(self, completion_ids: list[int]) -> None:
+        """Refuse a completion that breaks the grammar."""
+        self._rule.require_followed(completion_ids)
+
+    def follower(self, count: int, width: int, device: torch.device) -> Follower:
+        """Start `count` rows, for a head with `width` rows."""
+        return self._rule.follower(count, width, device)
 
     def allowed(self, states: Tensor) -> Tensor:
-        """Return which columns may come next, shape `(..., V)`. A completion starts in state 0."""
-        return (self._next_states.to(states.device)[states] >= 0)[..., self._kinds.to(states.device)]
+        """For a list of parts, return which of `token_ids` may come next, shape `(..., V)`. The first state is 0."""
+        return ~self._parts.forbidden(states)
 
     def advance(self, states: Tensor, columns: Tensor) -> Tensor:
-        """Return the states after one more token each; −1 where it was not allowed."""
-        return self._next_states.to(states.device)[states, self._kinds.to(states.device)[columns]]
+        """For a list of parts, return the states after these places in `token_ids`; −1 where one was not allowed."""
+        return self._parts.advance(states, columns)
 
     def trace(self, completion_ids: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each token's column, and the state before it. All shapes are `(B, T)`, padded on the right."""
-        ids, counts = completion_ids.cpu().contiguous(), mask.cpu().bool()
-        columns = torch.searchsorted(self.token_ids, ids).clamp(max=len(self.token_ids) - 1)
-        known = self.token_ids[columns] == ids
-        states = torch.zeros(len(ids), ids.size(1) + 1, dtype=torch.long)
-        for step in range(ids.size(1)):
-            following = self.advance(states[:, step], columns[:, step])
-            broken = counts[:, step] & ~(known[:, step] & (following >= 0))
-            if broken.any():
-                row = int(broken.nonzero()[0])
-                raise InputError(
-                    f"The completion {ids[row][counts[row]].tolist()} breaks the grammar at token {step + 1}. "
-                    "Fix the completion, or widen the grammar."
-                )
-            states[:, step + 1] = torch.where(counts[:, step], following, states[:, step])
-        return columns.to(completion_ids.device), states[:, :-1].to(completion_ids.device)
+        """For a list of parts, return each token's place in `token_ids`, and the state before it."""
+        return self._parts.trace(completion_ids, mask, len(self.tokenizer))[:2]
 
+    @property
+    def _parts(self) -> Parts:
+        if not isinstance(self._rule, Parts):
+            raise InputError("Only a list of parts has numbered states. Use `logits_processor`, or `masks`.")
+        return self._rule
 
-def _is_list(value: object) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    @classmethod
+    def _from_text(cls, tokenizer: PreTrainedTokenizerBase, kind: str, given: Any, after: str | None) -> Self:
+        grammar = cls.__new__(cls)
+        grammar._start(tokenizer, after)
+        lark = to_lark(tokenizer, kind, source := read_source(kind, given), after)
+        require_matchable(tokenizer, lark, _NAMES[kind])
+        grammar._rule, grammar.source = Matching(tokenizer, [lark]), {kind: source, "after": after}
+        return grammar
 
-
-def _is_token(value: object) -> bool:
-    if isinstance(value, Tensor):
-        value = value.tolist()
-    return isinstance(value, str | Integral) and not isinstance(value, bool)
-
-
-def _is_collection(tokens: object) -> bool:
-    """A dict counts only if it is a vocabulary, from tokens to their ids."""
-    if isinstance(tokens, Mapping):
-        return all(isinstance(value, int) for value in tokens.values())
-    return isinstance(tokens, Iterable) and not isinstance(tokens, str | bytes)
-
-
-def _read_part(part: Any, number: int, vocabulary: dict[str, int]) -> _Run:
-    if _is_token(part):
-        part = ([part], 1, 1)
-    if not (_is_list(part) and len(part) == 3 and _is_collection(part[0]) and all(type(n) is int for n in part[1:])):
-        raise InputError(f"Grammar part {number} must be one token, or (tokens, least, most) with two whole numbers.")
-    tokens, least, most = list(part[0]), part[1], part[2]
-    if not all(map(_is_token, tokens)):
-        raise InputError(f"Grammar part {number} has {tokens!r:.100}. Give each token as its text, or as its id.")
-    if not tokens or not 0 <= least <= most or most < 1:
-        raise InputError(f"Grammar part {number} needs some tokens, 0 ≤ least ≤ most, and most ≥ 1.")
-    ids = [vocabulary.get(token, -1) if isinstance(token, str) else int(token) for token in tokens]
-    known_ids = set(vocabulary.values())
-    for token, token_id in zip(tokens, ids, strict=True):
-        if token_id not in known_ids:
-            raise InputError(f"Grammar part {number}: {token!r} is not one token of the tokenizer. Add it first.")
-    return _Run(frozenset(ids), least, most)
-
-
-def _transitions(runs: list[_Run], kinds: list[tuple[bool, ...]]) -> list[list[int]]:
-    """Return the next state for each state and kind of token. A state is a run and how much of it is written."""
-    states = [(0, 0)] + [(index, count) for index, run in enumerate(runs) for count in range(1, run.most + 1)]
-    numbers = {state: number for number, state in enumerate(states)}
-    table = []
-    for index, count in states:
-        moves = [(index, count + 1)] if count < runs[index].most else []
-        while count >= runs[index].least and index + 1 < len(runs):
-            index, count = index + 1, 0
-            moves.append((index, 1))
-        # After the end only the end is allowed, so that padding never meets an empty distribution.
-        moves = moves or [states[-1]]
-        row = []
-        for kind in kinds:
-            matches = [move for move in moves if kind[move[0]]]
-            if len(matches) > 1:
-                raise InputError(
-                    f"Grammar parts {matches[0][0] + 1} and {matches[1][0] + 1} share tokens, so it is unclear where "
-                    "the first ends. Put a tag between them, or give the first a fixed length."
-                )
-            row.append(numbers[matches[0]] if matches else -1)
-        table.append(row)
-    return table
+    def _start(self, tokenizer: PreTrainedTokenizerBase, after: str | None = None) -> None:
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            raise InputError(f"A grammar takes a tokenizer first, but got a {type(tokenizer).__name__}.")
+        if tokenizer.eos_token_id is None:
+            raise InputError("A grammar needs a tokenizer with an `eos_token`, to end completions with.")
+        if after is not None and not (isinstance(after, str) and after and after != tokenizer.eos_token):
+            raise InputError(f"`after` must be the text that ends the free part, such as '</think>', but is {after!r}.")
+        self.tokenizer = tokenizer
+        self.eos_token_id: int = tokenizer.eos_token_id
+        self._of_cells: dict[str, Grammar] = {}

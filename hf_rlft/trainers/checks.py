@@ -1,13 +1,15 @@
 """What a trainer checks before any work, so that it does not run to the end and be wrong."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import transformers
 from peft import PeftModel
 from torch import nn
 from transformers import Trainer
+from transformers.trainer_utils import has_length
 
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, prefixed
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.trainers.sharding import has_sharded_weights
 
@@ -23,7 +25,7 @@ def require_enforceable(grammar: Grammar, model: nn.Module, obstacles: dict[str,
     if not isinstance(grammar, Grammar):
         raise InputError(f"`grammar` must be an `hf_rlft.Grammar`, but is a {type(grammar).__name__}.")
     vocab_size = model.config.get_text_config().vocab_size  # type: ignore[union-attr, operator]
-    if (last := int(grammar.token_ids[-1])) >= vocab_size:
+    if (last := grammar.eos_token_id if grammar.token_ids is None else int(grammar.token_ids[-1])) >= vocab_size:
         raise InputError(
             f"The grammar uses token {last}, but the model has only {vocab_size} tokens. "
             "Add new tokens with `add_codebook_tokens`, which also resizes the model."
@@ -31,6 +33,22 @@ def require_enforceable(grammar: Grammar, model: nn.Module, obstacles: dict[str,
     for obstacle, holds in obstacles.items():
         if holds:
             raise InputError(f"The grammar cannot be enforced with {obstacle}. Change that, or drop `grammar`.")
+
+
+def require_grammar_cells(grammar: Grammar, datasets: dict[str, Any]) -> None:
+    """Compile each row's grammar now, if it comes from a column. A stream's are compiled as they come."""
+    for place, example in numbered_rows(datasets) if grammar.varies_by_row else []:
+        with prefixed(place):
+            grammar.for_example(example)
+
+
+def numbered_rows(datasets: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each row of the datasets that are not streams, with where it is. A dataset may be a dict of them."""
+    for name, dataset in datasets.items():
+        if isinstance(dataset, dict):
+            yield from numbered_rows({f"{name}['{key}']": split for key, split in dataset.items()})
+        elif has_length(dataset):
+            yield from ((f"`{name}`, row {number}:", dataset[number]) for number in range(len(dataset)))
 
 
 def require_our_sampler(obstacles: dict[str, object]) -> None:

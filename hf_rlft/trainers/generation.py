@@ -120,8 +120,8 @@ def clashes_with_grammar(grammar: Grammar, settings: SamplingSettings | None, fo
     """Return each way in which sampling could break a grammar, and whether it holds."""
     if settings is None:
         return {f"the generation settings {foreign}": True}
-    ends_within = set(settings.eos_token_id) & set(grammar.token_ids.tolist())
-    too_short = settings.max_new_tokens < grammar.max_length
+    ends_within = set(filter(grammar.may_hold, settings.eos_token_id))
+    too_short = settings.max_new_tokens < (grammar.max_length or 0)
     return {
         "`min_new_tokens` or `suppress_tokens`": settings.min_new_tokens or settings.suppress_tokens,
         "`stop_strings` or `max_time`": settings.stop_strings or settings.max_time is not None,

@@ -20,7 +20,16 @@ from transformers.trainer_utils import has_length
 from hf_rlft.compat.patching import patched
 from hf_rlft.compat.peft import copy_token_rows, has_token_rows, mend_token_rows
 from hf_rlft.compat.trl import GRPOSeams, loading_encoder_decoders_whole
-from hf_rlft.compat.trl_batches import ENTROPY_KEY, Batch, batch_of, has_advantage, is_text, loss_mask, regroup
+from hf_rlft.compat.trl_batches import (
+    ENTROPY_KEY,
+    LARK_KEY,
+    Batch,
+    batch_of,
+    has_advantage,
+    is_text,
+    loss_mask,
+    regroup,
+)
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.models.adapters import load_reference
@@ -37,11 +46,13 @@ from hf_rlft.rollouts.seq2seq import start_token
 from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings, Stops
 from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.tokens.grammar import Grammar
+from hf_rlft.tokens.lark import larks_as_tensor, larks_of_tensor
 from hf_rlft.trainers.base import BaseTrainer
 from hf_rlft.trainers.caches import CacheLog
 from hf_rlft.trainers.checks import (
     require_enforceable,
     require_followed,
+    require_grammar_cells,
     require_one_score,
     require_our_sampler,
     require_trainable,
@@ -113,6 +124,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         # TRL samples and scores a causal LM from its token ids alone.
         self._is_beyond_trl = grammar is not None or lm.config.is_encoder_decoder or has_input_hook(lm)
         self._has_token_rows = has_token_rows(self.model)
+        self._has_told_of_cuts = False
         self._held_out: list[dict[str, Any]] | None = None
         self._draws: Counter[tuple[int, bool]] = Counter()
         self._stop_reader = StopReader(self.text_tokenizer)
@@ -146,6 +158,9 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         }
         if self.grammar is not None:
             require_enforceable(self.grammar, self.model, sampled_elsewhere | obstacles)
+            require_grammar_cells(
+                self.grammar, {"train_dataset": self.train_dataset, "eval_dataset": self.eval_dataset}
+            )
         elif self._is_beyond_trl:
             require_our_sampler(sampled_elsewhere | obstacles)
 
@@ -228,7 +243,36 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
                 return None
             with nullcontext() if is_fast else whole_weights(self):
                 turn = None if greedy else self._next_turn(prompt_ids)
-                return self.rollouts.sample_batch(prompts, settings, self._next_seed(), turn=turn).completions()
+                grammar = self.grammar.for_larks(larks) if self.grammar and (larks := self.row_grammars(None)) else None
+                sampled = self.rollouts.sample_batch(prompts, settings, self._next_seed(), turn=turn, grammar=grammar)
+                return sampled.completions()
+
+    def row_grammars(self, micro_batch: Batch | None) -> list[str | None] | None:
+        if self.grammar is None or not self.grammar.varies_by_row:
+            return None
+        if micro_batch is None:
+            return self.grammar.larks_of(self.rollout_inputs)
+        return larks_of_tensor(micro_batch[LARK_KEY])
+
+    def roll_out(self, inputs: list[dict[str, Any]]) -> tuple[Batch, Tensor]:
+        batch, extra_scores = super().roll_out(inputs)
+        if larks := self.row_grammars(None):
+            batch[LARK_KEY] = larks_as_tensor(larks).to(self.accelerator.device)
+        if self.grammar is not None and self.grammar.max_length is None:
+            self._count_cut_completions()
+        return batch, extra_scores
+
+    def _count_cut_completions(self) -> None:
+        is_cut = 1 - self.accelerator.gather(self.rollout_ended.long())
+        self.record_count("completions/cut_in_grammar", count := int(is_cut.sum()))
+        if count and not self._has_told_of_cuts:
+            self._has_told_of_cuts = True
+            logger.warning(
+                "%d of %d completions reached `max_completion_length` before their grammar's end, so they may not "
+                "parse. `completions/cut_in_grammar` counts them. Raise the limit, or bound the grammar.",
+                count,
+                len(is_cut),
+            )
 
     @contextmanager
     def conversation(self) -> Iterator[None]:
@@ -432,6 +476,8 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             patches.append((self.model, "save_pretrained", save))
         with patched(patches):
             super().save_weights(folder)
+        if self.grammar is not None and self.args.should_save:
+            self.grammar.save_pretrained(folder)
 
     def save_extra_state(self, checkpoint: Path) -> None:
         if self.multipliers.costs and self.args.should_save:

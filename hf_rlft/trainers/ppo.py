@@ -37,7 +37,7 @@ class PPOTrainer(GRPOTrainer):
         lm = causal_lm(self.model)
         head = lm.get_output_embeddings()
         # Inside the model, so that whatever wraps that also reduces, shards and steps the head.
-        self.value_head = ValueHead(getattr(head, "original_module", head).in_features).to(lm.device)
+        self.value_head = ValueHead(getattr(head, "original_module", head).in_features).to(_device_of(head, lm))
         lm.value_head = self.value_head
         self._values: list[Tensor] = []
 
@@ -56,7 +56,9 @@ class PPOTrainer(GRPOTrainer):
 
         def note_values(states: Tensor) -> Tensor:
             values = self.value_head(states)
-            self._values.append(values.new_zeros(mask.shape).masked_scatter(mask, values))
+            self._values.append(
+                values.new_zeros(mask.shape, device=mask.device).masked_scatter(mask, values.to(mask.device))
+            )
             return values
 
         settings = ScoringSettings(
@@ -104,11 +106,11 @@ class PPOTrainer(GRPOTrainer):
         if "old_per_token_logps" not in batch:
             self._values.clear()
             size = args.per_device_train_batch_size if self.model.training else args.per_device_eval_batch_size
-            chunks = (rows.select(slice(start, start + size)) for start in range(0, len(rows.prompt_ids), size))
+            chunks = (slice(start, start + size) for start in range(0, len(rows.prompt_ids), size))
+            larks = self.row_grammars(None)
             with disable_gradient_checkpointing(self.model, args.gradient_checkpointing_kwargs):
-                batch["old_per_token_logps"] = torch.cat(
-                    [self.score_completions(self.model, chunk).log_probs for chunk in chunks]
-                )
+                scores = [self.score_completions(self.model, rows.select(x), larks=larks and larks[x]) for x in chunks]
+            batch["old_per_token_logps"] = torch.cat([of_chunk.log_probs for of_chunk in scores])
         # A pass with the reference adapter may have followed.
         values = torch.cat(self._values)[: len(rows.prompt_ids)]
         self._values.clear()
@@ -139,6 +141,12 @@ class PPOTrainer(GRPOTrainer):
         )
 
 
+def _device_of(head: nn.Module, lm: Any) -> torch.device:
+    """A `device_map` may have put the LM head on another device than the first, or off them all."""
+    device = next(head.parameters()).device
+    return lm.device if device.type == "meta" else device
+
+
 class ValueHead(nn.Linear):
     """Starts at zero, so that the first advantages are the rewards', and not noise."""
 
@@ -150,4 +158,4 @@ class ValueHead(nn.Linear):
         # Some LMs' states have a few huge entries, which would drown the rest unless squashed. Normalised, a step of
         # Adam then moves a value alike in every model.
         normalized = nn.functional.layer_norm(states.float().asinh(), (self.in_features,)) / self.in_features**0.5
-        return super().forward(normalized.to(self.weight.dtype)).float().squeeze(-1)
+        return super().forward(normalized.to(self.weight)).float().squeeze(-1)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,18 +12,19 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.compat.peft import mend_token_rows
 from hf_rlft.compat.trl import is_encoder_decoder, loading_encoder_decoders_whole
-from hf_rlft.compat.trl_batches import Batch
+from hf_rlft.compat.trl_batches import LARK_KEY, Batch
 from hf_rlft.compat.trl_sft import SFTSeams
 from hf_rlft.data.batches import RolloutBatch, TokenScores
-from hf_rlft.errors import InputError
+from hf_rlft.errors import InputError, prefixed
 from hf_rlft.objectives.advantages import sample_weights
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.seq2seq import decoder_inputs
 from hf_rlft.rollouts.settings import ScoringSettings
 from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.tokens.grammar import Grammar
+from hf_rlft.tokens.lark import larks_as_tensor, larks_of_tensor
 from hf_rlft.trainers.base import BaseTrainer
-from hf_rlft.trainers.checks import require_enforceable, require_trainable, trainer_obstacle
+from hf_rlft.trainers.checks import numbered_rows, require_enforceable, require_trainable, trainer_obstacle
 from hf_rlft.trainers.configs import WeightedSFTConfig
 
 TOKEN_WEIGHTS = "token_weights"
@@ -43,7 +45,7 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
             will be in sampling, and the head skips the rest of the vocabulary.
     """
 
-    kept_columns = (*_SCORE_COLUMNS, TOKEN_WEIGHTS)
+    kept_columns: tuple[str, ...] = (*_SCORE_COLUMNS, TOKEN_WEIGHTS)
     data_collator: Callable[[list[Batch]], Batch]
 
     def __init__(self, *args: Any, grammar: Grammar | None = None, **kwargs: Any) -> None:
@@ -51,7 +53,7 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
         # Looked at first, since packing drops the columns.
         columns: Batch = {} if dataset is None else next(iter(dataset), {})
         given = dict(zip(("model", "args"), args, strict=False)) | kwargs
-        self._is_seq2seq = is_encoder_decoder(given["model"], given.get("args"))
+        self._is_seq2seq, self.grammar = is_encoder_decoder(given["model"], given.get("args")), grammar
         if self._is_seq2seq:
             _require_apart(given.get("args"), kwargs.get("formatting_func"))
         with loading_encoder_decoders_whole():
@@ -73,11 +75,14 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
                     raise InputError(f"Sample weights do not work with {obstacle}. Change that, or {fix}.")
             self.data_collator = _CollatorWithWeights(self.data_collator, has_scores, self._is_seq2seq)
 
-        self.grammar = grammar
         self.rollouts = Rollouts(self.model, grammar)
         if grammar is not None:
             obstacles["a router loss (`router_aux_loss_coef`)"] = self.aux_loss_enabled
             require_enforceable(grammar, self.model, obstacles)
+            self._require_followed(grammar)
+            if grammar.varies_by_row:
+                self.kept_columns = (*self.kept_columns, grammar.source["column"])
+                self.data_collator = _CollatorWithGrammars(self.data_collator, grammar)
         if grammar is not None or self._is_seq2seq:
             self.rollouts.fall_back(trainer_obstacle(self))
         if self._is_seq2seq:
@@ -86,6 +91,29 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
             # The loss is ours, and is a mean over the whole step's tokens whatever `forward` takes.
             self.model_accepts_loss_kwargs = True
 
+    def _require_followed(self, grammar: Grammar) -> None:
+        """Check the completions now, against a grammar over text. A stream's are checked as they come."""
+        datasets = {"train_dataset": self.train_dataset, "eval_dataset": self.eval_dataset}
+        for place, example in numbered_rows(datasets) if grammar.token_ids is None else []:
+            with prefixed(place):
+                labels = [token for token in example.get("labels", []) if token != -100]
+                # A row with no prompt gets its own message, at the first step.
+                has_prompt = self._is_seq2seq or len(labels) < len(example.get("input_ids", []))
+                if (of_row := grammar.for_example(example)) is not None and has_prompt:
+                    of_row.require_followed(self._up_to_its_end(labels))
+
+    def _up_to_its_end(self, completion: list[int]) -> list[int]:
+        """Drop the line break that a chat template puts after the end, which is never sampled."""
+        if self.grammar is None or self.grammar.eos_token_id not in completion:
+            return completion
+        end = completion.index(self.grammar.eos_token_id) + 1
+        return completion if self.grammar.tokenizer.decode(completion[end:]).strip() else completion[:end]
+
+    def save_weights(self, folder: Path) -> None:
+        super().save_weights(folder)
+        if self.grammar is not None and self.args.should_save:
+            self.grammar.save_pretrained(folder)
+
     def before_preparing(self, dataset: Any, tokenizer: PreTrainedTokenizerBase, args: Any) -> Any:
         if not self._is_seq2seq:
             return dataset
@@ -93,11 +121,14 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
             "tokenizer": tokenizer,
             "max_length": args.max_length,
             "keep_end": args.truncation_mode == "keep_end",
+            # BART starts a target with a special token, which no text holds.
+            "is_bare": getattr(self.grammar, "token_ids", 0) is None,
         }
         return dataset.map(source_and_target, fn_kwargs=options)
 
     def compute_loss(self, model: nn.Module, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
         inputs, weights, rules = dict(inputs), None, self._rules
+        self._larks = larks_of_tensor(inputs.pop(LARK_KEY)) if LARK_KEY in inputs else None
         if (scores := inputs.pop("sample_scores", None)) is not None:
             if rules.normalize_reward:
                 scores = self.accelerator.gather(scores)
@@ -131,12 +162,17 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
             [row[kept].tolist() for row, kept in zip(tokens, mask, strict=True)]
             for tokens, mask in ((ids, in_prompt), (inputs["labels"], labelled))
         )
-        rows = RolloutBatch.from_lists(prompts, completions, ids.device)
+        rows = RolloutBatch.from_lists(prompts, list(map(self._up_to_its_end, completions)), ids.device)
+        past_end = places & (places.cumsum(dim=1) > rows.completion_mask.sum(dim=1, keepdim=True))
+        places = places & ~past_end
         with self.accelerator.autocast():
-            scores = self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, ScoringSettings())
-        return TokenScores(
+            settings = ScoringSettings(larks=self._larks)
+            scores = self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, settings)
+        scores = TokenScores(
             *(field.new_zeros(places.shape).masked_scatter(places, field[rows.completion_mask]) for field in scores)
         )
+        # What follows the end counts as right, as a forced token does.
+        return scores._replace(is_top1=scores.is_top1 | past_end)
 
 
 def _require_apart(args: Any, formatting_func: Any) -> None:
@@ -176,6 +212,17 @@ class _CollatorWithWeights:
         return batch
 
 
+@dataclass
+class _CollatorWithGrammars:
+    collator: Callable[[list[Batch]], Batch]
+    grammar: Grammar
+
+    def __call__(self, examples: list[Batch]) -> Batch:
+        column = self.grammar.source["column"]
+        batch = self.collator([{key: row[key] for key in row if key != column} for row in examples])
+        return {**batch, LARK_KEY: larks_as_tensor(self.grammar.larks_of(examples))}
+
+
 def sample_score(example: Batch) -> float:
     """Return the first score that a row has, or NaN. A column can be there and hold nulls."""
     for name in _SCORE_COLUMNS:
@@ -192,7 +239,11 @@ def sample_score(example: Batch) -> float:
 
 
 def source_and_target(
-    example: dict[str, Any], tokenizer: PreTrainedTokenizerBase, max_length: int | None, keep_end: bool
+    example: dict[str, Any],
+    tokenizer: PreTrainedTokenizerBase,
+    max_length: int | None,
+    keep_end: bool,
+    is_bare: bool = False,
 ) -> dict[str, Any]:
     """Read texts, tokens that are already apart, or tokens that are joined as TRL joins them for a causal LM."""
     eos, weights = tokenizer.eos_token_id, example.get(TOKEN_WEIGHTS)
@@ -207,7 +258,8 @@ def source_and_target(
             source, target, weights = source[:start], target[start:], None if weights is None else weights[start:]
     elif isinstance(example.get("prompt"), str) and isinstance(example.get("completion"), str):
         source = tokenizer(example["prompt"])["input_ids"]
-        target = tokenizer(text_target=example["completion"].removesuffix(tokenizer.eos_token or ""))["input_ids"]
+        text = example["completion"].removesuffix(tokenizer.eos_token or "")
+        target = tokenizer(text_target=text, add_special_tokens=not is_bare)["input_ids"]
         # mBART's tokenizer puts a language's code after the end.
         target += [] if eos is None or eos in target[-2:] else [eos]
     else:

@@ -41,7 +41,8 @@ def test_the_allowed_tokens_follow_the_counts():
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        (["nope"], "'nope' is not one token"),
+        (["nope"], "cannot write 'nope'"),
+        ([(["w1 w2"], 1, 2)], "'w1 w2' is not one token"),
         ([999], "999 is not one token"),
         ([(["w1"], 3, 2)], "least ≤ most"),
         ([["w1", "w2"]], r"\(tokens, least, most\)"),

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, Trainer
+from transformers import PreTrainedConfig, PreTrainedModel, Trainer, TrainingArguments
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -122,6 +122,11 @@ def watch_grad_norm(trainer: Trainer, watch: Callable[[Any], None]) -> Patch:
         return norm
 
     return trainer, "_get_grad_norm", watched
+
+
+def avoid_data_parallel(args: TrainingArguments) -> None:
+    """Have a process that sees several GPUs use only the first, as `Trainer` itself does for a split model."""
+    args._n_gpu = min(args.n_gpu, 1)
 
 
 def attention_implementation(config: PreTrainedConfig, name: str) -> Patch:

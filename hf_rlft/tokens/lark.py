@@ -19,12 +19,7 @@ from hf_rlft.tokens.spelling import spelling_of
 KINDS = ("json_schema", "regex", "choices")
 _ANY_TEXT = "/(?s:.*)/"
 # As `json.dumps` writes. With free white space, a weak model can write it for ever.
-_JSON_STYLE = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "json_allow_general_unicode_escapes": True,
-}
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 

@@ -192,7 +192,7 @@ def _require_followed(spelling: Spelling, matcher: LLMatcher, ids: list[int]) ->
         before, rest = (spelling.tokenizer.decode(part) for part in (ids[:taken], ids[taken:]))
         raise InputError(
             f"A completion breaks the grammar at {rest[:40]!r}, after {before[-60:]!r}. Fix the completion, or widen "
-            "the grammar. JSON must be spaced as by `json.dumps`, with its properties in the schema's order."
+            "the grammar. Write JSON as `json.dumps(..., ensure_ascii=False)` does, in the order of the schema."
         )
 
 

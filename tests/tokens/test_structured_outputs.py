@@ -215,7 +215,7 @@ def test_an_object_has_only_its_named_properties_unless_it_asks_for_more():
 
     assert not accepts(Grammar.from_json_schema(tokenizer, record(a=DIGIT)), more)
     assert accepts(Grammar.from_json_schema(tokenizer, record(a=DIGIT) | {"additionalProperties": True}), more)
-    assert accepts(Grammar.from_json_schema(tokenizer, record(a=SHORT)), json.dumps({"a": "é"}))
+    assert accepts(Grammar.from_json_schema(tokenizer, record(a=SHORT)), json.dumps({"a": "é\n"}, ensure_ascii=False))
 
 
 def test_t5_writes_choices_as_its_tokenizer_does_and_is_refused_json():

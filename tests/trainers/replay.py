@@ -27,7 +27,7 @@ class Replaying(trl.GRPOTrainer):
 
 
 def weights(model):
-    return torch.cat([p.detach().double().flatten().cpu() for p in model.parameters() if p.requires_grad])
+    return torch.cat([p.detach().cpu().double().flatten() for p in model.parameters() if p.requires_grad])
 
 
 def train(kind, tape, folder, make_model, settings, make_arguments):

@@ -81,10 +81,7 @@ class VLLMSampler(VLLMSeams):
         return options
 
     def grammars(self) -> list[str | None] | None:
-        if self.grammar is None:
-            return None
-        of_rows = map(self.grammar.for_example, self.trainer.rollout_inputs)
-        return [None if grammar is None else grammar.lark for grammar in of_rows]
+        return None if self.grammar is None else self.grammar.larks_of(self.trainer.rollout_inputs)
 
     def is_sent(self, name: str) -> bool:
         return name.partition(".")[0] not in self.trainer.extra_parts()
@@ -96,7 +93,7 @@ class VLLMSampler(VLLMSeams):
         require_enforceable(grammar, self.lm, obstacles)
         # vLLM stops at the checkpoint's end tokens, whichever others it is given.
         ends = [*trainer.eos_token_ids, *(given["stop_token_ids"] or [])]
-        length = given.get("max_tokens", trainer.max_completion_length) or grammar.max_length
+        length = given.get("max_tokens", trainer.max_completion_length) or grammar.max_length or 0
         settings = SamplingSettings(length, ends, tokenizer.pad_token_id)
         require_enforceable(grammar, self.lm, clashes_with_grammar(grammar, settings, []))
         try:

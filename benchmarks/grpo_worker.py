@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import resource
 import statistics
 import sys
@@ -20,7 +21,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 from trl.trainer import utils as trl_utils
 
-CUDA = torch.cuda.is_available()
+import hf_rlft
+from benchmarks.byte_level_bpe import byte_level_bpe
+from benchmarks.simulated_device import find_device
+from hf_rlft.runs.processes import device_defaults
+
+DEVICE = find_device()
+IS_GPU = DEVICE.type not in ("cpu", "sim")
+PROCESSES = int(os.environ.get("WORLD_SIZE", 1))
 TOOL_TOKENS = 16
 TRL_SETTINGS = {
     "static_cache": {"cache_implementation": "static"},
@@ -29,8 +37,8 @@ TRL_SETTINGS = {
 
 
 def now() -> float:
-    if CUDA:
-        torch.cuda.synchronize()
+    if IS_GPU:
+        torch.accelerator.synchronize()
     return time.perf_counter()
 
 
@@ -65,7 +73,9 @@ def load_model(job: SimpleNamespace) -> Any:
     options = {"dtype": getattr(torch, job.dtype), "attn_implementation": "eager" if job.trainer == "eager" else None}
     torch.manual_seed(0)
     if job.random_weights or job.config:
-        model = AutoModelForCausalLM.from_config(config, **options)
+        # Drawing billions of weights takes minutes on the host.
+        with DEVICE if IS_GPU and PROCESSES == 1 else torch.device("cpu"):
+            model = AutoModelForCausalLM.from_config(config, **options)
         for weight in model.parameters():
             # Checkpoints are published in bf16.
             weight.data.copy_(weight.bfloat16())
@@ -96,18 +106,42 @@ def call_a_tool_in_every_turn(tokenizer: Any) -> None:
     )
 
 
+def word_tokenizer(size: int) -> tuple[Any, list[str]]:
+    """One word for each token, so that a prompt's length is exact whatever the model. Also returns the words."""
+    backend = Tokenizer(models.WordLevel({f"t{i}": i for i in range(size)}, unk_token="t0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=f"t{size - 1}", padding_side="left")
+    return tokenizer, [f" t{i}" for i in range(1000)]
+
+
+def bpe_tokenizer(size: int) -> tuple[Any, list[str]]:
+    """A tokenizer that can spell JSON, and words that are one token each."""
+    tokenizer = byte_level_bpe(size)
+    texts = tokenizer.batch_decode([[i] for i in range(min(size, 10_000))])
+    words = [text for text in texts if text[0] == " " and text[1:].isalpha() and len(tokenizer.encode(text)) == 1]
+    return tokenizer, words
+
+
+def endless_schema(tokens: int) -> dict:
+    """Records with free text, a number and a choice, too many to end within `tokens`, so every row has that length."""
+    fields = {
+        "name": {"type": "string", "maxLength": 40},
+        "count": {"type": "integer", "minimum": 0, "maximum": 9999},
+        "kind": {"enum": ["animal", "vegetable", "mineral"]},
+    }
+    record = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    return {"type": "array", "items": record, "minItems": tokens}
+
+
 def make_trainer(job: SimpleNamespace, folder: str) -> Any:
     prompt, completion, group, accumulation, *allowed = job.shape
     model = load_model(job)
-    # One word for each token, so that a prompt's length is exact whatever the model.
-    backend = Tokenizer(models.WordLevel({f"t{i}": i for i in range(model.config.vocab_size)}, unk_token="t0"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    end = model.config.vocab_size - 1
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=f"t{end}", padding_side="left")
-    model.generation_config.eos_token_id = end
-    ids = torch.randint(100, 1000, ((job.steps + 1) * accumulation, prompt), generator=torch.Generator().manual_seed(0))
+    tokenizer, words = (bpe_tokenizer if job.json else word_tokenizer)(model.config.vocab_size)
+    model.generation_config.eos_token_id = end = tokenizer.eos_token_id
+    count = (job.steps + 1) * accumulation * PROCESSES
+    ids = torch.randint(100, 1000, (count, prompt), generator=torch.Generator().manual_seed(0))
     ids[:, : job.common] = ids[0, : job.common]
-    prompts: list[Any] = [" ".join(f"t{i}" for i in row) for row in ids.tolist()]
+    prompts: list[Any] = ["".join(words[i] for i in row) for row in ids.tolist()]
 
     kind, config, extras = trl.GRPOTrainer, trl.GRPOConfig, {}
     settings = {"max_completion_length": completion, "generation_kwargs": {"min_new_tokens": completion}}
@@ -122,14 +156,15 @@ def make_trainer(job: SimpleNamespace, folder: str) -> Any:
         # It ignores `min_new_tokens`, and by default would take half of the machine's memory for its cache.
         blocks = group * accumulation * math.ceil((prompt + completion) / 256) + 8
         settings["transformers_continuous_batching_config"] = {"num_blocks": blocks, "max_batch_tokens": 1024}
-    if job.trainer == "ours":
-        import hf_rlft
-
+    if job.trainer in ("ours", "json"):
         kind, config = hf_rlft.GRPOTrainer, hf_rlft.GRPOConfig
         if allowed:
             # TRL cannot restrict its head, and is spared a logits processor. Our rows also get a forced end token.
             extras["grammar"] = hf_rlft.Grammar(tokenizer, [(range(100, 100 + allowed[0]), completion, completion)])
             settings = {"max_completion_length": completion + 1}
+        if job.trainer == "json":
+            extras["grammar"] = hf_rlft.Grammar.from_json_schema(tokenizer, endless_schema(completion))
+            settings = {"max_completion_length": completion}
         settings["sampler_dtype"] = job.sampler_dtype
 
     def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
@@ -138,8 +173,7 @@ def make_trainer(job: SimpleNamespace, folder: str) -> Any:
 
     args = config(
         folder,
-        use_cpu=not CUDA,
-        bf16=job.dtype == "bfloat16",
+        **{**device_defaults(wants_cpu=False), "bf16": job.dtype == "bfloat16"},
         activation_checkpointing=job.checkpointing,
         disable_dropout=True,
         beta=job.beta,
@@ -188,7 +222,7 @@ def floors(job: SimpleNamespace, model: Any) -> dict[str, float]:
     )
     head_size = (allowed[0] if allowed else len(head)) * head.size(1)
 
-    side = 8192 if CUDA else 1536
+    side = 8192 if IS_GPU else 1536
     square = torch.randn(side, side, device=head.device, dtype=head.dtype)
     flops = 2 * side**3 / best_seconds(lambda: square @ square)
     weights = torch.ones(2**27, device=head.device, dtype=head.dtype)
@@ -204,12 +238,38 @@ def floors(job: SimpleNamespace, model: Any) -> dict[str, float]:
     return {"gflops": flops / 1e9, "floor": floor, "memory_floor": floor + max(0, streaming - writing)}
 
 
-def main() -> None:
-    job = SimpleNamespace(**json.loads(sys.argv[1]), tokens=0)
+def require_the_launchers_engine(trainer: Any) -> None:
+    """On a CPU, Accelerate can drop DeepSpeed or FSDP without a word, and the figures would be DDP's."""
+    for engine, is_on in (("DEEPSPEED", trainer.is_deepspeed_enabled), ("FSDP", trainer.is_fsdp_enabled)):
+        if os.environ.get(f"ACCELERATE_USE_{engine}", "").lower() == "true" and not is_on:
+            raise RuntimeError(f"The config asks for {engine}, but Accelerate has not turned it on.")
+
+
+def peak_bytes() -> int:
+    if DEVICE.type == "mps":
+        # It keeps no peak, but its allocator holds on to what it has taken.
+        return torch.mps.driver_allocated_memory()
+    if IS_GPU:
+        return torch.accelerator.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def device_name() -> str:
+    if DEVICE.type == "cuda":
+        return torch.cuda.get_device_name()
+    return {"cpu": f"{torch.get_num_threads()} CPU threads", "sim": "the simulated device"}.get(
+        DEVICE.type, DEVICE.type
+    )
+
+
+def run(settings: dict) -> dict:
+    """Return this process's measurements. It patches TRL, so each job needs a process of its own."""
+    job = SimpleNamespace(**settings, tokens=0)
     job.shape = [int(number) for number in job.shape.split(",")]
     with tempfile.TemporaryDirectory() as folder:
         trainer, clock = make_trainer(job, folder), Clock()
         trainer.add_callback(clock)
+        require_the_launchers_engine(trainer)
         trainer._generate_single_turn = clock.watch(trainer._generate_single_turn, lambda: "sampling")
         trainer._get_per_token_logps_and_entropies = clock.watch(
             trainer._get_per_token_logps_and_entropies, lambda: "forward" if torch.is_grad_enabled() else "reference"
@@ -220,7 +280,6 @@ def main() -> None:
             setattr(fused_head, name, staticmethod(clock.watch(getattr(fused_head, name), lambda: "head")))
         trainer.train()
 
-    peak = torch.cuda.max_memory_allocated() if CUDA else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     steps = sorted(clock.steps[1:], key=lambda step: step["total"])
     middle = {name: statistics.median(step[name] for step in steps) for name in {*steps[0], "reference", "head"}}
     phases = {name: middle[name] for name in ("sampling", "reference", "forward", "backward")}
@@ -229,16 +288,20 @@ def main() -> None:
         "seconds": middle["total"],
         "fastest": steps[0]["total"],
         "slowest": steps[-1]["total"],
-        "peak_gb": peak / 1e9,
+        "peak_gb": peak_bytes() / 1e9,
         "phases": {**phases, "other": max(0.0, middle["total"] - sum(phases.values()))},
-        "prompt_head_seconds": 0 if CUDA else middle["head"] * (prompt - 1) / (prompt + completion - 1),
+        "prompt_head_seconds": 0 if IS_GPU else middle["head"] * (prompt - 1) / (prompt + completion - 1),
         "tokens": job.tokens,
-        "device": torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} CPU threads",
+        "device": device_name(),
     }
-    if job.trainer == "ours":
-        result |= floors(job, trainer.model) | {"fallbacks": trainer.rollouts.fallbacks}
-    print(json.dumps(result))
+    if isinstance(trainer, hf_rlft.GRPOTrainer):
+        result["fallbacks"] = trainer.rollouts.fallbacks
+    if job.trainer == "ours" and job.floors:
+        result |= floors(job, trainer.model)
+    return result
 
 
 if __name__ == "__main__":
-    main()
+    measured = run(json.loads(sys.argv[1]))
+    if os.environ.get("RANK", "0") == "0":
+        print(f"\n{json.dumps(measured)}", flush=True)

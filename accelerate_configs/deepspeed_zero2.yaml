@@ -1,4 +1,4 @@
-# Gradients and optimiser state are sharded. The weights are whole, so the fast path stays on.
+# Gradients and optimiser state are sharded. The weights are whole.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 num_machines: 1

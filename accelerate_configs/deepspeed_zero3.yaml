@@ -1,4 +1,4 @@
-# The LM's weights are sharded too, so the fast path falls back.
+# The LM's weights are sharded too. They are gathered once for each batch of rollouts, if they fit.
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
 num_machines: 1
@@ -8,5 +8,6 @@ deepspeed_config:
   zero_stage: 3
   offload_optimizer_device: none
   offload_param_device: none
+  # The trainers shard a model one weight at a time without it.
   zero3_init_flag: false
   zero3_save_16bit_model: true

@@ -1,4 +1,5 @@
-# The LM's weights, gradients and optimiser state are sharded, so the fast path falls back.
+# The LM's weights, gradients and optimiser state are sharded. The weights are gathered once for each batch of
+# rollouts, if they fit.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 1
@@ -8,5 +9,5 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: FULL_STATE_DICT
-  # Every process needs the base model's rows, to start the new tokens' from.
+  # A node's processes share one copy of the base model without it, and it would leave reward models empty.
   fsdp_cpu_ram_efficient_loading: false

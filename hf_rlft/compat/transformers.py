@@ -15,6 +15,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from hf_rlft.compat.patching import Patch, patched
+from hf_rlft.compat.sharding import allow_fsdp_on_cpus, sharding_our_way
 
 # Keys of a `GenerationConfig` that say where it came from.
 GENERATION_BOOKKEEPING = {"_commit_hash", "_from_model_config"}
@@ -47,6 +48,14 @@ class TrainerSeams(Trainer):
         save(Path(output_dir or self.args.output_dir))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        allow_fsdp_on_cpus()
+        super().create_accelerator_and_postprocess()
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        with sharding_our_way(self.args):
+            return super()._prepare_for_training(*args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         checkpoint = Path(self._get_output_dir(trial)) / f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"

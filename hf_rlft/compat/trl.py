@@ -62,15 +62,16 @@ def allowing_one_generation(config: Any) -> Iterator[None]:
     config.num_generations = count
 
 
-def loading_encoder_decoders_whole() -> AbstractContextManager[None]:
-    """Around a trainer's `__init__`. TRL loads the class that a checkpoint names, which for BART's has no head."""
+def loading_models(through: Callable[[Callable[[str], Any], str, object], Any]) -> AbstractContextManager[None]:
+    """Around a trainer's `__init__`, to load each model that it is given by name as `through(load, name, options)`."""
     load = grpo_trainer.create_model_from_path
 
     def load_whole(name: str, **kwargs: Any) -> Any:
         options = {key: kwargs[key] for key in ("revision", "trust_remote_code") if key in kwargs}
+        # TRL loads the class that a checkpoint names, which for BART's has no head.
         if AutoConfig.from_pretrained(name, **options).is_encoder_decoder:
             kwargs.setdefault("architecture", AutoModelForSeq2SeqLM)
-        return load(name, **kwargs)
+        return through(partial(load, **kwargs), name, kwargs)
 
     return patched((module, "create_model_from_path", load_whole) for module in (grpo_trainer, sft_trainer))
 

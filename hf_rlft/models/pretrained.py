@@ -1,6 +1,7 @@
 """Loading a pretrained language model, which is how every system starts one."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.models.auto import modeling_auto
 
 from hf_rlft.errors import InputError
+from hf_rlft.models.mapping import load_mapped
 
 
 def read_config(name: str) -> Any:
@@ -77,6 +79,7 @@ def load_lm(name: str | Path, dtype: str = "float32", config: Any = None) -> Pre
     # An adapter keeps this name, and must find the folder from any working directory.
     name = Path(name).resolve() if Path(name).exists() else name
     try:
-        return kind.from_pretrained(str(name), config=config, dtype=getattr(torch, dtype))
+        load = partial(kind.from_pretrained, config=config, dtype=getattr(torch, dtype))
+        return load_mapped(load, str(name), (config, dtype))
     except (OSError, ValueError) as error:
         raise InputError(f"The model '{name}' cannot be loaded: {str(error).splitlines()[0]}") from None

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 from hf_rlft.compat.patching import Patch, patched, without_dropout
+from hf_rlft.compat.sharding import is_sharded
 from hf_rlft.rollouts.attention import Attention, PackedAttention, Unsupported, attending
 from hf_rlft.rollouts.mixers import Arguments, Mixer, Mixing, PackedMixing
 from hf_rlft.rollouts.packing import Packing
@@ -43,7 +44,8 @@ class Backbone:
         self._stretching = [
             module for module in modules if hasattr(module, "rope_type") and _rope_limits(module.config)
         ]
-        if self.mixers:
+        # The trial's passes would not go through what gathers the weights. Whole rows need no trial.
+        if self.mixers and not is_sharded(lm):
             self._try_mixers(lm)
 
     @property

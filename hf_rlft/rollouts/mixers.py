@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from hf_rlft.compat.sharding import has_collectives_within
 from hf_rlft.rollouts.packing import LEAST_SEGMENT, Packing, Segment
 
 Arguments = dict[str, Any]
@@ -143,7 +144,10 @@ class PackedMixing:
         self.packing = packing
 
     def __call__(self, mixer: Mixer, arguments: Arguments) -> Any:
-        return self.in_segments(mixer, arguments, {}) if mixer.hands_on_state else self.whole(mixer, arguments)
+        # The number of batches of segments differs from one process to the next.
+        if mixer.hands_on_state and not has_collectives_within(mixer.module):
+            return self.in_segments(mixer, arguments, {})
+        return self.whole(mixer, arguments)
 
     def whole(self, mixer: Mixer, arguments: Arguments) -> Any:
         tokens, places = self._whole_rows

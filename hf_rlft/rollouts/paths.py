@@ -1,15 +1,19 @@
 """Choosing between the fast path and the plain one."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from accelerate.utils import gather_object
 from torch import nn
 
+from hf_rlft.compat.sharding import is_sharded
 from hf_rlft.data.batches import RolloutBatch, TokenIds, TokenScores
 from hf_rlft.rollouts import plain, scoring, support
 from hf_rlft.rollouts.backbone import backbone_of
+from hf_rlft.rollouts.compiling import Regions
 from hf_rlft.rollouts.sampling import Sampler, Turn
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
@@ -33,6 +37,8 @@ class Rollouts:
     Attributes:
         fallbacks: For `sampling` and `scoring`, why it left the fast path. Empty while neither has.
         partial_fallbacks: The same for a job that stayed on it, but leaves attention or its cache to the model.
+        regions: What compiles parts of the model for scoring, if anything.
+        gathered: Gives a context in which sharded weights are whole, if they can be. The self-check runs in it.
     """
 
     def __init__(
@@ -45,6 +51,8 @@ class Rollouts:
         self.partial_fallbacks: dict[str, str] = {}
         self._checked = False
         self.sharing = scoring.Sharing()
+        self.regions: Regions | None = None
+        self.gathered: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def fall_back(self, reason: str | None, jobs: Sequence[str] = _JOBS) -> None:
         """Leave the fast path for these jobs, if there is a reason, and say so once."""
@@ -57,7 +65,11 @@ class Rollouts:
         """Whether a job is on the fast path. The first call checks the fast path on this batch's prompts."""
         if not self._checked and job not in self.fallbacks:
             self._checked = True
-            self._check(batch)
+            if is_sharded(self.model):
+                # One verdict for all, or their passes would differ.
+                batch = RolloutBatch.from_prompts(gather_object([batch.prompts()])[0], batch.prompt_ids.device)
+            with self.gathered():
+                self._check(batch)
         return job not in self.fallbacks
 
     def sample(
@@ -90,7 +102,7 @@ class Rollouts:
             grammar: That of these rows, if ours varies by row.
         """
         grammar = grammar or self.grammar
-        if num_beams > 1 or not self.is_fast("sampling", prompts):
+        if num_beams > 1 or is_sharded(self.model) or not self.is_fast("sampling", prompts):
             return plain.sample(self.model, prompts, grammar, settings, seed, num_beams, guidance)
         return replace(self.sampler, grammar=grammar).sample(prompts, settings, seed, guidance, turn)
 
@@ -101,7 +113,7 @@ class Rollouts:
         grammar = self.grammar.for_larks(settings.larks) if self.grammar and settings.larks else self.grammar
         if not self.is_fast("scoring", batch):
             return plain.score(wrapped, batch, grammar, settings)
-        how = grammar, settings, self.sampler.head_in_fp32, self.sharing
+        how = grammar, settings, self.sampler.head_in_fp32, self.sharing, self.regions
         return scoring.score(wrapped, support.causal_lm(model), batch, *how)
 
     def count_tokens(self, batch: RolloutBatch, count_padding: bool) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from transformers import (
 )
 
 from hf_rlft.compat.patching import patched, without_dropout
+from hf_rlft.compat.sharding import is_sharded
 from hf_rlft.compat.transformers import router_loss
 from hf_rlft.data.batches import RolloutBatch, TokenScores, pad_on_the_right
 from hf_rlft.rollouts.head import read_targets, score_logits
@@ -103,6 +104,7 @@ def sample(
             attention_mask=mask.long(),
             generation_config=GenerationConfig(**options, use_cache=True),
             logits_processor=processors,
+            synced_gpus=is_sharded(lm),
             stopping_criteria=StoppingCriteriaList(filter(None, [settings.stop_strings])),
         )
     # To `generate`, the tokens so far are the decoder's.

@@ -1,6 +1,7 @@
 """Log-probabilities on the fast path."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_rlft.compat.patching import patched
+from hf_rlft.compat.patching import Patch, patched
+from hf_rlft.compat.sharding import gather_with_parent, gathers_by_module
 from hf_rlft.compat.transformers import patched_through_backward, router_loss
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.rollouts import seq2seq
 from hf_rlft.rollouts.attention import PackedAttention
 from hf_rlft.rollouts.backbone import backbone_of, run_backbone, vocabulary_size
+from hf_rlft.rollouts.compiling import Regions
 from hf_rlft.rollouts.head import Head, read_targets
 from hf_rlft.rollouts.input_hook import hooked_pass
 from hf_rlft.rollouts.layers import lean_layers
@@ -51,12 +54,14 @@ def score(
     settings: ScoringSettings,
     head_in_fp32: bool = False,
     sharing: Sharing | None = None,
+    regions: Regions | None = None,
 ) -> TokenScores:
     """Score each completion token, reading each shared prefix once. Results have shape `(B, C)`.
 
     Args:
         model: `lm` inside whatever wraps it. The call goes through the wrappers, so that they reduce gradients.
         lm: The transformers model.
+        regions: What compiles parts of it.
     """
     mask, unpatched_forward = batch.completion_mask.bool(), lm.forward
     targets, is_forced = read_targets(batch, grammar, vocabulary_size(lm), settings.candidates)
@@ -68,25 +73,35 @@ def score(
         read, wanted = _only_what_leads_to(scored, batch)
 
     def forward(*args: Any, **kwargs: Any) -> TokenScores:
+        # ZeRO-3's hooks, on every linear layer, would break each compiled region apart.
+        layers = regions.patches(lm) if regions and not gathers_by_module(lm) else list(lean_layers(lm))
         if lm.config.is_encoder_decoder:
-            with patched_through_backward(lm, list(lean_layers(lm))):
+            with patched_through_backward(lm, layers):
                 hidden = _decoder_states(lm, unpatched_forward, read)
         else:
-            hidden = _predicting_states(lm, read, settings, sharing or Sharing(), longest)
+            hidden = _predicting_states(lm, read, settings, sharing or Sharing(), longest, layers)
         hidden = settings.with_other_head(hidden if settings.needed is None else hidden[wanted[read.completion_mask]])
-        return Head(lm, grammar, head_in_fp32).score(
-            hidden if grammar is None else hidden[chosen[scored]],
-            targets.select(chosen),
-            settings.temperature,
-            settings.entropy_gradient,
-        )
+        return _within_head(lm, apply_head, hidden if grammar is None else hidden[chosen[scored]])
+
+    def apply_head(hidden: Tensor) -> TokenScores:
+        head = Head(lm, grammar, head_in_fp32)
+        return head.score(hidden, targets.select(chosen), settings.temperature, settings.entropy_gradient)
 
     # A forced token has probability 1, and needs no head.
     chosen = scored & ~is_forced
-    with patched([(lm, "forward", forward)]):
+    with patched([(lm, "forward", forward)]), torch.compiler.set_stance("force_eager") if regions else nullcontext():
         scores = model(input_ids=batch.prompt_ids)
     scores = TokenScores(*(torch.zeros_like(mask, dtype=part.dtype).masked_scatter(chosen, part) for part in scores))
     return scores._replace(is_top1=scores.is_top1 | (scored & is_forced))
+
+
+def _within_head(lm: PreTrainedModel, apply: Callable[[Tensor], TokenScores], hidden: Tensor) -> TokenScores:
+    """ZeRO-3 gathers the head's weights only for a call of its module, so that call does our work."""
+    if not gathers_by_module(layer := lm.get_output_embeddings()):
+        return apply(hidden)
+    gather_with_parent(layer)
+    with patched([(layer, "forward", lambda states: tuple(apply(states)))]):
+        return TokenScores(*layer(hidden))
 
 
 def _only_what_leads_to(scored: Tensor, batch: RolloutBatch) -> tuple[RolloutBatch, Tensor]:
@@ -103,7 +118,7 @@ def _decoder_states(lm: PreTrainedModel, forward: Callable[..., Any], batch: Rol
     """As `_predicting_states`, for an encoder-decoder, which reads sources of like length together."""
     mask, parts, places = batch.completion_mask.bool(), [], []
     numbers = mask.flatten().cumsum(dim=0).view_as(mask)
-    for band in seq2seq.length_bands(batch.prompt_mask.sum(dim=1)):
+    for band in seq2seq.length_bands(lm, batch.prompt_mask.sum(dim=1)):
         width = max(1, int(mask[band].sum(dim=1).max()))
         in_band = batch.select(band).with_completions(batch.completion_ids[band, :width], mask[band, :width])
         with hooked_pass(lm, in_band):
@@ -113,7 +128,12 @@ def _decoder_states(lm: PreTrainedModel, forward: Callable[..., Any], batch: Rol
 
 
 def _predicting_states(
-    lm: PreTrainedModel, batch: RolloutBatch, settings: ScoringSettings, sharing: Sharing, longest: int
+    lm: PreTrainedModel,
+    batch: RolloutBatch,
+    settings: ScoringSettings,
+    sharing: Sharing,
+    longest: int,
+    layers: list[Patch],
 ) -> Tensor:
     """Return what a causal LM's head reads to predict each completion token that counts, shape `(N, D)`."""
     mask = batch.completion_mask
@@ -132,7 +152,7 @@ def _predicting_states(
     if rows:
         patches, inputs = rows.patches(lm), rows.inputs(packing)
     else:
-        patches = [*backbone_of(lm).patches(PackedAttention(packing), PackedMixing(packing), longest), *lean_layers(lm)]
+        patches = [*backbone_of(lm).patches(PackedAttention(packing), PackedMixing(packing), longest), *layers]
         inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
         if settings.kept:
             with patched(patches):

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 
 from hf_rlft.compat.patching import patched
+from hf_rlft.compat.sharding import is_sharded
 from hf_rlft.data.batches import RolloutBatch, pad_on_the_right
 from hf_rlft.rollouts.attention import Unsupported
 
@@ -66,7 +67,7 @@ class _Sources:
         distinct, self.owners = torch.unique(ids, dim=0, return_inverse=True)
         ids, self.mask = pad_on_the_right(distinct.clamp(min=0), distinct >= 0)
         self.states = torch.zeros(())
-        for band in length_bands(self.mask.sum(dim=1)):
+        for band in length_bands(lm, self.mask.sum(dim=1)):
             width = int(self.mask[band].sum(dim=1).max())
             states = lm.get_encoder()(input_ids=ids[band, :width], attention_mask=self.mask[band, :width].long())[0]
             self.states = self.states if self.states.ndim else states.new_zeros(*ids.shape, states.size(2))
@@ -136,9 +137,10 @@ class _Sources:
             yield
 
 
-def length_bands(lengths: Tensor) -> list[Tensor]:
+def length_bands(lm: PreTrainedModel, lengths: Tensor) -> list[Tensor]:
     """Split the rows by length, so that little padding is read. A GPU is quicker with them all at once."""
-    if lengths.device.type != "cpu":
+    # With sharded weights, every process must make as many passes.
+    if lengths.device.type != "cpu" or is_sharded(lm):
         return [torch.arange(len(lengths), device=lengths.device)]
     bands: list[list[int]] = []
     for row in lengths.argsort(stable=True).tolist():

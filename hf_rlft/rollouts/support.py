@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from hf_rlft.compat.patching import without_dropout
+from hf_rlft.compat.sharding import is_sharded as is_sharded
 from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts import plain, scoring
 from hf_rlft.rollouts.attention import Unsupported
@@ -25,6 +25,7 @@ from hf_rlft.tokens.grammar import Grammar
 
 _TOKENWISE_ADAPTERS = ("LORA", "IA3", "TRAINABLE_TOKENS")
 _PROBE_TOKENS = 6
+_STAYS_SHARDED = "the weights stay sharded"
 # The mean error in a log-probability that passes: this in fp32, and else this many times the model's rounding noise.
 _FP32_ALLOWANCE, _NOISE_MULTIPLE = 2e-4, 4
 
@@ -32,11 +33,6 @@ _FP32_ALLOWANCE, _NOISE_MULTIPLE = 2e-4, 4
 def causal_lm(model: nn.Module) -> PreTrainedModel:
     """Return the transformers model inside PEFT's wrapper, if there is one."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
-
-
-def is_sharded(model: nn.Module) -> bool:
-    """Whether FSDP2 or ZeRO-3 holds the weights."""
-    return any(isinstance(weight, DTensor) or hasattr(weight, "ds_id") for weight in model.parameters())
 
 
 def structural_obstacle(model: nn.Module) -> str | None:
@@ -48,8 +44,6 @@ def structural_obstacle(model: nn.Module) -> str | None:
     lm = causal_lm(model)
     if not isinstance(lm, PreTrainedModel) or lm.get_output_embeddings() is None:
         return "the model is not a language model of transformers"
-    if is_sharded(lm):
-        return "the weights are sharded"
     if getattr(lm, "is_loaded_in_8bit", False):
         return "8-bit layers round differently for each batch"
     if len({parameter.device for parameter in lm.parameters()}) > 1 or lm.device.type == "meta":
@@ -134,10 +128,12 @@ class SelfCheck:
             unshifted = judge(partial(self._fast, False, sharing), expected)
             return unshifted or judge(partial(self._fast, True, sharing), as_trl_scores)
 
-        verdict = Verdict(judge(partial(self._decoded, False), expected), judge_scoring(sharing), sharing)
+        # Rows end at other times on each process, and so would their passes.
+        decoding = _STAYS_SHARDED if is_sharded(self.lm) else judge(partial(self._decoded, False), expected)
+        verdict = Verdict(decoding, judge_scoring(sharing), sharing)
         if self.lm.config.is_encoder_decoder:
             return verdict
-        if verdict.sampling and not judge(partial(self._decoded, True), expected):
+        if verdict.sampling not in (None, _STAYS_SHARDED) and not judge(partial(self._decoded, True), expected):
             verdict = verdict._replace(general=("sampling",))
         # Whole rows would each pick their rotary frequencies by another length than the batch's.
         sharing = replace(sharing, needs_whole_rows=True)

@@ -36,7 +36,7 @@ from hf_rlft.summarization.evaluation import SummaryEvaluator
 from hf_rlft.summarization.modeling import COUNTDOWN, Summarizer
 from hf_rlft.summarization.rewards import fault_finders, makers, tokens_at_fault
 from hf_rlft.trainers.base import BaseTrainer, ExtraPart, as_list
-from hf_rlft.trainers.checks import trainer_obstacle
+from hf_rlft.trainers.checks import set_up_fast_path
 from hf_rlft.trainers.grpo import GRPOTrainer
 from hf_rlft.trainers.sharding import whole_copies
 
@@ -106,7 +106,7 @@ class SummarizationSFTTrainer(SummarizerTrainer):
         kwargs["processing_class"] = model.tokenizer
         super().__init__(model.lm, args, data_collator or _collate, examples, eval_dataset, **kwargs)
         self.model_accepts_loss_kwargs, self.rollouts, model.is_as_saved = True, model.rollouts, False
-        self.rollouts.fall_back(trainer_obstacle(self))
+        set_up_fast_path(self, self.rollouts)
         if args.generation_config is not None:
             self.model.generation_config = Seq2SeqTrainer.load_generation_config(args.generation_config)
 

@@ -1,17 +1,21 @@
 """What a trainer checks before any work, so that it does not run to the end and be wrong."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import transformers
 from peft import PeftModel
 from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy
 from transformers import Trainer
 from transformers.trainer_utils import has_length
 
 from hf_rlft.errors import InputError, prefixed
+from hf_rlft.rollouts.compiling import Regions
+from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.tokens.grammar import Grammar
-from hf_rlft.trainers.sharding import has_sharded_weights
+from hf_rlft.trainers.sharding import whole_if_sharded
 
 
 def require_trainable(model: nn.Module) -> None:
@@ -66,13 +70,24 @@ def require_followed(ignored: dict[str, str]) -> None:
         raise InputError(" ".join(f"`{name}` would do nothing: {ignored[name]}" for name in sorted(ignored)))
 
 
-def trainer_obstacle(trainer: Trainer) -> str | None:
-    """Say what in a trainer's settings rules out the fast path."""
-    parallelism = trainer.accelerator.parallelism_config
-    if has_sharded_weights(trainer) or (parallelism and parallelism.total_size > parallelism.dp_replicate_size):
-        return "the weights or the sequences are sharded"
-    if trainer.args.torch_compile:
-        return "`torch_compile` is on"
+def set_up_fast_path(trainer: Trainer, rollouts: Rollouts) -> None:
+    """Follow what a trainer's settings say of sharding and compiling, or leave the fast path if they rule it out."""
+    rollouts.fall_back(_trainer_obstacle(trainer))
+    rollouts.gathered = partial(whole_if_sharded, trainer)
+    if (args := trainer.args).torch_compile:
+        rollouts.regions = Regions(backend=args.torch_compile_backend or "inductor", mode=args.torch_compile_mode)
+
+
+def _trainer_obstacle(trainer: Trainer) -> str | None:
+    state, parallelism = trainer.accelerator.state, trainer.accelerator.parallelism_config
+    if parallelism and parallelism.total_size > parallelism.dp_replicate_size * parallelism.dp_shard_size:
+        return "the layers or the sequences are split over processes"
+    if trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version == 1:
+        return "FSDP1 holds the weights. Use FSDP2"
+    if trainer.is_fsdp_enabled and isinstance(state.fsdp_plugin.cpu_offload, CPUOffloadPolicy):
+        return "FSDP keeps the weights on the CPU"
+    if trainer.args.torch_compile and state.dynamo_plugin.use_regional_compilation:
+        return "Accelerate compiles each layer whole (`use_regional_compilation`)"
     if trainer.args.neftune_noise_alpha:
         return "NEFTune's noise depends on the batch's shape"
     return None

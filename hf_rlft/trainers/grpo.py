@@ -19,7 +19,8 @@ from transformers.trainer_utils import has_length
 
 from hf_rlft.compat.patching import patched
 from hf_rlft.compat.peft import copy_token_rows, has_token_rows, mend_token_rows
-from hf_rlft.compat.trl import GRPOSeams, loading_encoder_decoders_whole
+from hf_rlft.compat.sharding import is_sharded, sharding_our_way
+from hf_rlft.compat.trl import GRPOSeams, loading_models
 from hf_rlft.compat.trl_batches import (
     ENTROPY_KEY,
     LARK_KEY,
@@ -33,12 +34,14 @@ from hf_rlft.compat.trl_batches import (
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.models.adapters import load_reference
+from hf_rlft.models.mapping import load_mapped
 from hf_rlft.models.pretrained import turn_off_dropout
 from hf_rlft.objectives.advantages import component_advantages, constrained_advantages, group_z_scores
 from hf_rlft.rewards.cost import Cost
 from hf_rlft.rewards.guards import Guards, describe
 from hf_rlft.rollouts.backbone import rope_limit
 from hf_rlft.rollouts.decoding import History
+from hf_rlft.rollouts.graphs import CapturedStep
 from hf_rlft.rollouts.input_hook import has_input_hook
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.sampling import Turn
@@ -56,14 +59,15 @@ from hf_rlft.trainers.checks import (
     require_one_score,
     require_our_sampler,
     require_trainable,
-    trainer_obstacle,
+    set_up_fast_path,
 )
 from hf_rlft.trainers.configs import GRPOConfig
 from hf_rlft.trainers.generation import StopReader, clashes_with_grammar, ignored_settings, read_sampling_settings
 from hf_rlft.trainers.memory import Copies, joint_passes
 from hf_rlft.trainers.multipliers import Multipliers
 from hf_rlft.trainers.refill import refill
-from hf_rlft.trainers.sharding import whole_weights
+from hf_rlft.trainers.sharding import gathering_obstacle, whole_weights
+from hf_rlft.trainers.vllm_sampler import sampling_with_vllm
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +100,8 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         ):
             require_trainable(model)
         require_one_score(args[1] if len(args) > 1 else kwargs.get("reward_funcs"))
-        with loading_encoder_decoders_whole():
+        config = args[2] if len(args) > 2 else kwargs.get("args")
+        with loading_models(load_mapped), sharding_our_way(config), sampling_with_vllm(self, grammar):
             super().__init__(*args, **kwargs)
         require_trainable(self.model)
         if self.args.disable_dropout:
@@ -157,7 +162,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             "a router loss (`router_aux_loss_coef`)": self.aux_loss_enabled and self.model.config.is_encoder_decoder,
         }
         if self.grammar is not None:
-            require_enforceable(self.grammar, self.model, sampled_elsewhere | obstacles)
+            require_enforceable(self.grammar, self.model, sampled_elsewhere | obstacles | {"vLLM": False})
             require_grammar_cells(
                 self.grammar, {"train_dataset": self.train_dataset, "eval_dataset": self.eval_dataset}
             )
@@ -166,7 +171,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
 
         fall_back = self.rollouts.fall_back
         fall_back(None if self.options.fast_path else "`fast_path` is false")
-        fall_back(trainer_obstacle(self))
+        set_up_fast_path(self, self.rollouts)
         for sampler, is_used in sampled_elsewhere.items():
             fall_back(f"{sampler} does it" if is_used else None, ["sampling"])
         self._sampling_settings()
@@ -181,6 +186,10 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             for need in filter(unmet.get, unmet):
                 raise InputError(f"`sampler_dtype` needs {need}. Change that, or remove it.")
             self.rollouts.sampler.dtype = getattr(torch, dtype)
+        if self.options.cuda_graphs:
+            if self.accelerator.device.type != "cuda":
+                raise InputError(f"`cuda_graphs` needs CUDA, but the device is {self.accelerator.device}. Remove it.")
+            self.rollouts.sampler.capture = CapturedStep
 
     def _sampling_settings(self) -> SamplingSettings | None:
         """Read anew for each batch, since a callback may change `generation_config`. `None` if we cannot follow it."""
@@ -235,13 +244,16 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         if (settings := self._sampling_settings()) is None:
             return None
         settings = replace(settings, do_sample=False) if greedy else settings
-        prompts = RolloutBatch.from_prompts(prompt_ids, causal_lm(self.model).device, settings.pad_token_id)
+        device = self.accelerator.device if is_sharded(self.model) else causal_lm(self.model).device
+        prompts = RolloutBatch.from_prompts(prompt_ids, device, settings.pad_token_id)
+        if "sampling" not in self.rollouts.fallbacks:
+            self.rollouts.fall_back(gathering_obstacle(self), ["sampling"])
         self._copies.equip_sampler(self._tokens_in_trls_pass(prompt_ids), settings.max_new_tokens)
         with self.accelerator.autocast():
             is_fast = self.rollouts.is_fast("sampling", prompts)
             if not (is_fast or greedy or self._is_beyond_trl):
                 return None
-            with nullcontext() if is_fast else whole_weights(self):
+            with nullcontext() if is_fast and not is_sharded(self.model) else whole_weights(self):
                 turn = None if greedy else self._next_turn(prompt_ids)
                 grammar = self.grammar.for_larks(larks) if self.grammar and (larks := self.row_grammars(None)) else None
                 sampled = self.rollouts.sample_batch(prompts, settings, self._next_seed(), turn=turn, grammar=grammar)

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from hf_rlft.compat.sharding import is_sharded
 from hf_rlft.compat.trl_batches import Batch, batch_of, join
 from hf_rlft.rollouts.layers import projections
 from hf_rlft.rollouts.paths import Rollouts
@@ -30,7 +31,7 @@ class Copies:
     def equip_sampler(self, tokens_in_trls_pass: int, new_tokens: int) -> None:
         """Let the sampler copy the weights, if they are smaller than TRL's activations for this many tokens."""
         sampler, has_room = self.rollouts.sampler, False
-        if sampler.lm.device.type == "cpu" and "sampling" not in self.rollouts.fallbacks:
+        if sampler.lm.device.type == "cpu" and "sampling" not in self.rollouts.fallbacks and not is_sharded(sampler.lm):
             shapes = [layer.weight.shape for layer in projections(sampler.lm.get_decoder())]
             has_room = sum(map(math.prod, shapes)) <= tokens_in_trls_pass * sum(map(sum, shapes))
         sampler.fold_adapters = has_room and new_tokens > _TOKENS_TO_REPAY_A_FOLD
@@ -40,6 +41,7 @@ class Copies:
         """Return where this step's sampling should keep its outputs, if that pays."""
         rollouts, sampler, config = self.rollouts, self.rollouts.sampler, self.rollouts.sampler.lm.config
         is_usual = not (rollouts.fallbacks or rollouts.partial_fallbacks or config.is_encoder_decoder or sampler.dtype)
+        is_usual = is_usual and rollouts.regions is None
         is_wide = getattr(config.get_text_config(decoder=True), "hidden_size", 0) >= _WIDTH_TO_REPAY_KEEPING
         if not (is_usual and is_wide and sampler.halves):
             return None

@@ -11,11 +11,12 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.compat.peft import mend_token_rows
-from hf_rlft.compat.trl import is_encoder_decoder, loading_encoder_decoders_whole
+from hf_rlft.compat.trl import is_encoder_decoder, loading_models
 from hf_rlft.compat.trl_batches import LARK_KEY, Batch
 from hf_rlft.compat.trl_sft import SFTSeams
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError, prefixed
+from hf_rlft.models.mapping import load_mapped
 from hf_rlft.objectives.advantages import sample_weights
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.seq2seq import decoder_inputs
@@ -24,7 +25,7 @@ from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.lark import larks_as_tensor, larks_of_tensor
 from hf_rlft.trainers.base import BaseTrainer
-from hf_rlft.trainers.checks import numbered_rows, require_enforceable, require_trainable, trainer_obstacle
+from hf_rlft.trainers.checks import numbered_rows, require_enforceable, require_trainable, set_up_fast_path
 from hf_rlft.trainers.configs import WeightedSFTConfig
 
 TOKEN_WEIGHTS = "token_weights"
@@ -56,7 +57,7 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
         self._is_seq2seq, self.grammar = is_encoder_decoder(given["model"], given.get("args")), grammar
         if self._is_seq2seq:
             _require_apart(given.get("args"), kwargs.get("formatting_func"))
-        with loading_encoder_decoders_whole():
+        with loading_models(load_mapped):
             super().__init__(*args, **kwargs)
         require_trainable(self.model)
         mend_token_rows(self.model)
@@ -84,7 +85,7 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
                 self.kept_columns = (*self.kept_columns, grammar.source["column"])
                 self.data_collator = _CollatorWithGrammars(self.data_collator, grammar)
         if grammar is not None or self._is_seq2seq:
-            self.rollouts.fall_back(trainer_obstacle(self))
+            set_up_fast_path(self, self.rollouts)
         if self._is_seq2seq:
             if self.aux_loss_enabled:
                 raise InputError("An encoder-decoder cannot train with a router loss. Set `router_aux_loss_coef=0`.")

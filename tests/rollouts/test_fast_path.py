@@ -243,8 +243,8 @@ def test_other_models_fall_back_and_say_why_once(make, reason, caplog):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", tiny.FAST)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_self_check_passes_on_cuda(name, dtype):
-    rollouts = Rollouts(tiny.with_lora(tiny.model(name).to(dtype)).cuda(), None)
+def test_the_self_check_passes_on_an_accelerator(name, dtype, device):
+    rollouts = Rollouts(tiny.with_lora(tiny.model(name).to(dtype)).to(device), None)
 
     assert len(rollouts.sample(PROMPTS, SamplingSettings(8, [tiny.EOS], tiny.PAD), 0)) == len(PROMPTS)
     assert rollouts.fallbacks == {}

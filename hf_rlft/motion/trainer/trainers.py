@@ -245,7 +245,7 @@ class MotionGRPOTrainer(MotionLMTrainer, GRPOTrainer):
         args.max_completion_length = max(args.max_completion_length, model.grammar.max_length)
         if args.reference_adapter:
             args.reference_adapter = str(find_adapter(args.reference_adapter, args.task))
-        self.decoder = rewards.SharedDecoder(model.to(args.device).vqvae)
+        self.decoder = rewards.SharedDecoder(model.vqvae)
         # TRL needs a training set even to evaluate.
         clips = self.eval_clips if clips is None else clips
         prompts = prompt_dataset(model, clips, args.rewording_share, args.seed)

@@ -78,7 +78,6 @@ class GRPOConfig(trl.GRPOConfig):
 # Settings of GRPO that PPO has its own way to do, and what to set instead.
 _REPLACED = {
     "reward_normalization": "`reward_weights`",
-    "use_vllm": "sampling in the training process",
     "off_policy_mask_threshold": "`cliprange`",
     "refill_rounds": "GRPO, whose groups can have no advantage",
     "sampler_dtype": "`bf16`",

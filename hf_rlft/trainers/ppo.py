@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from trl.models.utils import disable_gradient_checkpointing
 
 from hf_rlft.compat.patching import patched
-from hf_rlft.compat.trl_batches import Batch, batch_of, loss_mask
+from hf_rlft.compat.trl_batches import CANDIDATES_KEY, Batch, batch_of, loss_mask
 from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import constrained_advantages, group_z_scores
@@ -107,9 +107,13 @@ class PPOTrainer(GRPOTrainer):
             self._values.clear()
             size = args.per_device_train_batch_size if self.model.training else args.per_device_eval_batch_size
             chunks = (slice(start, start + size) for start in range(0, len(rows.prompt_ids), size))
-            larks = self.row_grammars(None)
+            by_row: dict[str, Any] = {"larks": self.row_grammars(None), "candidates": batch.get(CANDIDATES_KEY)}
+            by_row = {name: values for name, values in by_row.items() if values is not None}
             with disable_gradient_checkpointing(self.model, args.gradient_checkpointing_kwargs):
-                scores = [self.score_completions(self.model, rows.select(x), larks=larks and larks[x]) for x in chunks]
+                scores = [
+                    self.score_completions(self.model, rows.select(x), **{name: by_row[name][x] for name in by_row})
+                    for x in chunks
+                ]
             batch["old_per_token_logps"] = torch.cat([of_chunk.log_probs for of_chunk in scores])
         # A pass with the reference adapter may have followed.
         values = torch.cat(self._values)[: len(rows.prompt_ids)]

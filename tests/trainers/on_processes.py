@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ from datasets import Dataset
 from transformers.integrations import unset_hf_deepspeed_config
 
 from hf_rlft import Cost, Grammar, GRPOTrainer, PPOTrainer, add_codebook_tokens
+from hf_rlft.compat.sharding import is_sharded
 from hf_rlft.models.mapping import mapped_share
 from hf_rlft.runs.processes import device_defaults
 from hf_rlft.trainers.sharding import trained_weights
@@ -103,14 +105,14 @@ def train(folder, job, batch_size):
         limits = ("param_persistence_threshold", "max_reuse_distance", "prefetch_bucket_size")
         zero = trainer.accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"]
         zero |= {f"stage3_{name}": 0 for name in limits} | {"reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
-    mapped = mapped_share(trainer.model)
+    has_own_copy = not is_sharded(trainer.model) and mapped_share(trainer.model) < 1
     before = torch.cat([weight.flatten() for weight in trained_weights(trainer).values()])
     trainer.train()
     engine = trainer.accelerator.state.deepspeed_plugin
     return {
         "world_size": trainer.accelerator.num_processes,
         "engine": f"deepspeed_zero{engine.zero_stage}" if engine else "fsdp2" if trainer.is_fsdp_enabled else None,
-        "mapped": mapped,
+        "has_own_copy": has_own_copy,
         "change": torch.cat([weight.flatten() for weight in trained_weights(trainer).values()]) - before,
         "multipliers": trainer.multipliers.values.tolist(),
         "counted": logged(trainer, "eval_rows") + logged(trainer, "eval_distinct"),
@@ -121,7 +123,14 @@ def train(folder, job, batch_size):
     }
 
 
+def skip_deepspeeds_build():
+    """Its shared-memory all-reduce takes a minute to compile, and gloo's does as well here."""
+    if os.environ.get("DS_ACCELERATOR") == "cpu" and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        import_module("deepspeed.ops").__compatible_ops__["deepspeed_shm_comm"] = False
+
+
 def main(folder, jobs):
+    skip_deepspeeds_build()
     for job in jobs:
         # The last job's trainer has told transformers to shard whatever it loads.
         unset_hf_deepspeed_config()

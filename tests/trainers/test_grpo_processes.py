@@ -44,4 +44,4 @@ def test_two_processes_give_the_update_of_one_with_twice_the_batch(config, job, 
     else:
         assert first["fallbacks"] == {} and first["sampled"] != second["sampled"]
     if job == "by name":
-        assert (first["mapped"], second["mapped"], alone["mapped"]) == (1, 1, 0)
+        assert [result["has_own_copy"] for result in (first, second, alone)] == [False, False, True]

@@ -65,4 +65,4 @@ def case(cases, name):
 def chosen(request, cases):
     """The cases that this module will be asked for, so that they can share processes, which are slow to start."""
     items = [item for item in request.session.items if item.module is request.module and "chosen" in item.fixturenames]
-    return {name: cases(name) for name in dict.fromkeys(item.callspec.params["name"] for item in items)}
+    return {name: cases(name) for name in dict.fromkeys(item.callspec.params.get("name") for item in items) if name}

@@ -10,8 +10,16 @@ from hf_rlft.api import get_system
 from hf_rlft.cli import main
 from tests.conformance.runs import final_weights, results, untimed_metrics
 from tests.launching import launch
+from tests.trainers import on_processes
 
-LIVES = ("unbroken", "resumed")
+CONFIGS = ["multi_cpu", "deepspeed_zero2", "deepspeed_zero3", "fsdp2"]
+# They share the recipes' processes, which are slow to start.
+TRAINER_JOBS = {
+    "multi_cpu": ["lora"],
+    "deepspeed_zero2": ["lora"],
+    "deepspeed_zero3": ["lora", "added tokens", "by name", "ppo", "hybrid", "bart", "not gathered"],
+    "fsdp2": list(on_processes.JOBS),
+}
 
 
 def fixed_data_flags(case, batch_size):
@@ -21,17 +29,23 @@ def fixed_data_flags(case, batch_size):
     return [word for stage, own in stages.items() for key, value in own.items() for word in (f"--{stage}.{key}", value)]
 
 
-def run_on_two(cases, config, home, on_gpu=False):
+def shards(case):
+    return any(stage.shards for stage in get_system(case.system).stages.values())
+
+
+def run_on_two(cases, config, home, trainer_jobs=(), on_gpu=False):
     """Run each case, and resume a copy from its last stage's first checkpoint. Returns both, with their notes."""
+    # A system that shards no stage turns the engine off, and so resumes as under DDP.
+    lives = {name: ["unbroken", "resumed"][: 1 + (shards(x) or "multi" in config)] for name, x in cases.items()}
     jobs = [
         {
-            "commands": [case.command(home / name / life / "run", *fixed_data_flags(case, 2)) for life in LIVES],
+            "commands": [case.command(home / name / life / "run", *fixed_data_flags(case, 2)) for life in lives[name]],
             "last_stage": list(case.recipe["stages"])[-1],
         }
         for name, case in cases.items()
     ]
-    launch(config, "tests.conformance.witness", json.dumps(jobs), on_gpu=on_gpu)
-    return {name: [with_notes(home / name / life) for life in LIVES] for name in cases}
+    launch(config, "tests.conformance.witness", json.dumps(jobs), home, *trainer_jobs, on_gpu=on_gpu)
+    return {name: [with_notes(home / name / life) for life in lives[name]] for name in cases}
 
 
 def with_notes(home):
@@ -48,15 +62,19 @@ def assert_in_step(case, run, first, second):
 
 def is_worth_running(case, config):
     """A system that shards no stage turns DeepSpeed off in one way for both ZeRO stages, so ZeRO-3 stands for both."""
-    return config != "deepspeed_zero2" or any(stage.shards for stage in get_system(case.system).stages.values())
+    return config != "deepspeed_zero2" or shards(case)
 
 
 @pytest.fixture(scope="module")
 def on_two(chosen, tmp_path_factory):
+    """Returns the folder of a config's trainer jobs, and its runs."""
+
     @cache
     def run(config):
+        if "deepspeed" in config:
+            pytest.importorskip("deepspeed")
         cases = {name: case for name, case in chosen.items() if is_worth_running(case, config)}
-        return run_on_two(cases, config, tmp_path_factory.mktemp(config))
+        return (home := tmp_path_factory.mktemp(config)), run_on_two(cases, config, home, TRAINER_JOBS[config])
 
     return run
 
@@ -67,39 +85,63 @@ def on_one(case, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("engine", ["", "zero2", "zero3"], ids=["ddp", "zero2", "zero3"])
+@pytest.mark.parametrize("config", CONFIGS)
 def test_two_processes_give_the_update_of_one_with_twice_the_batch_and_resume(
-    engine, name, case, on_one, on_two, capsys
+    config, name, case, on_one, on_two, capsys
 ):
-    if engine:
-        pytest.importorskip("deepspeed")
-    if not is_worth_running(case, f"deepspeed_{engine}"):
+    if not is_worth_running(case, config):
         pytest.skip("it shards nothing, so its ZeRO-3 run covers this")
-    (run, notes), (resumed, resumed_notes) = on_two(f"deepspeed_{engine}" if engine else "multi_cpu")[name]
+    (run, notes), *later_lives = on_two(config)[1][name]
 
     assert_in_step(case, run, *notes)
     for stage, noted in notes[0]["stages"].items():
-        shards = get_system(case.system).stages[stage].shards
-        assert noted["engine"] == (engine if shards else "")
-        assert bool(noted["fallbacks"]) == (shards and engine == "zero3")
+        uses_engine = get_system(case.system).stages[stage].shards and "multi" not in config
+        assert noted["engine"] == (config if uses_engine else "")
+        assert not noted["fallbacks"]
     for stage in case.fixed_data:
         assert_close(final_weights(run, stage), final_weights(on_one, stage), atol=2e-5, rtol=1e-4)
     steps = [[(line["stage"], line["step"]) for line in untimed_metrics(own)] for own in (run, on_one)]
     assert steps[0] == steps[1]
-    # One process reloads what two saved, and counts the same examples to the same figures.
-    capsys.readouterr()
-    main(["evaluate", str(resumed)])
-    assert json.loads(capsys.readouterr().out) == results(run)
+    for resumed, resumed_notes in later_lives:
+        # One process reloads what two saved, and counts the same examples to the same figures.
+        capsys.readouterr()
+        main(["evaluate", str(resumed)])
+        assert json.loads(capsys.readouterr().out) == results(run)
 
-    assert [noted["started_at"] for noted in resumed_notes[0]["stages"].values()] == [3]
-    assert_close(final_weights(resumed), final_weights(run), atol=0, rtol=0)
-    assert untimed_metrics(resumed) == untimed_metrics(run)
+        assert [noted["started_at"] for noted in resumed_notes[0]["stages"].values()] == [3]
+        assert_close(final_weights(resumed), final_weights(run), atol=0, rtol=0)
+        assert untimed_metrics(resumed) == untimed_metrics(run)
+
+
+@pytest.fixture(scope="module")
+def trained_alone(tmp_path_factory):
+    return cache(lambda job: on_processes.train(tmp_path_factory.mktemp("alone"), job, batch_size=8))
+
+
+@pytest.mark.parametrize(("config", "job"), [(config, job) for config in CONFIGS for job in TRAINER_JOBS[config]])
+def test_rl_on_two_processes_gives_the_update_of_one_on_the_fast_path(config, job, on_two, trained_alone):
+    first, second = (torch.load(on_two(config)[0] / f"{job}-{rank}.pt", weights_only=True) for rank in range(2))
+    alone = trained_alone(job)
+
+    assert (first["world_size"], first["engine"]) == (2, None if config == "multi_cpu" else config)
+    assert torch.equal(first["change"], second["change"])
+    assert (first["change"] - alone["change"]).norm() < 1e-4 * alone["change"].norm()
+    assert first["multipliers"] == second["multipliers"] == alone["multipliers"] != [0]
+    assert job == "ppo" or (first["advantages"].all() and not second["advantages"].any())
+    assert first["counted"] == second["counted"] == ([5 * 4, 5] if job == "lora" else [])
+    assert first["greedy"] == second["greedy"] == alone["greedy"]
+    if job == "not gathered":
+        assert list(first["fallbacks"]) == ["sampling"]
+    else:
+        assert first["fallbacks"] == {} and first["sampled"] != second["sampled"]
+    if job == "by name":
+        assert [result["has_own_copy"] for result in (first, second, alone)] == [False, False, True]
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("config", ["multi_gpu", "fsdp2", "deepspeed_zero2", "deepspeed_zero3"])
 def test_on_two_gpus(config, name, case, tmp_path):
-    (run, notes), _ = run_on_two({name: case}, config, tmp_path, on_gpu=True)[name]
+    (run, notes), *_ = run_on_two({name: case}, config, tmp_path, on_gpu=True)[name]
 
     assert_in_step(case, run, *notes)

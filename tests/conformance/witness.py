@@ -1,4 +1,7 @@
-"""Commands in turn, with each process noting beside each run what it printed and held. Usage: witness JSON_JOBS"""
+"""Commands in turn, with each process noting beside each run what it printed and held.
+
+Usage: witness JSON_JOBS FOLDER [JOB_OF_ON_PROCESSES ...]
+"""
 
 import hashlib
 import io
@@ -16,6 +19,7 @@ from hf_rlft import cli
 from hf_rlft.runs.run import Run
 from hf_rlft.trainers.sharding import trained_weights
 from tests.conformance import preload  # noqa: F401
+from tests.trainers import on_processes
 
 
 class _Start(TrainerCallback):
@@ -34,9 +38,9 @@ def main():
         notes["stages"][run.stage] = {
             "started_at": start.step,
             "world_size": trainer.accelerator.num_processes,
-            "engine": f"zero{deepspeed.zero_stage}"
+            "engine": f"deepspeed_zero{deepspeed.zero_stage}"
             if trainer.is_deepspeed_enabled
-            else "fsdp" * trainer.is_fsdp_enabled,
+            else "fsdp2" * trainer.is_fsdp_enabled,
             "fallbacks": trainer.rollouts.fallbacks if hasattr(trainer, "rollouts") else None,
             "state": hashlib.sha256(b"".join(x.float().cpu().numpy().tobytes() for x in state)).hexdigest(),
         }
@@ -53,10 +57,14 @@ def main():
         path.write_text(json.dumps({**notes, "printed": printed.getvalue()}))
         PartialState().wait_for_everyone()
 
+    on_processes.skip_deepspeeds_build()
+    on_processes.main(sys.argv[2], sys.argv[3:])
     Run.train, Path.replace = noting, counting
     for job in json.loads(sys.argv[1]):
-        unbroken, resumed = job["commands"]
+        unbroken, resumed, *_ = *job["commands"], None
         watch(unbroken)
+        if resumed is None:
+            continue
         if PartialState().is_main_process:
             # Back to the first checkpoint, as a kill would have left it.
             shutil.copytree(_folder(unbroken), _folder(resumed))

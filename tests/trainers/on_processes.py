@@ -1,7 +1,6 @@
-"""RL with a cost on fixed completions, as any number of processes take it. Usage: on_processes FOLDER [JOB ...]"""
+"""RL with a cost on fixed completions, as any number of processes take it."""
 
 import os
-import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -60,7 +59,7 @@ def with_added_tokens(folder):
 def by_name(folder):
     """Stored in bf16, so that loading it converts the weights."""
     if PartialState().is_main_process:
-        tiny.model("gpt2").bfloat16().save_pretrained(folder / "base")
+        tiny.model("mistral").bfloat16().save_pretrained(folder / "base")
     PartialState().wait_for_everyone()
     return {"model": str(folder / "base")}
 
@@ -130,12 +129,7 @@ def skip_deepspeeds_build():
 
 
 def main(folder, jobs):
-    skip_deepspeeds_build()
     for job in jobs:
         # The last job's trainer has told transformers to shard whatever it loads.
         unset_hf_deepspeed_config()
         torch.save(train(folder, job, batch_size=4), Path(folder) / f"{job}-{os.environ['RANK']}.pt")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2:])

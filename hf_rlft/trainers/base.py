@@ -1,7 +1,9 @@
 """The base class of every trainer of ours."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,12 +11,14 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from hf_rlft.compat.transformers import TrainerSeams
+from hf_rlft.compat.transformers import TrainerSeams, avoid_data_parallel
 from hf_rlft.data.storage import following_the_umask
 from hf_rlft.data.tensor_files import restore_part, save_part
 from hf_rlft.errors import InputError
 from hf_rlft.models.saving import TEXT, SystemModel, write_manifest
 from hf_rlft.trainers.sharding import has_sharded_weights, trained_weights, whole_weights
+
+logger = logging.getLogger(__name__)
 
 
 class ExtraPart(NamedTuple):
@@ -39,11 +43,21 @@ class BaseTrainer(TrainerSeams):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._recorded: dict[str, list[float]] = {}
         super().__init__(*args, **kwargs)
+        is_alone = self.args.world_size == 1 and not (self.args.use_cpu or self.is_model_parallel)
+        if is_alone and (visible := torch.cuda.device_count()) > 1:
+            _say_how_to_use_all_gpus(visible)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        # The first call that `Trainer` makes once it has `args`. Neither TRL nor our rollouts work in `DataParallel`.
+        avoid_data_parallel(self.args)
+        super().create_accelerator_and_postprocess()
 
     def checked_args(self, args: Any) -> Any:
         """Return `args`, or by default a new `config_class`."""
         if not isinstance(args := args or self.config_class(), self.config_class):
             raise InputError(f"`args` must be a `{self.config_class.__name__}`, but is a {type(args).__name__}.")
+        # Already now, since the batch sizes in `args` count the GPUs.
+        avoid_data_parallel(args)
         return args
 
     def eval_split(self, given: Any) -> Any:
@@ -140,6 +154,16 @@ class BaseTrainer(TrainerSeams):
         if not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
             for name, part in self.extra_parts().items():
                 restore_part(name, part.module, checkpoint)
+
+
+@cache
+def _say_how_to_use_all_gpus(visible: int) -> None:
+    logger.warning(
+        "Training on 1 of the %d visible GPUs. To use them all, start with `accelerate launch --multi_gpu "
+        "--num_processes %d`, followed by your script or by `-m hf_rlft run ...` with a new `--output_dir`.",
+        visible,
+        visible,
+    )
 
 
 def gather(values: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """Working on several processes: what the launcher asked for, sharing out batches, and one progress bar."""
 
 import os
+import secrets
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -49,6 +52,36 @@ def shared_refusal() -> Iterator[None]:
         broadcast_object_list(raised)
     if raised[0] is not None:
         raise raised[0]
+
+
+# NFS may go on denying a new file for this long.
+_SECONDS_TO_SEE_A_FILE = 60
+
+
+def require_shared_inputs(folder: Path, rows: dict[str, int]) -> None:
+    """Refuse processes that see different run folders, or splits of different sizes. Each must call this."""
+    if (processes := PartialState()).num_processes == 1:
+        return
+    # The first process holds this file's lock, and nothing else reads what is in it.
+    mark, token = folder / ".lock", secrets.token_hex()
+    if processes.is_main_process:
+        mark.write_text(token)
+    token, deadline = gather_object([token])[0], time.monotonic() + _SECONDS_TO_SEE_A_FILE
+    while not (is_shared := mark.exists() and mark.read_text() == token) and time.monotonic() < deadline:
+        time.sleep(0.5)
+
+    views = gather_object([(is_shared, folder, rows)])
+    for rank, (is_shared, own_folder, own_rows) in enumerate(views):
+        if not is_shared:
+            raise InputError(
+                f"Process {rank} does not see the first one's files in {own_folder}. Give every node an "
+                "`--output_dir` on a file system that all of them share."
+            )
+        if own_rows != views[0][2]:
+            raise InputError(
+                f"The processes have read different data: the first has the rows {views[0][2]}, and process {rank} "
+                f"has {own_rows}. Give every node the same `--data`."
+            )
 
 
 Item = TypeVar("Item")

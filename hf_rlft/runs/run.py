@@ -27,7 +27,7 @@ from hf_rlft.runs.divergence import StopOnDivergence
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.interrupts import SaveOnSignal
 from hf_rlft.runs.metrics import LogToFile, StageProgress
-from hf_rlft.runs.processes import shared_refusal
+from hf_rlft.runs.processes import require_shared_inputs, shared_refusal
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class Run:
 
     def train(self, trainer: Trainer) -> None:
         """Train from the stage's last whole checkpoint, or from the start."""
+        require_shared_inputs(self.folder.path, self.data.num_rows)
         metrics = self.folder.metrics
         stage_dir = self.folder.path / self.stage
         if trainer.is_world_process_zero():

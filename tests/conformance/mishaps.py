@@ -10,6 +10,7 @@ from pathlib import Path
 
 from hf_rlft import cli
 from hf_rlft.runs.metrics import MetricsFile
+from tests.conformance.runs import without_samples
 
 # Forked from a process that has done the imports, so that each of the many lives of a run starts at once.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -52,7 +53,8 @@ def _live(command, mishap, scratch):
         event(f"named {Path(target).relative_to(folder)}")
 
     MetricsFile.append, Path.replace = logging, naming
-    cli.main(command)
+    with without_samples():
+        cli.main(command)
 
 
 def kill(event, folder):

@@ -2,10 +2,20 @@
 
 import json
 import re
+from dataclasses import replace
+from unittest.mock import patch
 
 from safetensors.torch import load_file
 
+from hf_rlft import api
+
 _VARIES = re.compile(r"(time|per_second|^cache/.*(hits|misses|hit_rate|size))$")
+
+
+def without_samples():
+    """Leave the samples out of reports that a test does not look at. They are a fifth of a tiny run's time."""
+    get_system = api.get_system
+    return patch.object(api, "get_system", lambda name: replace(get_system(name), samples=lambda *args: []))
 
 
 def final_weights(folder, stage="*"):

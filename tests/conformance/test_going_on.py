@@ -6,13 +6,15 @@ import pytest
 from torch.testing import assert_close
 
 from hf_rlft.data.receipts import is_first_release_name, our_files
-from tests.conformance.runs import final_weights, untimed_metrics
+from tests.conformance.runs import final_weights, untimed_metrics, without_samples
 from tests.test_cli import call, refused
 
 
 @pytest.fixture
 def copy(case, tmp_path):
-    return shutil.copytree(case.unbroken, tmp_path / "run")
+    folder = shutil.copytree(case.unbroken, tmp_path / "run")
+    with without_samples():
+        yield folder
 
 
 def test_the_files_of_a_run_are_known_without_their_receipts(case):

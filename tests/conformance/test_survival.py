@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from hf_rlft.cli import main
 from tests.conformance import mishaps
-from tests.conformance.runs import final_weights, results, untimed_metrics
+from tests.conformance.runs import final_weights, results, untimed_metrics, without_samples
 
 
 def survive(case, mishap, scratch, statuses):
@@ -65,7 +65,8 @@ def test_a_busy_folder_is_refused(case, tmp_path, capsys):
 def test_report_to_reaches_tensorboard_from_every_stage(case, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 
-    main(case.command(tmp_path, "--report_to", "tensorboard"))
+    with without_samples():
+        main(case.command(tmp_path, "--report_to", "tensorboard"))
 
     for stage in case.recipe["stages"]:
         (path,) = (tmp_path / stage).rglob("events.out.tfevents.*")

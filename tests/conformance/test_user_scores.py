@@ -3,7 +3,7 @@ import json
 import pytest
 
 from hf_rlft.cli import main
-from tests.conformance.runs import results
+from tests.conformance.runs import results, without_samples
 
 MODULE = "tests.conformance.user_functions"
 # The stage's key that names the function, its metric, and the system's own metric that it must equal.
@@ -23,7 +23,8 @@ def test_a_users_function_is_measured_before_and_after_rl(system, cases, tmp_pat
     value = {"costs": {function: 0.5}, "reward_funcs": [function], "reward": function}[key]
     brief = [word for stage in case.recipe["stages"] for word in (f"--{stage}.max_steps", 1)]
 
-    main(case.command(tmp_path, f"--{after}.{key}", json.dumps(value), *brief))
+    with without_samples():
+        main(case.command(tmp_path, f"--{after}.{key}", json.dumps(value), *brief))
 
     rows = results(tmp_path)["results"]
     for row in (before, after):

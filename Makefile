@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_DIR ?= outputs/demo
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/hf-rlft run motion/demo --output_dir $(DEMO_DIR)
@@ -10,6 +10,9 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+gpu-check: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

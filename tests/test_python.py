@@ -15,6 +15,7 @@ import yaml
 import hf_rlft
 from hf_rlft.catalog import SYSTEMS
 from tests import tiny
+from tests.demos import shorten
 from tests.launching import ROOT
 from tests.runs import toy
 from tests.test_cli import call
@@ -150,12 +151,11 @@ def test_load_opens_what_a_plain_trainer_saved_or_pushed(is_adapter, hub, tmp_pa
         assert hf_rlft.load(source)("w1 w2", max_new_tokens=4) == tiny.tokenizer().decode(ids, skip_special_tokens=True)
 
 
-def test_the_demo_runs_shortened(tmp_path, capsys):
+def test_the_demo_runs_shortened(tmp_path, monkeypatch):
     """The two commands of `make demo`."""
-    stages = yaml.safe_load((ROOT / "hf_rlft/recipes/motion/demo.yaml").read_text())["stages"]
-    flags = [f"--{stage}.{key}" for stage in stages for key in ("max_steps=2", "eval_strategy=no")]
+    flags = [f"--{key}={value}" for key, value in shorten("motion", monkeypatch).items()]
 
-    call("run", "motion/demo", "--output_dir", tmp_path, *flags, "--evaluation.repeats=1")
+    call("run", "motion/demo", "--output_dir", tmp_path, *flags)
     call("generate", tmp_path, "a person waves with the right hand", "--output", tmp_path / "wave.gif")
 
     assert (tmp_path / "wave.gif").read_bytes().startswith(b"GIF") and "slide" in (tmp_path / "report.html").read_text()

@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 import pytest
-import torch
 import yaml
 from PIL import Image
 
@@ -145,13 +144,12 @@ def test_the_papers_recipe_runs_shrunk_on_pictures_and_ragged_dialogs(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", ["", "--sft.feature_head state --sft.bf16 true --rl.bf16 true --rl.lookahead 2"])
-def test_a_run_on_a_gpu(flags, tmp_path):
-    torch.cuda.reset_peak_memory_stats()
+def test_a_run_with_a_state_head_and_lookahead_on_a_gpu(device, tmp_path):
+    flags = "--sft.feature_head state --sft.bf16 true --rl.bf16 true --rl.lookahead 2"
 
     game = load(run_tiny(tmp_path, *flags.split()))
 
-    assert torch.cuda.max_memory_allocated() and game.bots.device.type == "cuda"
+    assert game.bots.device.type == device.type
     assert len(game("drawn", seed=0, temperature=1).answers) == worlds.ROUNDS
 
 

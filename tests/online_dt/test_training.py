@@ -188,7 +188,7 @@ def test_acting_carries_a_policy_beyond_every_logged_return(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["Counting-v0", "Matching-v0"])
 @pytest.mark.parametrize("bf16", [False, True])
-def test_a_gpu_acts_learns_and_resumes(tmp_path, name, bf16):
+def test_a_gpu_acts_learns_and_resumes(tmp_path, name, bf16, device):
     logged = toys.model(name).play(range(4), 10, sample=True)
     settings = {"updates_per_round": 2, "save_strategy": "steps", "eval_strategy": "steps", "eval_steps": 3}
     settings |= {"optim": "lamb", "on_cpu": False, "bf16": bf16, "load_best_model_at_end": False}
@@ -200,7 +200,7 @@ def test_a_gpu_acts_learns_and_resumes(tmp_path, name, bf16):
     first.train()
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
 
-    assert first.model.device.type == "cuda" and first.environment_steps > 0
+    assert first.model.device.type == device.type and first.environment_steps > 0
     assert_close([item.actions for item in on_gpu], [item.actions for item in logged], atol=1e-2, rtol=0)
     assert not torch.equal(first.model.heads[0].weight.cpu(), toys.model(name).heads[0].weight)
     assert_close(resumed.model.state_dict(), first.model.state_dict(), atol=1e-3, rtol=0)

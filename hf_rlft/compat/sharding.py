@@ -7,7 +7,7 @@ from typing import Any
 import accelerate.accelerator
 import torch
 from accelerate import DistributedType, PartialState
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import fsdp_utils, is_peft_model, parse_flag_from_env
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -94,7 +94,7 @@ def allow_fsdp_on_cpus() -> None:
 
 @contextmanager
 def sharding_our_way(args: TrainingArguments | None) -> Iterator[None]:
-    """Around whatever hands a model to FSDP2 or DeepSpeed."""
+    """Around whatever hands a model to FSDP2 or DeepSpeed, or loads a checkpoint into it."""
     prepare = accelerate.accelerator.fsdp2_prepare_model
 
     def prepare_with_embeddings_in_the_root(accelerator: Any, model: nn.Module) -> nn.Module:
@@ -103,7 +103,20 @@ def sharding_our_way(args: TrainingArguments | None) -> Iterator[None]:
         with patched((model, f"get_{end}_embeddings", lambda: None) for end in ("input", "output")):
             return prepare(accelerator, model)
 
-    patches: list[Patch] = [(accelerate.accelerator, "fsdp2_prepare_model", prepare_with_embeddings_in_the_root)]
+    load = fsdp_utils._set_model_state_dict
+
+    def load_each_module_once(model: nn.Module, state_dict: dict[str, Tensor], *args: Any, **kwargs: Any) -> Any:
+        # A tied head shares the module of the added tokens' rows. torch 2.13 saves it twice, but loads only one name.
+        firsts, names = dict(model.named_modules()), dict(model.named_modules(remove_duplicate=False))
+        repeats = {name.removeprefix("_orig_mod.") for name in names.keys() - firsts if is_peft_model(model)}
+        return load(
+            model, {k: x for k, x in state_dict.items() if k.rpartition(".")[0] not in repeats}, *args, **kwargs
+        )
+
+    patches: list[Patch] = [
+        (accelerate.accelerator, "fsdp2_prepare_model", prepare_with_embeddings_in_the_root),
+        (fsdp_utils, "_set_model_state_dict", load_each_module_once),
+    ]
     if getattr(getattr(args, "deepspeed_plugin", None), "zero_stage", 0) == 3:
         patches.append(_partitioning_first())
     with patched(patches):

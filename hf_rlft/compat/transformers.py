@@ -75,7 +75,8 @@ class TrainerSeams(Trainer):
         self.on_weights_loaded(Path(checkpoint))
 
     def _load_best_model(self) -> None:
-        super()._load_best_model()
+        with sharding_our_way(self.args):
+            super()._load_best_model()
         self.on_weights_loaded(Path(self.state.best_model_checkpoint))
 
 

@@ -17,6 +17,8 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_enabled
 
+from hf_rlft.compat.patching import patched
+
 logger = logging.getLogger(__name__)
 
 # Some weights, such as fp32 norms beside bf16 layers, are converted in any model.
@@ -38,7 +40,9 @@ def load_mapped(load: Callable[[str], PreTrainedModel], name: str, settings: obj
             if mapped_share(model) >= _LEAST_MAPPED or model.device.type != "cpu" or hasattr(model, "hf_quantizer"):
                 return model
             try:
-                model.save_pretrained(folder, save_original_format=False)
+                # transformers would write only on the first process of all the nodes.
+                with patched([(model, "should_save_on_this_rank", lambda is_main_process: True)]):
+                    model.save_pretrained(folder, save_original_format=False)
             except (OSError, SafetensorError, ValueError) as error:
                 shutil.rmtree(folder, ignore_errors=True)
                 logger.warning("Each process holds '%s' whole, since no shared copy can be written: %s", name, error)

@@ -41,6 +41,7 @@ class Backbone:
         configs = [lm.config, *(getattr(module, "config", None) for module in modules)]
         self._configs = list({id(one): one for one in configs if isinstance(one, PreTrainedConfig)}.values())
 
+        self._models = [module for module in lm.modules() if isinstance(module, PreTrainedModel) and module is not lm]
         self._stretching = [
             module for module in modules if hasattr(module, "rope_type") and _rope_limits(module.config)
         ]
@@ -62,6 +63,8 @@ class Backbone:
             *attending(self.attentions, self._configs, attention),
             *((mixer.module, "forward", partial(_mix, mixing, mixer)) for mixer in self.mixers),
             *((module, "forward", partial(_rotate, module, longest)) for module in self._stretching),
+            # It waits for the device, to look for padding that packed tokens do not have.
+            *((model, "warn_if_padding_and_no_attention_mask", lambda *args: None) for model in self._models),
         ]
 
     def _try_mixers(self, lm: PreTrainedModel) -> None:

@@ -43,12 +43,17 @@ class Seq2SeqDecoder:
         self._sources = _Sources(lm, lm.forward, prompts)
         self._first = torch.full_like(prompts.prompt_ids[:, 0], start_token(lm))
         self._cache: Any = None
+        self._length = 0
 
     def start(self) -> Tensor:
         return self.step(self._first)
 
     def step(self, tokens: Tensor, moves: Tensor | None = None) -> Tensor:
-        states, self._cache = self._sources.decode(tokens[:, None], cache=self._cache, use_cache=True)
+        self._length += 1
+        # Ready-made, since the model would wait for the device to learn that it hides nothing.
+        mask = self._sources.states.new_zeros(len(tokens), 1, 1, self._length) if self._sources.attentions else None
+        options = {"cache": self._cache, "use_cache": True, "decoder_attention_mask": mask}
+        states, self._cache = self._sources.decode(tokens[:, None], **options)
         return states[:, 0]
 
     def keep(self, rows: Tensor) -> None:

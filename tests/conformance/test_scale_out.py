@@ -66,7 +66,7 @@ def is_worth_running(case, config):
 
 
 @pytest.fixture(scope="module")
-def on_two(chosen, tmp_path_factory):
+def on_two(chosen, tmp_path_factory, request):
     """Returns the folder of a config's trainer jobs, and its runs."""
 
     @cache
@@ -74,7 +74,9 @@ def on_two(chosen, tmp_path_factory):
         if "deepspeed" in config:
             pytest.importorskip("deepspeed")
         cases = {name: case for name, case in chosen.items() if is_worth_running(case, config)}
-        return (home := tmp_path_factory.mktemp(config)), run_on_two(cases, config, home, TRAINER_JOBS[config])
+        asked = [item.callspec.params for item in request.session.items if "trained_alone" in item.fixturenames]
+        jobs = [params["job"] for params in asked if params["config"] == config]
+        return (home := tmp_path_factory.mktemp(config)), run_on_two(cases, config, home, jobs)
 
     return run
 

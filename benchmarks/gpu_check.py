@@ -181,7 +181,7 @@ def main(words: list[str] | None = None) -> int:
     # A real device does not survive a fork. The simulated one does, and its processes then share their imports.
     context = multiprocessing.get_context("forkserver" if args.simulated else "spawn")
     if args.simulated:
-        context.set_forkserver_preload(["benchmarks.grpo_worker"])
+        context.set_forkserver_preload(["benchmarks.grpo_worker", "deepspeed"])
     args.output.parent.mkdir(parents=True, exist_ok=True)
     workers = Workers(context, args.output.with_suffix(".log"))
     workers.log.write_text("")

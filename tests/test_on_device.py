@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ from hf_rlft.summarization.extensions import Countdown
 from hf_rlft.trainers import base
 from tests import tiny
 from tests.conformance.conftest import CASES
-from tests.conformance.runs import untimed_metrics
+from tests.conformance.runs import few_resamples, untimed_metrics, without_samples
 from tests.demos import shorten
 from tests.test_cli import call
 from tests.trainers.setups import PLAIN_SGD, PROMPTS, logged, make_trainer, odd_share
@@ -62,7 +63,9 @@ def test_a_demo_runs_resumes_and_generates(name, bf16, device, tmp_path, monkeyp
     for _ in recipe.stages:
         with pytest.raises(Preempted):
             hf_rlft.run(f"{name}/demo", run, **arguments)
-    results = hf_rlft.run(f"{name}/demo", run, **arguments)["results"]
+    # The report's samples do not depend on the precision of training.
+    with few_resamples(), without_samples() if bf16 else nullcontext():
+        results = hf_rlft.run(f"{name}/demo", run, **arguments)["results"]
 
     assert witness.steps == [(step, {device.type}, bf16) for _ in recipe.stages for step in (0, 1)]
     losses = [line["loss"] for line in untimed_metrics(run) if "loss" in line]
@@ -74,7 +77,8 @@ def test_a_demo_runs_resumes_and_generates(name, bf16, device, tmp_path, monkeyp
     assert (tmp_path / output).stat().st_size and callable(hf_rlft.load(run))
     if not bf16:
         capsys.readouterr()
-        call("evaluate", run / "model")
+        with few_resamples():
+            call("evaluate", run / "model")
         assert json.loads(capsys.readouterr().out)["results"].keys() <= results.keys()
 
 

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from hf_rlft.cli import main
+from tests.conformance.runs import few_resamples
 
 # Each case has a maker of a tiny recipe, the flags that fix its stages' data, and an input for `generate` with an
 # output's name.
@@ -37,6 +38,13 @@ class Case:
 
     def command(self, folder, *flags):
         return ["run", str(self.path), "--output_dir", str(folder), *map(str, flags)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _few_resamples():
+    """As in the processes that import `preload`."""
+    with few_resamples():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import sys
 from hf_rlft import cli
 from hf_rlft.runs import processes
 from hf_rlft.runs.interrupts import SaveOnSignal
-from tests.conformance.runs import without_samples
+from tests.conformance.runs import few_resamples, without_samples
 
 
 def die_in(stage):
@@ -34,5 +34,5 @@ def main():
 
 
 if __name__ == "__main__":
-    with without_samples():
+    with few_resamples(), without_samples():
         main()

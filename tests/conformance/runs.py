@@ -2,14 +2,23 @@
 
 import json
 import re
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
 from safetensors.torch import load_file
 
 from hf_rlft import api
+from hf_rlft.runs import results as intervals
 
 _VARIES = re.compile(r"(time|per_second|^cache/.*(hits|misses|hit_rate|size))$")
+
+
+@contextmanager
+def few_resamples():
+    """For tests that ask whether two runs have the same intervals, and not whether those are good ones."""
+    with patch.multiple(intervals, _RESAMPLES=40, _MOST_EXAMPLES_KEPT=-1):
+        yield
 
 
 def without_samples():

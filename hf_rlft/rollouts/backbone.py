@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -122,7 +122,11 @@ def _body(lm: PreTrainedModel) -> Any:
 
 
 def _calls_attention(module: nn.Module) -> bool:
-    kind = type(module)
+    return _is_attention(type(module))
+
+
+@cache
+def _is_attention(kind: type) -> bool:
     functions = (inspect.unwrap(x) for base in kind.__mro__ for x in vars(base).values() if inspect.isfunction(x))
     return not issubclass(kind, PreTrainedModel) and any(
         "ALL_ATTENTION_FUNCTIONS" in function.__code__.co_names for function in functions

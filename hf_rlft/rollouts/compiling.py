@@ -4,6 +4,7 @@ The rest depends on each batch's tree of prefixes, so compiling it would start a
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -26,6 +27,11 @@ class Regions:
 
     def patches(self, lm: PreTrainedModel) -> list[Patch]:
         return [(part, "forward", partial(_run, self._compiled(type(part)), part)) for part in _regions(lm)]
+
+
+def only_regions(regions: Regions | None) -> AbstractContextManager[Any]:
+    """Around a call of a model that `Trainer` has compiled whole, to run all but our regions as they are."""
+    return torch.compiler.set_stance("force_eager") if regions else nullcontext()
 
 
 def _run(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from hf_rlft.compat.sharding import is_sharded
 from hf_rlft.data.batches import RolloutBatch, TokenIds, TokenScores
 from hf_rlft.rollouts import plain, scoring, support
 from hf_rlft.rollouts.backbone import backbone_of
-from hf_rlft.rollouts.compiling import Regions
+from hf_rlft.rollouts.compiling import Regions, only_regions
 from hf_rlft.rollouts.sampling import Sampler, Turn
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
@@ -68,7 +68,7 @@ class Rollouts:
             if is_sharded(self.model):
                 # One verdict for all, or their passes would differ.
                 batch = RolloutBatch.from_prompts(gather_object([batch.prompts()])[0], batch.prompt_ids.device)
-            with self.gathered():
+            with self.gathered(), only_regions(self.regions):
                 self._check(batch)
         return job not in self.fallbacks
 

@@ -1,7 +1,6 @@
 """Log-probabilities on the fast path."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,7 +15,7 @@ from hf_rlft.data.batches import RolloutBatch, TokenScores
 from hf_rlft.rollouts import seq2seq
 from hf_rlft.rollouts.attention import PackedAttention
 from hf_rlft.rollouts.backbone import backbone_of, run_backbone, vocabulary_size
-from hf_rlft.rollouts.compiling import Regions
+from hf_rlft.rollouts.compiling import Regions, only_regions
 from hf_rlft.rollouts.head import Head, read_targets
 from hf_rlft.rollouts.input_hook import hooked_pass
 from hf_rlft.rollouts.layers import lean_layers
@@ -89,7 +88,7 @@ def score(
 
     # A forced token has probability 1, and needs no head.
     chosen = scored & ~is_forced
-    with patched([(lm, "forward", forward)]), torch.compiler.set_stance("force_eager") if regions else nullcontext():
+    with patched([(lm, "forward", forward)]), only_regions(regions):
         scores = model(input_ids=batch.prompt_ids)
     scores = TokenScores(*(torch.zeros_like(mask, dtype=part.dtype).masked_scatter(chosen, part) for part in scores))
     return scores._replace(is_top1=scores.is_top1 | (scored & is_forced))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from accelerate.utils import is_compiled_module
 from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -31,7 +32,8 @@ _FP32_ALLOWANCE, _NOISE_MULTIPLE = 2e-4, 4
 
 
 def causal_lm(model: nn.Module) -> PreTrainedModel:
-    """Return the transformers model inside PEFT's wrapper, if there is one."""
+    """Return the transformers model inside the wrappers of PEFT and `torch.compile`, if there are any."""
+    model = next(model.children()) if is_compiled_module(model) else model
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 

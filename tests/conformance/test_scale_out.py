@@ -8,14 +8,14 @@ from torch.testing import assert_close
 
 from hf_rlft.api import get_system
 from hf_rlft.cli import main
-from tests.conformance.runs import final_weights, results, untimed_metrics
-from tests.launching import launch
+from tests.conformance.runs import final_weights, results, untimed_metrics, without_samples
+from tests.launching import ROOT, launch
 from tests.trainers import on_processes
 
-CONFIGS = ["multi_cpu", "deepspeed_zero2", "deepspeed_zero3", "fsdp2"]
+CONFIGS = ["multi_gpu", "deepspeed_zero2", "deepspeed_zero3", "fsdp2"]
 # They share the recipes' processes, which are slow to start.
 TRAINER_JOBS = {
-    "multi_cpu": ["lora"],
+    "multi_gpu": ["lora"],
     "deepspeed_zero2": ["lora"],
     "deepspeed_zero3": ["lora", "added tokens", "by name", "ppo", "hybrid", "bart", "not gathered"],
     "fsdp2": list(on_processes.JOBS),
@@ -83,7 +83,8 @@ def on_two(chosen, tmp_path_factory, request):
 
 @pytest.fixture(scope="module")
 def on_one(case, tmp_path_factory):
-    main(case.command(folder := tmp_path_factory.mktemp("one"), *fixed_data_flags(case, 4)))
+    with without_samples():
+        main(case.command(folder := tmp_path_factory.mktemp("one"), *fixed_data_flags(case, 4)))
     return folder
 
 
@@ -125,7 +126,7 @@ def test_rl_on_two_processes_gives_the_update_of_one_on_the_fast_path(config, jo
     first, second = (torch.load(on_two(config)[0] / f"{job}-{rank}.pt", weights_only=True) for rank in range(2))
     alone = trained_alone(job)
 
-    assert (first["world_size"], first["engine"]) == (2, None if config == "multi_cpu" else config)
+    assert (first["world_size"], first["engine"]) == (2, None if config == "multi_gpu" else config)
     assert torch.equal(first["change"], second["change"])
     assert (first["change"] - alone["change"]).norm() < 1e-4 * alone["change"].norm()
     assert first["multipliers"] == second["multipliers"] == alone["multipliers"] != [0]
@@ -138,6 +139,15 @@ def test_rl_on_two_processes_gives_the_update_of_one_on_the_fast_path(config, jo
         assert first["fallbacks"] == {} and first["sampled"] != second["sampled"]
     if job == "by name":
         assert [result["has_own_copy"] for result in (first, second, alone)] == [False, False, True]
+
+
+def test_multi_cpu_launches_as_multi_gpu_does():
+    """So the runs above stand for it, with the number of processes and the address that they are given."""
+    on_cpus, on_gpus = (
+        yaml.safe_load((ROOT / f"accelerate_configs/multi_{x}.yaml").read_text()) for x in ("cpu", "gpu")
+    )
+
+    assert on_cpus == on_gpus | {"num_processes": 2, "main_process_ip": "127.0.0.1"}
 
 
 @pytest.mark.gpu

@@ -19,6 +19,7 @@ from hf_rlft import cli
 from hf_rlft.runs.run import Run
 from hf_rlft.trainers.sharding import trained_weights
 from tests.conformance import preload  # noqa: F401
+from tests.conformance.runs import without_samples
 from tests.trainers import on_processes
 
 
@@ -51,7 +52,7 @@ def main():
 
     def watch(command):
         notes.update(stages={}, wrote=0)
-        with redirect_stdout(io.StringIO()) as printed:
+        with redirect_stdout(io.StringIO()) as printed, without_samples():
             cli.main(command)
         path = _folder(command).parent / f"notes-{os.environ['RANK']}.json"
         path.write_text(json.dumps({**notes, "printed": printed.getvalue()}))

@@ -76,6 +76,7 @@ JOBS = {
     "ppo": (given(lambda: tiny.with_lora(tiny.model("phi"))), {"num_ppo_epochs": 1, "whiten_advantages": False}),
     "hybrid": (given(lambda: tiny.with_lora(families.model("lfm2"))), {}),
     "experts": (given(lambda: tiny.model("mixtral", router_aux_loss_coef=0.0)), {}),
+    "compiled": (given(lambda: tiny.with_lora(tiny.model())), {"torch_compile_backend": "eager"}),
     "t5": (given(lambda: tiny.model("t5")), {}),
     "flan": (given(lambda: tiny.with_lora(tiny.model("flan"))), {}),
     "bart": (given(lambda: tiny.model("bart")), {}),

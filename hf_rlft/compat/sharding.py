@@ -62,10 +62,12 @@ def gathered_from_fsdp2(model: nn.Module, dtype: torch.dtype | None) -> Iterator
     for unit in model.modules():
         if isinstance(unit, FSDPModule):
             unit.reshard()
-    whole = {weight: _whole(weight, dtype) for weight in model.parameters() if isinstance(weight, DTensor)}
+    whole: dict[Any, Any] = {
+        weight: _whole(weight, dtype) for weight in model.parameters() if isinstance(weight, DTensor)
+    }
     patches: list[Patch] = []
     for module in model.modules():
-        patches.append((module, "_parameters", {name: whole.get(x, x) for name, x in module._parameters.items()}))  # type: ignore[arg-type]
+        patches.append((module, "_parameters", {name: whole.get(x, x) for name, x in module._parameters.items()}))
         for name in ("_forward_pre_hooks", "_forward_hooks"):
             hooks = getattr(module, name)
             others = ((key, hook) for key, hook in hooks.items() if not _is_fsdps(hook))

@@ -122,7 +122,8 @@ def _body(lm: PreTrainedModel) -> Any:
 
 
 def _calls_attention(module: nn.Module) -> bool:
-    return _is_attention(type(module))
+    kind: type = type(module)
+    return _is_attention(kind)
 
 
 @cache

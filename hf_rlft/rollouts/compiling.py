@@ -21,7 +21,7 @@ class Regions:
     """Compiles each class of MLP and norm once, with these options of `torch.compile`."""
 
     def __init__(self, **options: Any) -> None:
-        self._compiled = cache(
+        self._compiled: Callable[[type], Callable[..., Any]] = cache(
             lambda kind: torch.compile(kind.forward, **options | {"dynamic": True, "fullgraph": False})
         )
 

@@ -19,6 +19,7 @@ from tests import tiny
 from tests.conformance.conftest import CASES
 from tests.geo import scenes
 from tests.launching import ROOT
+from tests.tokens import tokenizers_of_text
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Any other page is of the system that it is named for, or else of motion.
@@ -29,6 +30,11 @@ def save_lm(path, case):
     tokenizer = learn_tokenizer(["The weather is", "My dog"], lowercase=False)
     tokenizer.save_pretrained(path)
     tiny.model("gpt2", vocab_size=len(tokenizer), pad_token_id=0).save_pretrained(path)
+
+
+def save_lm_of_bytes(path, case):
+    tokenizers_of_text.tokenizer("byte-level").save_pretrained(path)
+    tokenizers_of_text.model("byte-level").save_pretrained(path)
 
 
 def copy_run(path, case):
@@ -51,6 +57,7 @@ STAND_INS = {
         ["prepare", case.system, case.recipe["data"], "--output_dir", str(path)]
     ),
     r"distilbert/distilgpt2": save_lm,
+    r"HuggingFaceTB/SmolLM2-135M(?=\")": save_lm_of_bytes,
     r"openai/clip-vit-base-patch32": lambda path, case: scenes.save_clip(path),
     r"outputs/with_clip": run_with_clip,
     r"aerial\.tif": lambda path, case: scenes.landscape(0, 320).save(path),

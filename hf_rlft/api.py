@@ -11,8 +11,6 @@ from hf_rlft.catalog import SYSTEM_MODULES, SYSTEMS
 from hf_rlft.data.storage import MANIFEST
 from hf_rlft.data.textfiles import read_text
 from hf_rlft.errors import InputError, suggest
-from hf_rlft.models.adapters import TextGenerator
-from hf_rlft.models.saving import TEXT
 from hf_rlft.runs.folder import find_model
 from hf_rlft.runs.pipeline import run_recipe
 from hf_rlft.runs.recipe import read_recipe
@@ -26,6 +24,10 @@ def get_system(name: object) -> System:
     return import_module(SYSTEM_MODULES[plain]).SYSTEM
 
 
+def _from_trl_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
+    return import_module("hf_rlft.text.configs").from_trl_config(config, source)
+
+
 def run(
     recipe: str | Path | Mapping[str, Any],
     output_dir: str | Path,
@@ -37,7 +39,7 @@ def run(
     """Train and evaluate a recipe, as `hf-rlft run` does. The same call again resumes.
 
     Args:
-        recipe: The name of a packaged recipe, a YAML file, or what such a file holds.
+        recipe: The name of a packaged recipe, a YAML file, or what such a file holds. A config of `trl grpo` also runs.
         data: In place of the recipe's.
         overrides: Values by their flags' names, such as `{"seed": 1, "sft.max_steps": 10}`.
         callbacks: For every stage's trainer. A class is made anew for each stage, and an instance is shared.
@@ -46,7 +48,7 @@ def run(
     Returns:
         What `results.json` holds, or `None` if no stage makes a model.
     """
-    resolved = read_recipe(recipe, {**(overrides or {}), **({} if data is None else {"data": data})})
+    resolved = read_recipe(recipe, {**(overrides or {}), **({} if data is None else {"data": data})}, _from_trl_config)
     system = get_system(resolved.system)
     resolved.system = system.name
     with asked_for(resolved.as_dict()):
@@ -65,4 +67,4 @@ def load(model: str | Path, revision: str | None = None) -> Any:
     if not (config.parent / MANIFEST).exists() and config.exists() and '"hf_rlft_' in read_text(config):
         return AutoModel.from_pretrained(config.parent)
     saved = find_model(model, revision)
-    return TextGenerator(saved.folder) if saved.system == TEXT else get_system(saved.system).load(saved.folder)
+    return get_system(saved.system).load(saved.folder)

@@ -27,6 +27,7 @@ CONTRACT = {
     "summarization": "Summarizer SummarizationSFTTrainer ConstrainedSummarizationTrainer",
     "dialog": "DialogBots DialogSFTTrainer DialogRLTrainer",
     "online_dt": "OnlineDT OfflineDTTrainer OnlineDTTrainer",
+    "text": "TextSFTTrainer TextGRPOTrainer TextPPOTrainer",
     "geo": "GeoAgent GASPTrainer GeoPPOTrainer",
 }
 FILES = {

@@ -71,7 +71,8 @@ def evaluate(args: argparse.Namespace) -> str | None:
     recipe.skip_invalid, recipe.prepare = args.skip_invalid or recipe.skip_invalid, recipe.prepare | reading
     with asked_for([args.data, reading]):
         splits = _open_splits(system, recipe, args.data, split)
-        models = (saved.run.models(recipe, system) if saved.run else {}) | {saved.stage: saved.folder}
+        models = saved.run.models(recipe, system) if saved.run else {}
+        models.setdefault(saved.stage, saved.folder)
         measured = system.evaluate(models, splits, split, config, recipe.seed)
     results = {"format_version": FORMAT_VERSION, **describe_results(recipe, split, measured)}
     if not _is_terminal():
@@ -86,7 +87,7 @@ def _evaluation_settings(recipe: Recipe, system: System, flags: dict[str, Any]) 
     saved = {name: value for name, value in recipe.evaluation.items() if name not in {*outputs, *flags}}
     for name, value in saved.items():
         if name in PREFIXES:
-            saved[name] = [function for function in value if is_trusted(function)]
+            saved[name] = [function for function in value if ":" not in function or is_trusted(function)]
         elif isinstance(value, dict):
             for function in filter(lambda key: ":" in str(key), value):
                 require_trust(function, flag=name)

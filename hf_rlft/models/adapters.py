@@ -4,9 +4,7 @@ import json
 import logging
 import shutil
 from pathlib import Path
-from typing import Any
 
-import torch
 from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
@@ -67,27 +65,6 @@ def load_with_adapter(
     model = PeftModel.from_pretrained(base, str(folder / subfolder), is_trainable=is_trainable)
     mend_token_rows(model)
     return model, tokenizer
-
-
-class TextGenerator:
-    """What `hf_rlft.load` returns for a language model that belongs to no system, as `GRPOTrainer` saves one."""
-
-    def __init__(self, folder: Path) -> None:
-        if (folder / ADAPTER_CONFIG).exists():
-            self.model, self.tokenizer = load_with_adapter(folder)
-        else:
-            self.model, self.tokenizer = load_lm(folder), AutoTokenizer.from_pretrained(folder)
-        self.model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-
-    def __call__(self, prompt: str | list[dict[str, str]], max_new_tokens: int = 256, **options: Any) -> str:
-        """Return the completion of a text or of a list of messages. The options are those of `generate`."""
-        if isinstance(prompt, str):
-            inputs = self.tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-        else:
-            inputs = self.tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
-        [ids] = self.model.generate(**inputs.to(self.model.device), max_new_tokens=max_new_tokens, **options)
-        start = 0 if self.model.config.is_encoder_decoder else inputs["input_ids"].size(1)
-        return self.tokenizer.decode(ids[start:], skip_special_tokens=True)
 
 
 def export_merged(folder: Path, output_dir: Path, subfolder: str = "") -> None:

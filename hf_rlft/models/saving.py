@@ -12,7 +12,7 @@ from hf_rlft.compat.transformers import ModelSeams
 from hf_rlft.data.storage import MANIFEST, following_the_umask, read_json, write_json
 from hf_rlft.errors import Diverged, InputError
 
-# In a manifest, for a language model that belongs to no system.
+# In a manifest, the system that opens a plain language model.
 TEXT = "text"
 _ADVICE = "Copy the model's folder whole."
 

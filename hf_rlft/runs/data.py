@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from datasets import DatasetDict, load_dataset, load_from_disk
+from datasets import DatasetDict, Json, List, load_dataset, load_from_disk
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
@@ -54,12 +54,13 @@ def open_data(
         data = _reported(named)
     elif HUB_ID.fullmatch(source) and not path.parent.exists():
         # `hub_config` is for the raw data that a recipe was written for.
-        hub_config = None if _is_pushed_data(system, source) else getattr(config, "hub_config", None)
+        is_prepared = _is_pushed_data(system, source)
+        hub_config = None if is_prepared else getattr(config, "hub_config", None)
         try:
             data = Data(load_dataset(source, hub_config), [])
         except Exception as error:
             raise InputError(f"'{source}' is not a folder, nor a Hub dataset that can be loaded ({error}).") from None
-        if system.convert and _lacks_columns(system, data):
+        if system.convert and not is_prepared and _lacks_columns(system, data):
             data = _reported(system.convert(data.splits, skip_invalid, config))
     else:
         raise InputError(f"{source}: there is no such folder.")
@@ -71,7 +72,8 @@ def open_data(
 
 
 def _lacks_columns(system: DataReader | System, data: Data) -> bool:
-    return any(set(system.columns) - set(split.column_names) for split in data.splits.values())
+    """A system that names no columns cannot tell its own data by them, so reads any."""
+    return not system.columns or any(set(system.columns) - set(split.column_names) for split in data.splits.values())
 
 
 def _reported(data: Data) -> Data:
@@ -115,11 +117,18 @@ def fingerprint(splits: DatasetDict) -> str:
     digest = hashlib.sha256()
     for name in sorted(splits):
         digest.update(name.encode())
-        for row in track(splits[name].with_format("numpy"), f"Checking {name}"):
+        # NumPy has no array for these.
+        nested = [column for column, feature in splits[name].features.items() if _has_objects(feature)]
+        arrays = [column for column in splits[name].column_names if column not in nested]
+        for row in track(splits[name].with_format("numpy", arrays, output_all_columns=True), f"Checking {name}"):
             for column in sorted(row):
-                value = np.asarray(row[column])
+                value = np.asarray(repr(row[column]) if column in nested else row[column])
                 digest.update(value.tobytes() if value.dtype.kind in "biuf" else repr(value.tolist()).encode())
     return digest.hexdigest()[:16]
+
+
+def _has_objects(feature: Any) -> bool:
+    return isinstance(feature, dict | Json) or (isinstance(feature, List) and _has_objects(feature.feature))
 
 
 def _is_pushed_data(system: DataReader | System, repo_id: str) -> bool:

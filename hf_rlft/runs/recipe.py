@@ -1,7 +1,7 @@
 """Finding a recipe, and applying flags to it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from fnmatch import fnmatch
 from pathlib import Path
@@ -15,6 +15,7 @@ _PACKAGED = Path(__file__).parent.parent / "recipes"
 RECORDED_KEYS = ("format_version", "versions", "world_size", "data_fingerprint")
 # Version 2 adds `callbacks`. A recipe with none is still recorded as version 1.
 RECIPE_VERSION = 2
+_TRL_KEYS = {"model_name_or_path", "dataset_name", "reward_funcs"}
 _SECTIONS = ("prepare", "evaluation")
 
 
@@ -72,8 +73,17 @@ def packaged_recipes() -> dict[str, Path]:
     return {f"{path.parent.name}/{path.stem}": path for path in sorted(_PACKAGED.glob("*/*.yaml"))}
 
 
-def read_recipe(source: str | Path | Mapping[str, Any], overrides: Mapping[str, Any] | None = None) -> Recipe:
-    """Read a YAML file, a packaged recipe or a mapping. `overrides` map `seed` or `STAGE.KEY` to a value."""
+def read_recipe(
+    source: str | Path | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    from_trl_config: Callable[[dict[str, Any], str], dict[str, Any]] | None = None,
+) -> Recipe:
+    """Read a YAML file, a packaged recipe or a mapping.
+
+    Args:
+        overrides: These map `seed` or `STAGE.KEY` to a value.
+        from_trl_config: Makes a recipe of a config for TRL's command, given that and its name.
+    """
     content, name = _plain(source), "The recipe"
     if isinstance(content, str):
         packaged, name = packaged_recipes(), content
@@ -83,6 +93,8 @@ def read_recipe(source: str | Path | Mapping[str, Any], overrides: Mapping[str, 
         content = parse_yaml(read_yaml_text(path), path)
     if not isinstance(content, dict):
         raise InputError(f"{name}: a recipe is a YAML mapping with the keys `system` and `stages`.")
+    if from_trl_config and content.keys() & _TRL_KEYS and not content.keys() & {"system", "stages"}:
+        content = from_trl_config(content, name)
 
     keys = [setting.name for setting in fields(Recipe)]
     content = {key: value for key, value in _in_lower_case(content, name).items() if key not in RECORDED_KEYS}

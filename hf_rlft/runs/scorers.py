@@ -53,14 +53,19 @@ class ScorerKeys:
     reward_options: dict[str, dict[str, Any]] = key({}, "The keys of `Options` for each named reward.")
     costs: dict[str, float | dict[str, Any] | None] = key({}, "The limit, or keys of `Cost`, for each named cost.")
 
-    def check_scorers(self, rewards: Mapping[str, tuple[str, ...]], costs: Mapping[str, tuple[str, ...]]) -> None:
+    def check_scorers(
+        self, rewards: Mapping[str, tuple[str, ...]], costs: Mapping[str, tuple[str, ...]], needs_reward: bool = True
+    ) -> None:
         """Check the names and settings against a system's built-in ones, each with the further options it takes."""
         for name in self.reward_funcs:
             _check("reward_funcs", "reward", name, self.reward_options.get(name, {}), rewards)
         weights, normalization = (getattr(self, name, None) for name in ("reward_weights", "reward_normalization"))
+        if not (self.reward_funcs or needs_reward):
+            # They are of rewards that a script passes to the trainer, which checks them.
+            weights = normalization = None
         if len(normalization or self.reward_funcs) != len(self.reward_funcs):
             raise ValueError("`reward_normalization` needs an entry for each of `reward_funcs`.")
-        if not self.reward_funcs or len(weights or self.reward_funcs) != len(self.reward_funcs):
+        if (needs_reward and not self.reward_funcs) or len(weights or self.reward_funcs) != len(self.reward_funcs):
             raise ValueError("Name some `reward_funcs`, and give each one of the `reward_weights`.")
         for name in self.reward_options.keys() - set(self.reward_funcs):
             raise ValueError(f"`reward_options` has '{name}', but `reward_funcs` has not. Add it there, or remove it.")

@@ -50,7 +50,7 @@ class DataReader:
         data_config: The dataclass whose fields are the keys under `prepare`, which says how raw files are read.
         built_in_data: Makers of data that `data` can name in place of a path.
         read_raw: Takes a path, whether to skip invalid inputs, and a data config.
-        columns: Those that prepared data must have.
+        columns: Those that prepared data must have. With none, all data that we did not prepare is converted.
         convert: Takes a Hub dataset or a saved one that lacks `columns`, and then what `read_raw` takes.
         read_named: As `read_raw`, for a source that is no path. Returns `None` if the name is not of its kind.
     """

@@ -35,6 +35,7 @@ def signs(changes, gain=None):
         ({}, None),
         ({}, (-0.1, 0.1, 0.3)),
         ({}, (-0.3, -0.2, -0.1)),
+        ({"costs/slip/mean": [0.1, 0.4, 0.6, 0.9], "costs/slip/at_least": [0.5] * 4}, None),
         ({"reward": [0.4, 0.3, 0.2, 0.1]}, (0.1, 0.2, 0.3)),
         ({"entropy": [1.0, -1.0, -3.0, -4.0]}, None),
     ],
@@ -46,6 +47,7 @@ def test_a_run_without_the_signs_gets_no_warning(changes, gain):
 @pytest.mark.parametrize(
     ("changes", "gain", "words"),
     [
+        ({"costs/slip/at_least": [0.8] * 4}, None, "'slip' is below its limit of 0.8"),
         ({"rewards/style/std": [0.0] * 4}, None, "rl: The reward 'style' never varied"),
         ({"costs/slip/mean": [0.9, 0.7, 0.6, 0.51]}, None, "'slip' never met its limit of 0.5: it ends at 0.51"),
         ({"costs/slip/mean": [0.4, 0.4, 0.6, 0.9]}, None, "'slip' is above its limit"),

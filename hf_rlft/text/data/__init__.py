@@ -1,0 +1,1 @@
+"""TRL's dataset formats, from files or the Hub."""

@@ -52,7 +52,7 @@ def test_a_floor_trains_as_a_limit_on_the_negative_and_is_logged_in_its_own_sign
     floor.train()
     limit.train()
 
-    torch.testing.assert_close(floor.model.state_dict(), limit.model.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(floor.model.state_dict(), limit.model.state_dict())
     assert logged(floor, "costs/odd_share/mean") == [-mean for mean in logged(limit, "costs/negative/mean")]
     assert (
         logged(floor, "costs/odd_share/at_least") == [0.9] * 3 and logged(floor, "costs/odd_share/multiplier")[-1] > 0

@@ -80,7 +80,8 @@ class TextEvaluator:
         return self.measure(self.complete(model))
 
     @torch.no_grad()
-    def complete(self, model: Any) -> list[Completion]:
+    def complete(self, model: Any, alone: bool = False) -> list[Completion]:
+        """Every process must call this, and takes a share of the prompts, unless one process calls it `alone`."""
         rollouts, strings = Rollouts(model.eval(), self.grammar), self.trained.stop_strings
         stops = Stops(
             end_tokens(model, self.tokenizer), StopStringCriteria(self.tokenizer, strings) if strings else None
@@ -100,7 +101,8 @@ class TextEvaluator:
             return [Completion(ids, stops.has_ended(prompt, ids)) for prompt, ids in zip(prompts, written, strict=True)]
 
         order = sorted(range(len(self.prompts)), key=lambda place: len(self.prompt_ids[place]))
-        completions = dict(zip(order, map_batches(sample, order, self.batch_size, model), strict=True))
+        written = sample(order, 0) if alone else map_batches(sample, order, self.batch_size, model)
+        completions = dict(zip(order, written, strict=True))
         return [completions[place] for place in range(len(order))]
 
     def _limit_for(self, model: Any) -> int:
@@ -228,7 +230,7 @@ def report_samples(models: dict[str, Path], rows: Dataset) -> Samples:
     for name, _, model in _in_turn(models, evaluator.tokenizer):
         columns[name] = [
             evaluator.tokenizer.decode(ids, skip_special_tokens=True) + ("" if has_ended else " [cut at the limit]")
-            for ids, has_ended in evaluator.complete(model)
+            for ids, has_ended in evaluator.complete(model, alone=True)
         ]
     places = range(len(evaluator.rows))
     return [(f"Prompt {place + 1}", {name: column[place] for name, column in columns.items()}) for place in places]

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.utils import cached_file
 
@@ -114,7 +115,11 @@ class Source:
             yield self.load(is_trainable=True) if self.adapter else self.name
             return
         with TemporaryDirectory(prefix="hf-rlft-") as folder:
-            self.load(tokenizer).save_pretrained(folder)
+            # Every process needs its own copy, and `save_pretrained` writes only on the first.
+            model = self.load(tokenizer)
+            model.config.architectures = [type(model).__name__]
+            model.config.to_json_file(Path(folder) / "config.json")
+            save_file(model.state_dict(), Path(folder) / "model.safetensors", metadata={"format": "pt"})
             yield folder
 
 

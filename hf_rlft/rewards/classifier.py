@@ -30,7 +30,7 @@ class ClassifierScore(Reward):
 
     def __init__(
         self,
-        model: str | Path | nn.Module,
+        model: Any,
         label: str | None = None,
         *,
         reads: str | None = None,

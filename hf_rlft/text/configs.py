@@ -96,7 +96,7 @@ class TextScorerKeys(ScorerKeys):
         return {name: self.reward_options.get(name, {}) for name in self.reward_funcs} | costs
 
     def check_names(self, needs_reward: bool = True) -> None:
-        known = {name: ("arguments",) if name in TRLS else () for name in BUILT_IN}
+        known: dict[str, tuple[str, ...]] = {name: ("arguments",) if name in TRLS else () for name in BUILT_IN}
         for name, options in self._options_by_name().items():
             if is_classifier(name, options):
                 known[name] = CLASSIFIER_OPTIONS

@@ -126,7 +126,7 @@ class TextEvaluator:
         if not completions:
             return {}
         names = [name for name in self.rows[0] if name not in ("prompt", "completion")]
-        columns = {name: [row.get(name) for row in self.rows] for name in names}
+        columns: dict[str, Any] = {name: [row.get(name) for row in self.rows] for name in names}
         ids = [completion.ids for completion in completions]
         columns |= {"prompts": self.prompts, "completions": list(map(self._decoded, self.prompt_ids, ids))}
         return score_rows(self.scorers, columns | {"completion_ids": ids})
@@ -161,7 +161,7 @@ class TextEvaluator:
         rollouts = Rollouts(model.eval(), None)
 
         def score(batch: Sequence[Any], start: int) -> list[float]:
-            rows = RolloutBatch.from_lists(*map(list, zip(*batch, strict=True)), model.device)
+            rows = RolloutBatch.from_lists([pair[0] for pair in batch], [pair[1] for pair in batch], model.device)
             log_probs = rollouts.score(model, model, rows, ScoringSettings()).log_probs
             return (-log_probs * rows.completion_mask).sum(dim=1).tolist()
 

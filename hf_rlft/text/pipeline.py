@@ -89,6 +89,11 @@ class TextGenerator:
         settings |= options
         if not settings.get("temperature", 1):
             del settings["temperature"]
+        if self.grammar is not None and self.grammar.varies_by_row and example.keys() <= {"prompt"}:
+            raise InputError(
+                f"Each prompt has its own grammar. Pass it as `example={{'{self.grammar.source['column']}': ...}}`, "
+                "or give the command a file of prompts that has this column."
+            )
         if self.grammar is not None and (grammar := self.grammar.for_example(example)) is not None:
             settings["logits_processor"] = [*options.get("logits_processor", []), grammar.logits_processor()]
         rows = model.generate(**inputs.to(model.device), max_new_tokens=limit, **settings)[:, start:].tolist()

@@ -272,7 +272,7 @@ def _check_rl(args: Any, config: Any, tokenizer: Any, data: DatasetDict) -> None
         raise InputError(f"a batch needs {needed} prompts, but {usable['train']} can train. Lower the batch size.")
     if args.eval_strategy != "no" and not usable["validation"]:
         raise InputError("every validation prompt is over `max_prompt_length`. Raise it.")
-    room, completion = positions(config), args.max_completion_length or 0
+    room, completion = positions(config) or 0, args.max_completion_length or 0
     for split in lengths if room else []:
         for number, length in enumerate(lengths[split], start=1):
             needed = max(length, completion) if config.is_encoder_decoder else length + completion

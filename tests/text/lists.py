@@ -60,8 +60,8 @@ def conformance_recipe(home):
     grpo |= {"per_device_train_batch_size": 2, "steps_per_generation": 2, "max_completion_length": 6}
     return {
         "system": "text",
-        "data": write_rows(home / "lists.jsonl", rows()),
-        "prepare": {"validation_share": 0.1, "test_share": 0.2},
+        # Three are held out, which leaves whole batches on one process or two.
+        "data": write_rows(home / "lists.jsonl", rows()[:23]),
         "stages": {
             "sft": {**steps, "model_name_or_path": "untrained", "learning_rate": 1e-2, "regex": '[a-z", \\[\\]]+'},
             "grpo": {**RL, **steps, **grpo, "num_generations_eval": 1, "learning_rate": 1e-3},

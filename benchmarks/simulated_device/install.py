@@ -94,6 +94,10 @@ def _tell_the_libraries() -> None:
 
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(DEVICE)
     accelerate.state.PartialState.default_device = property(lambda self: DEVICE)
+    # That variable is for transformers. Accelerate would follow it even under `use_cpu`.
+    accelerate.state.PartialState.set_device = lambda self: setattr(
+        self, "device", torch.device("cpu") if self._cpu else DEVICE
+    )
     accelerate.accelerator.is_bf16_available = lambda *args: True
     accelerate.accelerator.get_grad_scaler = lambda *args, **kwargs: torch.amp.GradScaler("sim", **kwargs)
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True

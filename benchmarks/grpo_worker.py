@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,6 +25,7 @@ from trl.trainer import utils as trl_utils
 import hf_rlft
 from benchmarks.byte_level_bpe import byte_level_bpe
 from benchmarks.simulated_device import find_device
+from hf_rlft.compat.sharding import allow_fsdp_on_cpus
 from hf_rlft.runs.processes import device_defaults
 
 DEVICE = find_device()
@@ -185,6 +187,8 @@ def make_trainer(job: SimpleNamespace, folder: str) -> Any:
         disable_tqdm=True,
         **settings,
     )
+    # Our trainer would do this itself.
+    allow_fsdp_on_cpus()
     return kind(
         model=model,
         reward_funcs=reward,
@@ -265,6 +269,9 @@ def device_name() -> str:
 def run(settings: dict) -> dict:
     """Return this process's measurements. It patches TRL, so each job needs a process of its own."""
     job = SimpleNamespace(**settings, tokens=0)
+    if os.environ.get("DS_ACCELERATOR") == "cpu" and os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        # Both trainers then use gloo's all-reduce, in place of one that takes a minute to compile.
+        import_module("deepspeed.ops").__compatible_ops__["deepspeed_shm_comm"] = False
     job.shape = [int(number) for number in job.shape.split(",")]
     with tempfile.TemporaryDirectory() as folder:
         trainer, clock = make_trainer(job, folder), Clock()

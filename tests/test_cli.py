@@ -95,7 +95,7 @@ def test_the_model_folder_holds_no_pickle_and_plain_peft_loads_it(home):
 
     assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".md", ".safetensors"}
     assert torch.equal(
-        AutoPeftModelForCausalLM.from_pretrained(folder)(ids).logits, hf_rlft.load(folder).model.lm(ids).logits
+        AutoPeftModelForCausalLM.from_pretrained(folder)(ids).logits, hf_rlft.load(folder).model.lm.cpu()(ids).logits
     )
 
 

@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 import hf_rlft
 from hf_rlft.catalog import SYSTEMS
 from hf_rlft.data.batches import RolloutBatch
+from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.runs.recipe import read_recipe
 from hf_rlft.summarization.extensions import Countdown
 from hf_rlft.trainers import base
@@ -147,8 +148,19 @@ def test_the_countdown_waits_for_the_host_only_when_its_prompts_change(device, h
     assert_close(countdown(rows.select(torch.tensor([1], device=device))), whole[1:])
 
 
-def test_the_self_check_leaves_autocast_no_weights_without_a_gradient(tmp_path):
-    """In SFT it runs under `no_grad`, inside the autocast region of the first update."""
+def test_the_self_check_leaves_no_cast_of_a_weight_in_autocasts_cache(device):
+    """It runs under `no_grad`, in SFT's autocast region. Older torch would reuse such a cast, which has no gradient."""
+    model, ones = tiny.model().to(device), torch.ones(1, 32, device=device)
+    layer = model.model.layers[0].mlp.up_proj
+
+    with torch.autocast(device.type, torch.bfloat16):
+        assert Rollouts(model, None).is_fast("scoring", RolloutBatch.from_lists([[4, 5]], [[6]], device))
+        layer.weight.data.zero_()
+
+        assert not layer(ones).any()
+
+
+def test_the_first_sft_step_under_a_grammar_and_autocast_moves_every_weight(tmp_path):
     rows = Dataset.from_dict({"prompt": PROMPTS, "completion": [" w1 w2"] * len(PROMPTS)})
     args = hf_rlft.WeightedSFTConfig(tmp_path, **{**PLAIN_SGD, "use_cpu": False, "bf16": True, "max_steps": 1})
     grammar = hf_rlft.Grammar(tiny.tokenizer(), [(tiny.WORDS[3:9], 1, 6)])

@@ -54,7 +54,7 @@ def test_a_trainer_needs_only_a_model_and_data(kind, tmp_path, monkeypatch):
     trainer = kind(agent, train_dataset=scenes.images())
     trainer.args.validation_episodes = 4
 
-    assert_close(agent.mean, scenes.agent().mean)
+    assert_close(agent.mean.cpu(), scenes.agent().mean)
     assert "test_success_ratio" in trainer.evaluate(scenes.images(first=2), metric_key_prefix="test")
     with pytest.raises(InputError, match="`eval_dataset`"):
         trainer.evaluate()

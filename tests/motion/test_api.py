@@ -32,7 +32,7 @@ def new_model(name):
 
 def trainer_of(name, model, folder, settings=None, **arguments):
     kind, config, needed = TRAINERS[name]
-    brief = {"max_steps": 1, "per_device_train_batch_size": 2, "disable_tqdm": True}
+    brief = {"use_cpu": True, "max_steps": 1, "per_device_train_batch_size": 2, "disable_tqdm": True}
     args = config(
         str(folder), dataloader_pin_memory=False, activation_checkpointing=False, **brief | needed | (settings or {})
     )
@@ -68,7 +68,8 @@ def test_a_trainer_uses_the_given_optimizer_stops_early_and_saves_what_load_open
     assert "eval_loss" in trainer.evaluate(TRAIN.take(2))
     loaded = hf_rlft.load(tmp_path / "model")
     if isinstance(model, MotionLM):
-        assert loaded.model.sample(["a jump"], seed=0) == model.sample(["a jump"], seed=0)
+        # A seed gives other samples on another device.
+        assert loaded.model.to(torch.device("cpu")).sample(["a jump"], seed=0) == model.sample(["a jump"], seed=0)
         assert isinstance(loaded("a person jumps"), motion.Motion)
     else:
         assert type(loaded) is type(AutoModel.from_pretrained(tmp_path / "model")) is type(model)

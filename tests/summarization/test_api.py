@@ -27,7 +27,7 @@ from tests.summarization.chats import splits, write_folder
 CHAT = "Ada: Shall we meet at the park?"
 SMALL = SummarizerConfig("untrained", length_bins=2, max_summary_length=6)
 BRIEF = {"max_steps": 1, "per_device_train_batch_size": 4, "validation_examples": 2, "logging_steps": 1}
-BRIEF |= {"dataloader_pin_memory": False, "disable_tqdm": True}
+BRIEF |= {"use_cpu": True, "dataloader_pin_memory": False, "disable_tqdm": True}
 
 
 @pytest.fixture

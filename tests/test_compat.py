@@ -4,6 +4,7 @@ import inspect
 import re
 from pathlib import Path
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -30,6 +31,7 @@ SIGNATURES = {
     "_get_output_dir": "trial",
     "_load_from_checkpoint": "resume_from_checkpoint",
     "_load_best_model": "",
+    "_prepare_for_training": "max_steps train_dataloader",
     "_run_epoch": "model epoch",
     "_get_grad_norm": "model grad_norm",
 }
@@ -48,6 +50,10 @@ NAMES_IN_SOURCE = {
     transformers.Trainer: ["_tr_loss", "_globalstep_last_logged", "_internal_call"],
     transformers.PreTrainedModel: ["_init_weights", "_gradient_checkpointing_func", "_hf_hook"],
     transformers.PreTrainedConfig: ["_attn_implementation_internal"],
+    transformers.TrainingArguments: ["_n_gpu"],
+    accelerate.Accelerator: ["fsdp2_prepare_model"],
+    accelerate.PartialState: ["_shared_state"],
+    accelerate.utils.load_fsdp_model: ["_set_model_state_dict"],
     transformers.GenerationConfig: ["_commit_hash", "_from_model_config"],
 }
 

@@ -21,8 +21,9 @@ class Regions:
     """Compiles each class of MLP and norm once, with these options of `torch.compile`."""
 
     def __init__(self, **options: Any) -> None:
+        options.update(dynamic=True)
         self._compiled: Callable[[type], Callable[..., Any]] = cache(
-            lambda kind: torch.compile(kind.forward, **options | {"dynamic": True, "fullgraph": False})
+            lambda kind: torch.compile(kind.forward, **options)
         )
 
     def patches(self, lm: PreTrainedModel) -> list[Patch]:

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from transformers import AutoTokenizer, LogitsProcessor, PreTrainedTokenizerBase
 from hf_rlft.data.storage import read_json, write_json
 from hf_rlft.errors import InputError, prefixed, suggest
 from hf_rlft.models.saving import model_folder
-from hf_rlft.tokens.lark import KINDS, read_source, to_lark
+from hf_rlft.tokens.lark import KINDS, narrowed, read_source, to_lark
 from hf_rlft.tokens.masks import Follower, Trace
 from hf_rlft.tokens.matching import Matching, require_matchable
 from hf_rlft.tokens.parts import Part, Parts
@@ -120,7 +121,18 @@ class Grammar:
         Args:
             examples: For a grammar from a column, the dataset's row of each prompt.
         """
-        return GrammarLogitsProcessor(self.for_examples(examples).follower, self.token_ids)
+        bound = self.for_examples(examples)
+        num_examples = len(bound._rule.larks) if self.varies_by_row else None
+        return GrammarLogitsProcessor(bound.follower, self.token_ids, self.eos_token_id, num_examples)
+
+    @property
+    def eos_token_id(self) -> int:
+        return self._rule.end if isinstance(self._rule, Parts) else self.tokenizer.eos_token_id
+
+    @property
+    def end_token_ids(self) -> set[int]:
+        """Text may also end with the token with which the tokenizer's chat template ends a turn."""
+        return {self.eos_token_id} if isinstance(self._rule, Parts) else spelling_of(self.tokenizer).end_token_ids
 
     @property
     def varies_by_row(self) -> bool:
@@ -179,6 +191,19 @@ class Grammar:
         """Follow completions `(B, T)` that are padded on the right, for a head with `width` rows."""
         return self._rule.trace(completion_ids, mask, width)
 
+    def encode(self, text: str) -> list[int]:
+        """Return the tokens in which a grammar over text would be sampled to give this completion, with its end.
+
+        A space before it is dropped if the grammar has no place for one.
+        """
+        spelling = spelling_of(self.tokenizer)
+        spaced = [f" {text}"] if spelling.drops_first_space and not text.startswith(" ") else []
+        for way in (*spaced, text, text.removeprefix(" ")):
+            with suppress(InputError):
+                self.require_followed(ids := [*spelling.encode(way.encode()), self.eos_token_id])
+                return ids
+        return [*self.tokenizer.encode(text, add_special_tokens=False), self.eos_token_id]
+
     def require_followed(self, completion_ids: list[int]) -> None:
         """Refuse a completion that breaks the grammar."""
         self._rule.require_followed(completion_ids)
@@ -209,7 +234,11 @@ class Grammar:
     def _from_text(cls, tokenizer: PreTrainedTokenizerBase, kind: str, given: Any, after: str | None) -> Self:
         grammar = cls.__new__(cls)
         grammar._start(tokenizer, after)
-        lark = to_lark(tokenizer, kind, source := read_source(kind, given), after)
+        source = read_source(kind, given)
+        if kind == "json_schema" and '"oneOf"' in json.dumps(source):
+            # Narrowed, branches that overlap would seem not to.
+            require_matchable(tokenizer, to_lark(tokenizer, kind, source, after), _NAMES[kind])
+        lark = to_lark(tokenizer, kind, narrowed(source) if kind == "json_schema" else source, after)
         require_matchable(tokenizer, lark, _NAMES[kind])
         grammar._rule, grammar.source = Matching(tokenizer, [lark]), {kind: source, "after": after}
         return grammar
@@ -222,5 +251,4 @@ class Grammar:
         if after is not None and not (isinstance(after, str) and after and after != tokenizer.eos_token):
             raise InputError(f"`after` must be the text that ends the free part, such as '</think>', but is {after!r}.")
         self.tokenizer = tokenizer
-        self.eos_token_id: int = tokenizer.eos_token_id
         self._of_cells: dict[str, Grammar] = {}

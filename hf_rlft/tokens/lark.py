@@ -39,22 +39,21 @@ def read_source(kind: str, given: Any) -> Any:
 def to_lark(tokenizer: PreTrainedTokenizerBase, kind: str, source: Any, after: str | None) -> str:
     """Return the grammar of what `read_source` gave, after free text up to the marker `after` if there is one."""
     if kind == "json_schema":
-        schema = _closed(source)
-        rules = [f"body: %json {json.dumps(schema | {'x-guidance': _JSON_STYLE | schema.get('x-guidance', {})})}"]
+        body = f"%json {json.dumps(source | {'x-guidance': _JSON_STYLE | source.get('x-guidance', {})})}"
     else:
-        text = f"/{_in_rust(source)}/" if kind == "regex" else " | ".join(map(_literal, source))
-        rules = ["body: TEXT", f"TEXT: {text}"]
+        body = f"/{_in_rust(source)}/" if kind == "regex" else " | ".join(map(_literal, source))
+    # The engine is far quicker with a terminal, in capitals, than with a rule. JSON can only be a rule.
+    name, rest = ("body", "rest") if kind == "json_schema" else ("BODY", "REST")
     if after is not None:
         # Chat templates put a blank line between reasoning and the answer.
-        rules += ["start: lead /[ \\n]{1,2}/? body" if kind == "json_schema" else "start: lead body"]
-        rules += _free_text(tokenizer, after)
+        rules = [f"start: lead {rest}", f"{rest}: /[ \\n]{{1,2}}/? {name}", *_free_text(tokenizer, after)]
     elif not spelling_of(tokenizer).drops_first_space:
-        rules += ["start: body"]
+        rules = [f"start: {name}"]
     elif kind == "json_schema":
-        rules += ['start: " "? body']
+        rules = ['start: " "? body']
     else:
-        rules = ["start: SPACED", 'SPACED: " " TEXT | TEXT & ~/ (?s:.*)/', rules[1]]
-    return "\n".join(rules)
+        rules = ["start: SPACED", 'SPACED: " " BODY | BODY & ~/ (?s:.*)/']
+    return "\n".join([f"{name}: {body}", *rules])
 
 
 def larks_as_tensor(larks: Sequence[str | None]) -> Tensor:
@@ -91,13 +90,24 @@ def _read_schema(given: Any) -> dict[str, Any]:
         ) from None
     if not isinstance(schema, dict):
         raise InputError(f"A JSON schema must be a dict, its text, or a Pydantic model, but is {given!r:.100}.")
+    if schema and not schema.keys() & {"type", "enum", "const", "$ref", "pattern", *_HOLD_SCHEMAS, "properties"}:
+        raise InputError(
+            f"The JSON schema has only the keys {list(schema)!r:.100}, so it would allow any JSON. Give the schema "
+            "itself, such as {'type': 'object', 'properties': {...}}, and not an example or a wrapper around it."
+        )
     return schema
 
 
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Allow an object only the properties that it names, unless it says otherwise. JSON Schema allows any others."""
+def narrowed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Take a schema with `properties` for an object with only those, unless it says otherwise.
+
+    JSON Schema itself would allow any other property, and any value that is no object.
+    """
     closed = json.loads(json.dumps(schema))
     nodes = list(_subschemas(closed))
+    for node in nodes:
+        if "properties" in node:
+            node.setdefault("type", "object")
     # Where an object's properties are spread over several schemas, closing each would rule out the others'.
     if not any(
         "allOf" in node or ("properties" in node and node.keys() & {"anyOf", "oneOf", "$ref"}) for node in nodes

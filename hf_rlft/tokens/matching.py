@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -84,6 +85,7 @@ class _Reader:
         self._matchers: dict[str, LLMatcher] = {}
         self._real = np.packbits(np.arange(width) < self.spelling.size, bitorder="little")
         self.ended = self._add(np.packbits(np.arange(width) == self.spelling.eos_token_id, bitorder="little"))
+        self._ends = np.packbits(np.isin(np.arange(width), list(self.spelling.end_token_ids)), bitorder="little")
         self.free = self._add(np.packbits(np.ones(width, dtype=bool), bitorder="little"))
 
     def matcher(self, lark: str) -> LLMatcher:
@@ -104,20 +106,22 @@ class _Reader:
                     "tokenizer cannot write. Add them with `tokenizer.add_tokens` and resize the model, or change the "
                     "grammar."
                 )
-            self._numbers[given] = self._add(packed)
+            may_end = (packed & self._ends).any()
+            self._numbers[given] = self._add(packed | self._ends if may_end else packed)
         return self._numbers[given]
 
     def take(self, matcher: LLMatcher, token: int) -> None:
-        if token != self.spelling.eos_token_id:
+        if token not in self.spelling.end_token_ids:
             matcher.consume_token(token)
 
     def read(self, lark: str | None, ids: list[int]) -> list[int]:
         """Return the state before each token of a completion."""
         if lark is None:
             return [self.free] * len(ids)
-        matcher, states = self.matcher(lark), []
+        matcher, states, has_ended = self.matcher(lark), [], False
         for token in ids:
-            if not self.allows(state := self.state(matcher), token):
+            state, has_ended = self.ended if has_ended else self.state(matcher), token in self.spelling.end_token_ids
+            if not self.allows(state, token):
                 _require_followed(self.spelling, self.matcher(lark), ids)
                 # Where the text is forced, the engine allows one way to cut it. A dataset's text may be cut otherwise.
                 packed = np.frombuffer(self.masks[state].packed, np.uint8).copy()
@@ -159,7 +163,7 @@ class _Follower:
         for row in moves.nonzero().flatten().tolist():
             if (matcher := self.matchers[row]) is None:
                 continue
-            if tokens[row] == reader.spelling.eos_token_id or not reader.allows(self.states[row], tokens[row]):
+            if tokens[row] in reader.spelling.end_token_ids or not reader.allows(self.states[row], tokens[row]):
                 self.matchers[row], self.states[row] = None, reader.ended
             else:
                 reader.take(matcher, tokens[row])
@@ -183,13 +187,16 @@ def _require_working(matcher: LLMatcher) -> None:
 
 
 def _require_followed(spelling: Spelling, matcher: LLMatcher, ids: list[int]) -> None:
-    has_ended = ids[-1:] == [spelling.eos_token_id]
-    text = ids[:-1] if has_ended else ids
-    # The engine would take an end in the middle, and cannot be given the model's spare rows.
-    odd = (place for place, token in enumerate(text) if token == spelling.eos_token_id or token >= spelling.size)
-    taken = matcher.try_consume_tokens(text[: next(odd, None)])
-    if taken < len(text) or (has_ended and not matcher.is_accepting()):
-        before, rest = (spelling.tokenizer.decode(part) for part in (ids[:taken], ids[taken:]))
+    text = list(takewhile(lambda token: token not in spelling.end_token_ids, ids))
+    # The engine cannot be given the model's spare rows.
+    taken = matcher.try_consume_tokens(list(takewhile(lambda token: token < spelling.size, text)))
+    ends_well = len(text) == len(ids) or (
+        matcher.is_accepting() and set(ids[len(text) + 1 :]) <= {spelling.eos_token_id}
+    )
+    if taken < len(text) or not ends_well:
+        before, rest = (
+            spelling.tokenizer.decode([x for x in part if x < spelling.size]) for part in (ids[:taken], ids[taken:])
+        )
         raise InputError(
             f"A completion breaks the grammar at {rest[:40]!r}, after {before[-60:]!r}. Fix the completion, or widen "
             "the grammar. Write JSON as `json.dumps(..., ensure_ascii=False)` does, in the order of the schema."

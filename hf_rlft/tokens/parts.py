@@ -55,6 +55,7 @@ class Parts:
                 _spell(tokenizer, part, number) if isinstance(part, str) and part not in vocabulary else [part]
             )
         ]
+        self.end: int = end
         if any(end in run.ids for run in runs):
             raise InputError("Leave the end-of-sequence token out of a grammar's parts: it is added after the last.")
         self.runs = [(sorted(run.ids), run.least, run.most) for run in runs]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from hf_rlft.errors import InputError
 from hf_rlft.tokens.masks import Follower
 
 
@@ -15,20 +16,33 @@ class GrammarLogitsProcessor(LogitsProcessor):
     Args:
         follow: Makes a follower, given a number of rows, the width of the logits and their device.
         token_ids: The tokens of the follower's columns, if they are not the whole vocabulary.
+        num_examples: If the grammar varies by row, the number of prompts that it was made for.
     """
 
     supports_continuous_batching = False
     _follower: Follower
 
-    def __init__(self, follow: Callable[[int, int, torch.device], Follower], token_ids: Tensor | None) -> None:
-        self.follow, self.token_ids = follow, token_ids
-        self._prompts = torch.empty(0, 0)
+    def __init__(
+        self,
+        follow: Callable[[int, int, torch.device], Follower],
+        token_ids: Tensor | None,
+        eos_token_id: int,
+        num_examples: int | None,
+    ) -> None:
+        self.follow, self.token_ids, self.eos_token_id, self.num_examples = (
+            follow,
+            token_ids,
+            eos_token_id,
+            num_examples,
+        )
+        self._prompts, self._forbidden = torch.empty(0, 0), torch.empty(0, 0)
         self._latest: list[tuple[int, ...]] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         ids = input_ids.cpu()
         written = [tuple(row) for row in ids[:, self._prompts.size(1) :].tolist()]
         if (parents := self._parents(ids, written)) is None:
+            self._require_own_prompts(ids)
             self._prompts, written = ids, [()] * len(ids)
         if parents and len(written[0]) == len(self._latest[0]) + 1:
             self._follower.keep(torch.tensor(parents, device=self._follower.device))
@@ -49,6 +63,7 @@ class GrammarLogitsProcessor(LogitsProcessor):
         if self.token_ids is not None:
             everything = torch.ones_like(scores, dtype=torch.bool)
             forbidden = everything.index_copy_(1, self.token_ids.to(scores.device), forbidden)
+        self._forbidden = forbidden
         scores = scores.masked_fill(forbidden, -torch.inf)
         # Where another setting has ruled out all that the grammar allows, the grammar wins.
         return scores.masked_fill(scores.isneginf().all(dim=1, keepdim=True) & ~forbidden, 0.0)
@@ -68,4 +83,19 @@ class GrammarLogitsProcessor(LogitsProcessor):
             ) is None:
                 return None
             parents.append(parent)
-        return parents
+        # `generate` is over once every row has ended, and writes no forbidden token. So these are longer prompts.
+        if all(self.eos_token_id in tokens for tokens in written):
+            return None
+        is_next = len(written[0]) == len(self._latest[0]) + 1
+        return None if is_next and self._forbidden[parents, ids[:, -1].tolist()].all() else parents
+
+    def _require_own_prompts(self, ids: Tensor) -> None:
+        if (count := self.num_examples) is None:
+            return
+        groups = ids.view(count, -1, ids.size(1)) if len(ids) % count == 0 else None
+        is_another_call = len(self._prompts) and not torch.equal(ids, self._prompts)
+        if groups is None or (groups != groups[:, :1]).any() or is_another_call:
+            raise InputError(
+                f"The logits processor was made for {count} examples, so it serves one batch of as many prompts. "
+                "Make one for each call of `generate`."
+            )

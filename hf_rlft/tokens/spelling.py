@@ -5,9 +5,11 @@ from functools import lru_cache
 from weakref import WeakKeyDictionary, proxy
 
 import llguidance
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+_ANSWER = "the answer"
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
 _SPELLINGS: WeakKeyDictionary[PreTrainedTokenizerBase, "Spelling"] = WeakKeyDictionary()
 
@@ -22,6 +24,7 @@ class Spelling:
         size: The number of the tokenizer's ids.
         tokens: The bytes of each id. After them come the bytes that no token writes alone, which are never sampled.
         drops_first_space: Whether decoding drops a space that begins the text, as SentencePiece does.
+        end_token_ids: The end-of-sequence token, and the one with which the chat template ends a turn, as Gemma's does.
     """
 
     bos_token_id = None
@@ -51,6 +54,7 @@ class Spelling:
         for missing in (bytes([byte]) for byte in range(256) if bytes([byte]) not in self._ids):
             self._ids[missing] = len(self.tokens)
             self.tokens.append(missing)
+        self.end_token_ids = {self.eos_token_id, *special.intersection(_after_a_turn(tokenizer)[:1])}
         self._longest = max(map(len, self._ids))
         self.encode = lru_cache(maxsize=4096)(self._encode)
         self.for_engine = llguidance.LLTokenizer(llguidance.TokenizerWrapper(proxy(self)))
@@ -81,6 +85,15 @@ def spelling_of(tokenizer: PreTrainedTokenizerBase) -> Spelling:
     if known is None or (known.length, known.eos_token_id) != (len(tokenizer), tokenizer.eos_token_id):
         known = _SPELLINGS[tokenizer] = Spelling(tokenizer)
     return known
+
+
+def _after_a_turn(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _ANSWER}]
+    try:
+        text = tokenizer.apply_chat_template(chat, tokenize=False)
+    except (TemplateError, TypeError, ValueError):
+        return []
+    return tokenizer.encode(text.partition(_ANSWER)[2].strip(), add_special_tokens=False)
 
 
 def _as_bytes(name: str, decoded: str) -> bytes:

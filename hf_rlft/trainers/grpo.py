@@ -206,7 +206,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
     def _generation_settings(self) -> tuple[GenerationConfig, dict[str, Any]]:
         """Return the checkpoint's settings, and those that override them."""
         stored = self.model.generation_config
-        if self._is_beyond_trl and self.grammar is None:
+        if self._is_beyond_trl and (self.grammar is None or self.model.config.is_encoder_decoder):
             # A summarizer's checkpoint asks for beams and blocked repeats, which would not be the policy's own samples.
             stored = GenerationConfig(stop_strings=stored.stop_strings, max_time=stored.max_time)
         return stored, self.generation_kwargs | self.generation_config.to_diff_dict()
@@ -271,11 +271,12 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
         if larks := self.row_grammars(None):
             batch[LARK_KEY] = larks_as_tensor(larks).to(self.accelerator.device)
         if self.grammar is not None and self.grammar.max_length is None:
-            self._count_cut_completions()
+            self._count_cut_completions(larks)
         return batch, extra_scores
 
-    def _count_cut_completions(self) -> None:
-        is_cut = 1 - self.accelerator.gather(self.rollout_ended.long())
+    def _count_cut_completions(self, larks: list[str | None] | None) -> None:
+        has_grammar = self.rollout_ended.new_tensor([lark is not None for lark in larks] if larks else True)
+        is_cut = self.accelerator.gather((has_grammar & ~self.rollout_ended).long())
         self.record_count("completions/cut_in_grammar", count := int(is_cut.sum()))
         if count and not self._has_told_of_cuts:
             self._has_told_of_cuts = True

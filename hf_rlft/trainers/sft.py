@@ -105,9 +105,9 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
 
     def _up_to_its_end(self, completion: list[int]) -> list[int]:
         """Drop the line break that a chat template puts after the end, which is never sampled."""
-        if self.grammar is None or self.grammar.eos_token_id not in completion:
+        if self.grammar is None or not (ends := self.grammar.end_token_ids.intersection(completion)):
             return completion
-        end = completion.index(self.grammar.eos_token_id) + 1
+        end = min(map(completion.index, ends)) + 1
         return completion if self.grammar.tokenizer.decode(completion[end:]).strip() else completion[:end]
 
     def save_weights(self, folder: Path) -> None:
@@ -116,14 +116,15 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
             self.grammar.save_pretrained(folder)
 
     def before_preparing(self, dataset: Any, tokenizer: PreTrainedTokenizerBase, args: Any) -> Any:
+        if isinstance(self.grammar, Grammar) and self.grammar.token_ids is None:
+            given = {"tokenizer": tokenizer, "grammar": self.grammar, "is_seq2seq": self._is_seq2seq}
+            dataset = dataset.map(_as_sampled, fn_kwargs=given)
         if not self._is_seq2seq:
             return dataset
         options = {
             "tokenizer": tokenizer,
             "max_length": args.max_length,
             "keep_end": args.truncation_mode == "keep_end",
-            # BART starts a target with a special token, which no text holds.
-            "is_bare": getattr(self.grammar, "token_ids", 0) is None,
         }
         return dataset.map(source_and_target, fn_kwargs=options)
 
@@ -224,6 +225,20 @@ class _CollatorWithGrammars:
         return {**batch, LARK_KEY: larks_as_tensor(self.grammar.larks_of(examples))}
 
 
+def _as_sampled(example: Batch, tokenizer: PreTrainedTokenizerBase, grammar: Grammar, is_seq2seq: bool) -> Batch:
+    """Tokenize a plain completion apart from its prompt, as sampling writes it. TRL would let the two merge."""
+    if "input_ids" in example or not all(isinstance(example.get(key), str) for key in ("prompt", "completion")):
+        return {}
+    prompt, text = tokenizer(example["prompt"])["input_ids"], example["completion"].removesuffix(tokenizer.eos_token)
+    if (of_row := grammar.for_example(example)) is None:
+        completion = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
+    else:
+        completion = of_row.encode(text)
+    if is_seq2seq:
+        return {"input_ids": prompt, "labels": completion}
+    return {"input_ids": prompt + completion, "labels": [-100] * len(prompt) + completion}
+
+
 def sample_score(example: Batch) -> float:
     """Return the first score that a row has, or NaN. A column can be there and hold nulls."""
     for name in _SCORE_COLUMNS:
@@ -240,11 +255,7 @@ def sample_score(example: Batch) -> float:
 
 
 def source_and_target(
-    example: dict[str, Any],
-    tokenizer: PreTrainedTokenizerBase,
-    max_length: int | None,
-    keep_end: bool,
-    is_bare: bool = False,
+    example: dict[str, Any], tokenizer: PreTrainedTokenizerBase, max_length: int | None, keep_end: bool
 ) -> dict[str, Any]:
     """Read texts, tokens that are already apart, or tokens that are joined as TRL joins them for a causal LM."""
     eos, weights = tokenizer.eos_token_id, example.get(TOKEN_WEIGHTS)
@@ -260,7 +271,7 @@ def source_and_target(
     elif isinstance(example.get("prompt"), str) and isinstance(example.get("completion"), str):
         source = tokenizer(example["prompt"])["input_ids"]
         text = example["completion"].removesuffix(tokenizer.eos_token or "")
-        target = tokenizer(text_target=text, add_special_tokens=not is_bare)["input_ids"]
+        target = tokenizer(text_target=text)["input_ids"]
         # mBART's tokenizer puts a language's code after the end.
         target += [] if eos is None or eos in target[-2:] else [eos]
     else:

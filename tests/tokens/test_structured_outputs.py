@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 from typing import Literal
@@ -131,7 +132,7 @@ def test_the_gradient_is_that_of_a_short_reference_on_both_paths(kind, has_lora,
 def test_forced_runs_are_read_at_once_and_give_the_completions_of_generate(name, prompt_length):
     tokenizer = texts.tokenizer("byte-level")
     patterns = [rf"So: ([a-z]{{1,2}} is {'very ' * count}(good|bad), then ){{3}}[0-9]\. Done" for count in range(3)]
-    grammar = Grammar.from_column(tokenizer, "shape", "regex").for_examples([{"shape": x} for x in patterns])
+    grammar = Grammar.from_column(tokenizer, "shape", "regex").for_examples([{"shape": x} for x in patterns * 2])
     model = (tiny if name in tiny.CONFIGS | tiny.SEQ2SEQ else families).model(name, vocab_size=len(tokenizer))
     generator, passes = torch.Generator().manual_seed(0), []
     shared = torch.randint(3, 300, (prompt_length,), generator=generator).tolist()
@@ -210,10 +211,51 @@ def test_free_text_may_come_first_up_to_the_first_marker(kind):
         assert not accepts(grammar, text)
 
 
+def test_a_choice_may_follow_its_marker_after_a_space_or_a_blank_line():
+    grammar = Grammar.from_choices(texts.tokenizer("byte-level"), ["yes", "no"], after="Answer:")
+
+    assert [accepts(grammar, f"Hm. Answer:{gap}yes") for gap in ("", " ", "\n\n", "   ")] == [True, True, True, False]
+
+
+def test_a_prompt_that_extends_the_last_one_begins_a_new_completion():
+    tokenizer, model = texts.tokenizer("byte-level"), texts.model("byte-level")
+    process, prompt = Grammar.from_regex(tokenizer, "(?a)\\d!").logits_processor(), torch.tensor([[5, 6]])
+
+    model.generate(prompt, logits_processor=[process], max_new_tokens=1)
+    first = model.generate(torch.tensor([[5, 6, 7]]), logits_processor=[process], max_new_tokens=5)
+    second = model.generate(first, logits_processor=[process], max_new_tokens=5)
+
+    assert re.fullmatch(r"(\d!<eos>){2}", tokenizer.decode(second[0, 3:]))
+
+
+def test_a_processor_for_some_examples_serves_only_their_prompts():
+    tokenizer, model = texts.tokenizer("byte-level"), texts.model("byte-level")
+    process = Grammar.from_column(tokenizer, "shape", "regex").logits_processor([{"shape": "a"}, {"shape": "1"}])
+    options = {"logits_processor": [process], "do_sample": True, "num_return_sequences": 2, "max_new_tokens": 1}
+
+    ids = model.generate(torch.tensor([[5], [6]]), **options)
+
+    assert tokenizer.batch_decode(ids[:, 1:]) == ["a", "a", "1", "1"]
+    with pytest.raises(InputError, match="made for 2 examples"):
+        model.generate(torch.tensor([[5]]), **options)
+
+
+def test_text_may_end_as_the_chat_templates_turns_do():
+    tokenizer, model = copy.deepcopy(texts.tokenizer("added tokens")), texts.model("added tokens")
+    tokenizer.chat_template = tokenizer.chat_template.replace("<eos>", "<|turn|>")
+    grammar, turn_end = Grammar.from_regex(tokenizer, "[0-9]"), tokenizer.convert_tokens_to_ids("<|turn|>")
+
+    for ends, expected in (([tiny.EOS, turn_end], (turn_end,)), ([tiny.EOS], (turn_end, tiny.EOS))):
+        rows = Sampler(model, grammar).sample(as_batch(PROMPTS * 8), SamplingSettings(5, ends, tiny.PAD), 0)
+        assert {tuple(ids[1:]) for ids in rows.completions()} == {(tiny.EOS,), expected}
+        assert scoring.score(model, model, rows, grammar, ScoringSettings()).log_probs.isfinite().all()
+
+
 def test_an_object_has_only_its_named_properties_unless_it_asks_for_more():
     tokenizer, more = texts.tokenizer("byte-level"), '{"a": 1, "b": 2}'
 
     assert not accepts(Grammar.from_json_schema(tokenizer, record(a=DIGIT)), more)
+    assert not accepts(Grammar.from_json_schema(tokenizer, {"properties": {"a": DIGIT}}), "null")
     assert accepts(Grammar.from_json_schema(tokenizer, record(a=DIGIT) | {"additionalProperties": True}), more)
     assert accepts(Grammar.from_json_schema(tokenizer, record(a=SHORT)), json.dumps({"a": "é\n"}, ensure_ascii=False))
 
@@ -246,6 +288,8 @@ def test_a_literal_in_a_list_of_parts_may_have_several_tokens(kind):
         (Grammar.from_json_schema, {"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
         (Grammar.from_json_schema, {"$ref": "https://example.invalid/a.json"}, "example.invalid"),
         (Grammar.from_json_schema, "{'type': 'object'}", "is not JSON"),
+        (Grammar.from_json_schema, {"oneOf": [record(a=DIGIT), record(a=DIGIT, b=DIGIT)]}, "oneOf"),
+        (Grammar.from_json_schema, {"name": "pet", "schema": record(a=DIGIT)}, "would allow any JSON"),
         (Grammar.from_json_schema, ["a"], "must be a dict"),
         (Grammar.from_regex, r"(a)\1", "backreferences"),
         (Grammar.from_regex, r"a(?=b)", "look-around"),

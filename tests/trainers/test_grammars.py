@@ -71,6 +71,10 @@ def test_completions_that_the_length_limit_cuts_are_counted(tmp_path, caplog):
 
     assert logged(trainer, "completions/cut_in_grammar") == [8, 8]
     assert caplog.text.count("8 of 8 completions reached `max_completion_length`") == 1
+    # One prompt in four is free, and its completions are not counted.
+    grammar = Grammar.from_column(TOKENIZER, "shape", "regex")
+    (trainer := rl_trainer(tmp_path, grammar, max_completion_length=1, max_steps=4)).train()
+    assert sum(logged(trainer, "completions/cut_in_grammar")) == 24
 
 
 @pytest.mark.parametrize(
@@ -131,6 +135,27 @@ def test_sft_takes_the_step_of_a_short_reference_under_each_rows_grammar(is_chat
     trainer.train()
 
     assert_close(weights(trainer), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "bart"])
+def test_sft_learns_a_completion_as_it_would_be_sampled_wherever_its_space_stands(name, tmp_path):
+    rows = [{"prompt": "yes ", "completion": "no"}, {"prompt": "yes", "completion": " no"}]
+
+    trainer = sft_trainer(tmp_path, rows, Grammar.from_choices(TOKENIZER, ["no", "maybe"]), name)
+    trainer.train()
+
+    taught = [[token for token in labels if token != -100] for labels in trainer.train_dataset["labels"]]
+    assert TOKENIZER.batch_decode(taught) == ["no<eos>"] * 2
+
+
+def test_bart_trains_under_a_grammar_whatever_its_checkpoint_forces(tmp_path):
+    model, grammar = texts.model("byte-level", "bart"), Grammar.from_regex(TOKENIZER, "[a-z]{3}")
+    model.generation_config.forced_eos_token_id = tiny.EOS
+
+    trainer = make_trainer(tmp_path, model=model, processing_class=TOKENIZER, grammar=grammar)
+    trainer.train()
+
+    assert logged(trainer, "completions/clipped_ratio") == [0, 0]
 
 
 def test_sft_refuses_a_completion_that_breaks_the_grammar_by_its_row(tmp_path):

@@ -55,6 +55,7 @@ def test_every_cell_comes_back_as_it_was_written_also_once_prepared(tmp_path):
         ({"prompt": [USER], "completion": [ANSWER], "solution": "4"}, [USER], "4"),
         ({"messages": [USER, ANSWER]}, [USER], "Hello"),
         ({"messages": [USER]}, [USER], None),
+        ({"messages": [USER | {"role": " User."}, ANSWER | {"role": "ASSISTANT"}]}, [USER], "Hello"),
         ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}]}, [USER], "Hello"),
         ({"chosen": [USER, ANSWER], "rejected": [USER, ANSWER | {"content": "No"}]}, [USER], None),
     ],
@@ -82,6 +83,13 @@ def test_a_bad_row_is_named_or_skipped(row, message, tmp_path):
         read(tmp_path, [{"prompt": "Hi"}, row])
 
     assert len(read(tmp_path, [{"prompt": "Hi"}, row], skip_invalid=True)["train"]) == 1
+
+
+def test_an_empty_message_and_a_split_of_no_known_name_are_refused(tmp_path):
+    with pytest.raises(InputError, match="a user's message in `prompt` is empty"):
+        read(tmp_path, [{"prompt": [USER | {"content": ""}]}])
+    with pytest.raises(InputError, match="`split` is 'holdout'"):
+        read(tmp_path, [{"prompt": "a", "split": "train"}, {"prompt": "b", "split": "holdout"}])
 
 
 def test_other_columns_are_named_or_mapped(tmp_path):

@@ -30,16 +30,18 @@ stages:
     lora_target_modules: [all-linear]
     max_prompt_length: 140
     max_completion_length: 32
-    num_generations: 8
+    # At a temperature of 1 and a higher rate, the policy soon stops trying anything but the first two names.
+    temperature: 1.3
+    num_generations: 6
     num_generations_eval: 1
-    per_device_train_batch_size: 32
+    per_device_train_batch_size: 36
     per_device_eval_batch_size: 32
-    max_steps: 40
-    learning_rate: 5e-4
+    max_steps: 60
+    learning_rate: 3e-4
     activation_checkpointing: false
     logging_steps: 1
     eval_strategy: steps
-    eval_steps: 10
+    eval_steps: 15
     validation_examples: 64
     load_best_model_at_end: false
 evaluation:

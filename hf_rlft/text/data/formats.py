@@ -7,6 +7,7 @@ from datasets import Dataset
 from trl.data_utils import maybe_convert_to_chatml, maybe_extract_prompt
 
 from hf_rlft.data.tables import column_name
+from hf_rlft.data.textfiles import name_key
 from hf_rlft.errors import InputError
 
 Row = dict[str, Any]
@@ -17,7 +18,8 @@ TEXT_COLUMNS = ("prompt", "completion", "messages", "text", "chosen", "rejected"
 KNOWN_COLUMNS = (*TEXT_COLUMNS, "conversations", "solution", "split")
 # A reward is called with these keywords, beside the columns.
 _RESERVED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+# A chat template takes any other spelling for a role of its own, or drops the message.
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"human": "user", "gpt": "assistant"}
 _MESSAGES = 'a list of messages, each as {"role": "user", "content": "..."}'
 
 
@@ -27,14 +29,16 @@ def text_of(text: Text) -> str:
 
 
 def with_usual_names(row: Row) -> Row:
-    """Return a row with TRL's columns in lower case, and ShareGPT's conversations as `messages`."""
+    """Return a row with TRL's columns and the usual roles in lower case, and ShareGPT's conversations as `messages`."""
     usual = {name: column_name(name) for name in row}
     row = {usual[name] if usual[name] in KNOWN_COLUMNS and usual[name] not in row else name: row[name] for name in row}
     turns = row.get("conversations")
     if "messages" not in row and isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns):
         row = maybe_convert_to_chatml(row)
-        for message in row["messages"]:
-            message["role"] = _SHAREGPT_ROLES.get(str(message.get("role")), message.get("role"))
+    for name in TEXT_COLUMNS:
+        for message in row[name] if isinstance(row.get(name), list) else []:
+            if isinstance(message, dict) and isinstance(role := message.get("role"), str):
+                message["role"] = _ROLES.get(column_name(name_key(role)), role)
     return row
 
 
@@ -62,6 +66,8 @@ def check_row(row: Row) -> None:
                 raise InputError(f"`{name}` is {value!r:.60}, but must be text. Put it in quotes.")
         elif name == "text" or not isinstance(value, list) or not all(map(_is_message, value)):
             raise InputError(f"`{name}` is {value!r:.60}, but must be {'text' if name == 'text' else _MESSAGES}.")
+        elif any(message["role"] == "user" and not (message.get("content") or "").strip() for message in value):
+            raise InputError(f"a user's message in `{name}` is empty. Write it, or delete the row.")
     if leader == "messages" and all(message["role"] == "assistant" for message in row[leader]):
         raise InputError("`messages` has no prompt. Begin it with a user's message.")
 

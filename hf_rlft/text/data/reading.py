@@ -112,16 +112,21 @@ def read_prompts(path: Path) -> list[Row]:
 def _to_splits(sources: dict[str, Any], skip_invalid: bool, config: TextDataConfig, source: object) -> Data:
     """Rows wait in a file until the last has been seen, since any of them may change a column's type."""
     reader, names, digests = _Reader(config), [], []
+    labels: dict[str, str | None] = {}
     with tempfile.TemporaryFile("w+", encoding="utf-8", prefix="hf-rlft-") as waiting:
         for split, located in sources.items():
             for row in reader.rows(track(located, f"Reading {split}")):
                 in_row = split_named(str(row.get("split"))) if len(sources) == 1 else None
                 names.append(in_row or split)
+                if len(sources) == 1 and row.get("split"):
+                    labels[str(row["split"])] = in_row
                 asked = with_prompt(row)
                 digests.append(hashlib.sha256(json.dumps(asked.get("prompt", asked.get("text"))).encode()).digest())
                 waiting.write(json.dumps(row) + "\n")
         if reader.invalid and not skip_invalid:
             raise unusable("rows", reader.invalid)
+        if any(labels.values()) and (unknown := [label for label, split in labels.items() if split is None]):
+            raise InputError(f"{source}: a row's `split` is {unknown[0]!r:.40}. Write train, validation or test.")
         if not names:
             raise InputError(listing(f"{source}: holds no usable row. Write a prompt on each.", reader.invalid))
         assigned = _with_held_out(np.array(names, dtype=object), np.array(digests, "S32"), config)

@@ -12,7 +12,7 @@ import trl
 import yaml
 
 from hf_rlft.data.textfiles import read_text
-from hf_rlft.errors import InputError, listing, prefixed
+from hf_rlft.errors import InputError, listing, prefixed, suggest
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, key
 from hf_rlft.runs.scorers import Makers, ScorerKeys, short_name
 from hf_rlft.runs.user_code import import_function
@@ -165,7 +165,9 @@ class EvaluationConfig(UserScoreKeys):
 
 @dataclass
 class GenerateConfig:
-    max_new_tokens: int | None = key(None, "By default, the limit in training, or else 256.", least=1)
+    max_new_tokens: int | None = key(
+        None, "The length limit. By default 256, or that of training if it is more.", least=1
+    )
     temperature: float = key(0.0, "The temperature of sampling. At 0, the likeliest token is taken.", least=0)
     chat: bool | None = key(None, "Whether a text is a user's message. By default, if the model learned from messages.")
 
@@ -212,9 +214,13 @@ def from_trl_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
     if stage.get("eval_strategy", "no") != "no":
         stage.setdefault("load_best_model_at_end", False)
     stage |= {"reward_options": options} if options else {}
+    known = [setting.name for setting in fields(TextGRPOConfig)]
+    unknown = {name: f"there is no such key. {suggest(str(name), known)}" for name in stage if name not in known}
+    stage = {name: value for name, value in stage.items() if name in known}
     recipe |= {**({"prepare": prepare} if prepare else {}), "stages": {"grpo": stage}}
 
     problems = [f"{name}: {fix}" for name, fix in _NO_PLACE.items() if config.get(name)]
+    problems += [f"{name}: {fix}" for name, fix in unknown.items()]
     if not stage["reward_funcs"]:
         problems.append("reward_funcs: name some. For a config of `trl sft`, call the stage `sft` and remove that key.")
     if problems:

@@ -49,7 +49,7 @@ class TextGenerator:
         """Return the completion of a text or of messages. Several prompts, or `num_return_sequences`, give a list.
 
         Args:
-            max_new_tokens: By default, the limit in training, or else 256.
+            max_new_tokens: By default 256, or the limit in training if that is more.
             chat: Whether a text is a user's message. By default, if the model learned from messages.
             example: The row that holds the grammar, for a model whose grammar is in a column.
             seed: For the same samples every time.
@@ -73,7 +73,7 @@ class TextGenerator:
         side = "right" if model.config.is_encoder_decoder else "left"
         inputs = tokenizer.pad({"input_ids": ids}, padding_side=side, return_attention_mask=True, return_tensors="pt")
         start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].size(1)
-        limit = limit or self.trained.max_completion_length or DEFAULT_LENGTH
+        limit = limit or max(self.trained.max_completion_length or 0, DEFAULT_LENGTH)
         if room := positions(model.config):
             if (longest := inputs["input_ids"].size(1)) >= room:
                 raise InputError(f"The prompt has {longest} tokens, but the model has {room} positions. Shorten it.")

@@ -193,6 +193,8 @@ _AS_TRL_CALLS_IT = {"get_soft_overlong_punishment": {"max_completion_len": 1280,
 def from_trl_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
     """Return the recipe that does what `trl grpo --config` would, or refuse the config and show that recipe."""
     stage = {name: value for name, value in config.items() if value is not None and name not in _NO_PLACE}
+    if "torch_dtype" in stage:
+        stage["dtype"] = stage.pop("torch_dtype")
     if stage.pop("output_dir", None):
         logger.warning("%s: the run goes to `--output_dir`, not to the config's `output_dir`.", source)
     recipe = {"system": "text", **{ours: stage.pop(name) for name, ours in _TOP_LEVEL.items() if name in stage}}

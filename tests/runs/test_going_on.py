@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from datasets import DatasetDict
 from safetensors.torch import save_file
 from torch.testing import assert_close
 from transformers import Trainer, TrainingArguments
@@ -196,7 +197,7 @@ class Faulty(toy.Line):
 def train(model, home, steps=4):
     args = TrainingArguments(home / "fit", **{**toy.STEPS, "max_steps": steps}, use_cpu=True, report_to="none")
     trainer = Trainer(model, args, train_dataset=[{"x": 1.0, "labels": 2.0}])
-    Run(RunFolder(home), None, "fit").train(trainer)
+    Run(RunFolder(home), DatasetDict(), "fit").train(trainer)
 
 
 @pytest.mark.parametrize(("fault", "step"), [("loss", 3), ("gradient", 3), ("weight", 3), ("output", 2)])

@@ -134,13 +134,13 @@ def test_sft_on_plain_text_reports_the_held_out_loss(lm, tmp_path):
 def test_a_config_of_trl_grpo_runs_or_is_refused_with_its_recipe(lm, tmp_path, capsys):
     config = {**RL, "model_name_or_path": lm, "dataset_name": write_rows(tmp_path / "prompts.jsonl", lists.rows())}
     config |= {"reward_funcs": [f"{HERE}.letters", "get_soft_overlong_punishment"], "output_dir": "elsewhere"}
-    config |= {"model_revision": "main", "dataset_train_split": "train", "lora_r": 4, "max_prompt_length": 512}
-    (path := tmp_path / "grpo.yaml").write_text(yaml.safe_dump(config | {"num_processes": 8, "torch_dtype": "float32"}))
+    config |= {"model_revision": "main", "torch_dtype": "auto", "dataset_train_split": "train", "lora_r": 4}
+    (path := tmp_path / "grpo.yaml").write_text(yaml.safe_dump(config | {"num_processes": 8, "max_step": 9}))
 
     message = refused(capsys, "run", path, "--output_dir", tmp_path / "run")
     results = hf_rlft.run(config, tmp_path / "run")
 
-    assert "num_processes: give it to `accelerate launch" in message and "Did you mean 'dtype'" in message
+    assert "num_processes: give it to `accelerate launch" in message and "Did you mean 'max_steps'" in message
     assert {"reward_letters", "reward_get_soft_overlong_punishment"} < results["results"]["grpo"].keys()
     assert hf_rlft.run(yaml.safe_load(message.partition("this recipe:")[2]), tmp_path / "run") == results
 

@@ -331,6 +331,8 @@ class EvaluationConfig(UserScoreKeys, ChainConfig):
 class GenerateConfig(ChainConfig, MotionDataConfig):
     temperature: float | None = key(None, "The temperature is by default 1 for a motion and 0 for a caption.", least=0)
     guidance_scale: float | None = key(None, _GUIDANCE, least=0)
+    fps: float | None = key(None, "The frame rate of the motion that is written, or of the clip that is captioned.")
+    rig: str | None = key(None, "A .bvh or .glb output has the skeleton of this .bvh or .glb file.")
 
     def __post_init__(self) -> None:
         for name in ("mirror", "captions", "skeleton", "validation_share", "test_share", "split_seed"):

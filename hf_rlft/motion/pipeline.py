@@ -22,7 +22,7 @@ from hf_rlft.motion import rewards
 from hf_rlft.motion.configs import ChainConfig, GenerateConfig
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
 from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
-from hf_rlft.motion.data.output import FORMATS, Motion, render_gif
+from hf_rlft.motion.data.output import FORMATS, Motion, MotionWriter, render_gif
 from hf_rlft.motion.data.sources import read_clip
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, Layout, read_codes, split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM, Sampler, Subject, models_for, task_of
@@ -68,10 +68,14 @@ class TextToMotion:
         for given in inputs:
             if isinstance(given, str | Path) and not _is_clip(str(given)):
                 refuse_file_name(str(given), "The description")
+        if "rig" in settings:
+            raise InputError("`rig` is an option of the file. Pass it to `motion.save(path, rig=...)`.")
         outputs: list[Any]
         if inputs and all(map(_is_clip, inputs)):
             outputs = self.caption(inputs, seed, temperature, config)
         else:
+            if config.fps is not None:
+                logger.warning("`fps` is not used here. Pass it to `motion.save(path, fps=...)`.")
             outputs = self.generate(inputs, seed, 1.0 if temperature is None else temperature, config)
         return outputs[0] if is_one else outputs
 
@@ -130,21 +134,25 @@ class TextToMotion:
 def generate_files(
     folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig | None = None
 ) -> str:
-    """Return a clip's caption. Or write each sentence's motion, by default to a GIF here, and return the paths."""
+    """Return a clip's caption. Or write each sentence's motion, by default here, and return the paths."""
     config = config or GenerateConfig()
     if _is_clip(text):
         output_suffix(output, [".txt"], "a caption")
+        if config.rig is not None:
+            raise InputError(f"`rig` is for writing a motion, but {text} is a clip to caption. Remove it.")
         [caption] = TextToMotion(folder).caption([text], seed, config.temperature, config)
         if output is not None:
             write_output(output, f"{caption}\n".encode())
         return caption
     sentences = _sentences(text)
-    paths = _output_paths(output, len(sentences))
+    suffix = output_suffix(output, FORMATS, "a motion") or _default_suffix(config.rig)
+    paths = _output_paths(output, suffix, len(sentences))
+    writer = MotionWriter(suffix, config.fps, config.rig, config.joint_map, config.up_axis)
     temperature = 1.0 if config.temperature is None else config.temperature
     for motion, path in zip(TextToMotion(folder).generate(sentences, seed, temperature, config), paths, strict=True):
         if motion.reasoning:
             logger.info("Reasoning: %s", motion.reasoning)
-        motion.save(path)
+        writer.write(motion, path)
     return "\n".join(map(str, paths))
 
 
@@ -167,11 +175,14 @@ def _sentences(given: str) -> list[str]:
     raise InputError(f"{'Standard input' if given == '-' else given}: is empty. Write a sentence on each line.")
 
 
-def _output_paths(output: Path | None, number: int) -> list[Path]:
+def _default_suffix(rig: str | None) -> str:
+    return ".gif" if rig is None else ".bvh" if rig.lower().endswith(".bvh") else ".glb"
+
+
+def _output_paths(output: Path | None, suffix: str, number: int) -> list[Path]:
     """Return a path for each motion. Only a file that the user named may be replaced."""
     if output is None:
-        return list(islice((path for n in count(1) if not (path := Path(f"motion-{n}.gif")).exists()), number))
-    output_suffix(output, FORMATS, "a motion")
+        return list(islice((path for n in count(1) if not (path := Path(f"motion-{n}{suffix}")).exists()), number))
     if number == 1:
         return [output]
     paths = [output.with_stem(f"{output.stem}-{n}") for n in range(1, number + 1)]

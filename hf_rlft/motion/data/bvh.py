@@ -1,12 +1,13 @@
-"""Reading a BVH file into joint positions.
+"""Reading a BVH file into joint positions or a rig, and writing one.
 
 pybvh refuses files with position channels below the root, which are common, so this is a reader of our own.
 """
 
 import math
 import re
+import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from scipy.spatial.transform import Rotation
 
 from hf_rlft.data.textfiles import iter_lines, require_size
 from hf_rlft.errors import InputError
+from hf_rlft.motion.data.rig import Animation
+from hf_rlft.motion.data.skeleton import unit
 
 # Appended to a joint's name, for the tip that a BVH file gives it as an `End Site`.
 END_SITE = "/End Site"
@@ -33,6 +36,8 @@ _TIMING_WORDS = 7
 _MOST_CHANNELS = 9 * MAX_JOINTS
 # A joint's name runs to the end of its line, since 3ds Max puts spaces in it.
 _TOKEN = re.compile(r"(?:ROOT|JOINT|End\s?Site)(?![^\s{])[^{}]*|[{}]|[^\s{}]+", re.IGNORECASE)
+
+_END_SITE_LENGTH = 0.05
 
 _Line = tuple[int, str]
 
@@ -63,11 +68,27 @@ class Capture:
 
 
 @dataclass
-class _Joint:
+class Joint:
     name: str
     parent: int
     offset: list[float] | None = None
     channels: list[str] = field(default_factory=list)
+
+    def axes(self, kind: str) -> str:
+        """Return the axes of the `position` or the `rotation` channels, in their order."""
+        return "".join(channel[0] for channel in self.channels if channel.endswith(kind))
+
+    def has_three(self, kind: str) -> bool:
+        return sorted(self.axes(kind)) == ["x", "y", "z"]
+
+    def with_three(self, kind: str) -> "Joint":
+        """Return the joint with a channel of this kind for each axis."""
+        if self.has_three(kind):
+            return self
+        others = [channel for channel in self.channels if not channel.endswith(kind)]
+        if kind == "position":
+            return replace(self, channels=[*(axis + kind for axis in "xyz"), *others])
+        return replace(self, channels=[*others, *(axis + kind for axis in "zxy")])
 
 
 class _Tokens:
@@ -86,27 +107,57 @@ class _Tokens:
 
 def read_bvh(path: Path) -> Capture:
     """Read every joint and end site. A joint's position channels replace its `OFFSET`."""
+    return _capture(path, *_read(path))
+
+
+def read_bvh_rig(path: Path) -> tuple[list[Joint], Animation, Capture]:
+    """Return a file's hierarchy, its first frame and its capture. With no frames, the zero pose stands in for them."""
+    joints, values, fps = _read(path, needs_frames=False)
+    translations, rotations, columns = np.array([[joint.offset for joint in joints]]), [], iter(values[0])
+    for index, joint in enumerate(joints):
+        rotation = Rotation.identity(1)
+        for channel, value in zip(joint.channels, columns, strict=False):
+            axis = "xyz".index(channel[0])
+            if channel.endswith("position"):
+                translations[0, index, axis] = value
+            elif channel.endswith("rotation"):
+                rotation = rotation * Rotation.from_rotvec(value * np.eye(3)[axis], degrees=True)
+        rotations.append(rotation)
+    return joints, Animation(translations, rotations), _capture(path, joints, values, fps)
+
+
+def _read(path: Path, needs_frames: bool = True) -> tuple[list[Joint], np.ndarray, float]:
+    """Return the joints, their channels' values in each frame, and the frame rate."""
     require_size(path, MAX_BYTES, "Export the take in parts.")
     lines = ((number, text) for number, line in iter_lines(path) if (text := line.strip()))
-    hierarchy, motion_line = _up_to_motion(path, lines)
+    hierarchy, motion_line = _up_to_motion(path, lines, needs_frames)
     joints = _read_hierarchy(_Tokens(path, hierarchy))
 
-    count, frame_time, frames = _read_timing(path, lines, motion_line)
+    count, frame_time, frames = _read_timing(path, lines, motion_line) if motion_line else (0, 1.0, lines)
+    if not (count or needs_frames):
+        zero_pose = [
+            np.array(joint.offset)["xyz".index(channel[0])] if channel.endswith("position") else 0.0
+            for joint in joints
+            for channel in joint.channels
+        ]
+        return joints, np.array([zero_pose]), 1 / frame_time
     if count * len(joints) > MAX_POSITIONS:
         raise InputError(f"{path}: frames × joints is more than {MAX_POSITIONS:,}. Export the take in parts.")
     if count > MAX_FRAMES:
         raise InputError(f"{path}: has more than {MAX_FRAMES:,} frames. Export the take in parts.")
-    values = _read_frames(path, frames, count, sum(len(joint.channels) for joint in joints))
+    return joints, _read_frames(path, frames, count, sum(len(joint.channels) for joint in joints)), 1 / frame_time
 
+
+def _capture(path: Path, joints: list[Joint], values: np.ndarray, fps: float) -> Capture:
     parents = [joint.parent for joint in joints]
     zero_pose = np.array([joint.offset for joint in joints], dtype=float)
     for index, parent in enumerate(parents):
         zero_pose[index] += zero_pose[parent] if parent >= 0 else 0
-    return Capture(path, [joint.name for joint in joints], parents, _play(joints, values), zero_pose, 1 / frame_time)
+    return Capture(path, [joint.name for joint in joints], parents, _play(joints, values), zero_pose, fps)
 
 
-def _up_to_motion(path: Path, lines: Iterator[_Line]) -> tuple[list[_Line], int]:
-    """Return the lines above MOTION, and its own number."""
+def _up_to_motion(path: Path, lines: Iterator[_Line], needs_frames: bool) -> tuple[list[_Line], int]:
+    """Return the lines above MOTION, and its own number, which is 0 in a bare hierarchy."""
     hierarchy: list[_Line] = []
     length = 0
     for number, line in lines:
@@ -120,6 +171,8 @@ def _up_to_motion(path: Path, lines: Iterator[_Line]) -> tuple[list[_Line], int]
                 "Export it again as BVH."
             )
         hierarchy.append((number, line))
+    if hierarchy and not needs_frames:
+        return hierarchy, 0
     raise InputError(f"{path}: not a whole BVH file, which has HIERARCHY and then MOTION. Export it again as BVH.")
 
 
@@ -135,8 +188,8 @@ def _read_timing(path: Path, lines: Iterator[_Line], motion_line: int) -> tuple[
     raise InputError(f"{path}, line {motion_line}: MOTION needs `Frames: N`, then `Frame Time: SECONDS` above 0.")
 
 
-def _read_hierarchy(tokens: _Tokens) -> list[_Joint]:
-    joints: list[_Joint] = []
+def _read_hierarchy(tokens: _Tokens) -> list[Joint]:
+    joints: list[Joint] = []
     open_joints: list[int] = []
     while token := tokens.take():
         keyword, *name = token.split(maxsplit=1)
@@ -148,7 +201,7 @@ def _read_hierarchy(tokens: _Tokens) -> list[_Joint]:
                 raise tokens.error(f"a skeleton may have {MAX_JOINTS} joints, nested {MAX_DEPTH} deep")
             parent = open_joints[-1] if open_joints else -1
             open_joints.append(len(joints))
-            joints.append(_Joint(joints[parent].name + END_SITE if keyword[0] == "E" else "".join(name), parent))
+            joints.append(Joint(joints[parent].name + END_SITE if keyword[0] == "E" else "".join(name), parent))
             if tokens.take() != "{":
                 raise tokens.error("a `{` is missing")
         elif open_joints and keyword == "OFFSET":
@@ -197,7 +250,7 @@ def _read_frames(path: Path, lines: Iterator[_Line], count: int, width: int) -> 
     return frames
 
 
-def _play(joints: list[_Joint], values: np.ndarray) -> np.ndarray:
+def _play(joints: list[Joint], values: np.ndarray) -> np.ndarray:
     positions = np.zeros((len(values), len(joints), 3))
     columns = iter(values.T)
     # The world rotations of the joint's ancestors only, so that a long take fits in memory.
@@ -224,3 +277,55 @@ def _number(word: str) -> float:
         return float(word.replace(",", "."))
     except ValueError:
         return math.nan
+
+
+def plain_joints(names: list[str], parents: list[int], offsets: np.ndarray) -> list[Joint]:
+    """Return a hierarchy in which every joint turns and the root moves. Its end sites come last."""
+    joints = [Joint(*parts).with_three("rotation") for parts in zip(names, parents, offsets.tolist(), strict=True)]
+    joints[0] = joints[0].with_three("position")
+    tips = unit(offsets) * _END_SITE_LENGTH
+    return joints + [Joint(name + END_SITE, j, tips[j].tolist()) for j, name in enumerate(names) if j not in parents]
+
+
+def format_bvh(joints: list[Joint], animation: Animation) -> str:
+    """Return the text of a BVH file. A joint with fewer than three rotation channels must turn only about those."""
+    lines = ["HIERARCHY"]
+    columns: list[np.ndarray] = []
+
+    def describe(index: int, indent: str) -> None:
+        joint = joints[index]
+        is_end = joint.name.endswith(END_SITE)
+        lines.append(indent + ("End Site" if is_end else f"{'ROOT' if joint.parent < 0 else 'JOINT'} {joint.name}"))
+        lines.extend([f"{indent}{{", f"{indent}\tOFFSET {_numbers(joint.offset or ())}"])
+        if not is_end:
+            lines.append(" ".join([f"{indent}\tCHANNELS {len(joint.channels)}", *map(str.capitalize, joint.channels)]))
+            columns.extend(_channel_values(joint, animation.translations[:, index], animation.rotations[index]))
+        for child in (child for child, other in enumerate(joints) if other.parent == index):
+            describe(child, indent + "\t")
+        lines.append(f"{indent}}}")
+
+    for root in (index for index, joint in enumerate(joints) if joint.parent < 0):
+        describe(root, "")
+    # Six decimals of 1/30 would read back as 30.0003 frames a second.
+    frame_time = f"{1 / animation.fps:.9f}".removesuffix("000")
+    lines += ["MOTION", f"Frames: {len(animation)}", f"Frame Time: {frame_time}"]
+    return "\n".join([*lines, *map(_numbers, np.stack(columns, axis=1).tolist())]) + "\n"
+
+
+def _channel_values(joint: Joint, translations: np.ndarray, rotations: Rotation) -> Iterator[np.ndarray]:
+    order = "".join(dict.fromkeys(joint.axes("rotation") + "xyz"))
+    with warnings.catch_warnings():
+        # At a gimbal lock the angles are not unique, but still give the right rotation.
+        warnings.filterwarnings("ignore", "Gimbal lock")
+        angles = dict(zip(order, np.degrees(np.unwrap(rotations.as_euler(order.upper()), axis=0)).T, strict=True))
+    for channel in joint.channels:
+        if channel.endswith("position"):
+            yield translations[:, "xyz".index(channel[0])]
+        elif channel.endswith("rotation"):
+            yield angles.pop(channel[0], np.zeros(len(translations)))
+        else:
+            yield np.ones(len(translations))
+
+
+def _numbers(values: Iterable[float]) -> str:
+    return " ".join(f"{value:.6f}" for value in values)

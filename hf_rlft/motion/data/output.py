@@ -1,10 +1,14 @@
-"""A decoded motion, as a pipeline returns it and a reward is given it, and the GIF and BVH files that it writes."""
+"""A decoded motion, as a pipeline returns it and a reward is given it, and the files that it writes."""
 
 import io
+import logging
+import tempfile
 import textwrap
-import warnings
+from contextlib import closing
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import pairwise
+from numbers import Real
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +16,21 @@ from PIL import Image, ImageDraw, ImageFont
 from scipy.spatial.transform import Rotation
 
 from hf_rlft.data.storage import output_suffix, write_output
+from hf_rlft.errors import InputError
+from hf_rlft.motion.data.bvh import format_bvh, plain_joints
 from hf_rlft.motion.data.features import features_to_joints
-from hf_rlft.motion.data.skeleton import Skeleton, body_frame, bones, shortest_arc, skeleton_of, turn, unit
+from hf_rlft.motion.data.figure import to_figure
+from hf_rlft.motion.data.joint_names import read_joint_map
+from hf_rlft.motion.data.posing import standard_animation, standard_rig
+from hf_rlft.motion.data.reading import MotionDataConfig
+from hf_rlft.motion.data.rig import Animation
+from hf_rlft.motion.data.skeleton import Skeleton, body_frame, bones, shortest_arc, skeleton_of, turn
+from hf_rlft.motion.data.smpl import to_amass
+from hf_rlft.motion.data.targets import read_target
 
-FORMATS = (".gif", ".npy", ".bvh")
+logger = logging.getLogger(__name__)
+
+FORMATS = (".gif", ".npy", ".bvh", ".glb", ".npz", ".mp4")
 _LEFT, _RIGHT, _MIDDLE = "#1f77d0", "#e8590c", "#343a40"
 _COLORS = (_RIGHT, _LEFT, _MIDDLE, _RIGHT, _LEFT)
 _AZIMUTH, _ELEVATION = np.radians(35), np.radians(15)
@@ -25,7 +40,8 @@ _METRES_IN_VIEW = 2.7
 _TILE = 0.5
 # Drawn larger and then shrunk, for smooth lines.
 _OVERSAMPLING = 2
-_END_SITE_LENGTH = 0.05
+# Browsers slow down a GIF whose frames last under 20 ms.
+_MOST_GIF_FPS = 50
 
 
 @dataclass(frozen=True)
@@ -54,23 +70,108 @@ class Motion:
         """Shape `(T, 22, 3)`, in metres with Y up, for HumanML3D's skeleton."""
         return features_to_joints(self.features)
 
-    def save(self, path: str | Path) -> None:
-        """Write an animation (`.gif`), the joints (`.npy`) or a skeleton with rotations (`.bvh`)."""
-        path = Path(path)
-        if (extension := output_suffix(path, FORMATS, "a motion")) == ".npy":
-            np.save(array := io.BytesIO(), self.joints)
-            content = array.getvalue()
-        else:
-            content = to_bvh(self.joints).encode() if extension == ".bvh" else render_gif(self.joints, self.caption)
-        write_output(path, content)
+    def save(
+        self,
+        path: str | Path,
+        fps: float | None = None,
+        rig: str | Path | None = None,
+        joint_map: dict[str, str] | str | None = None,
+        up_axis: str = "auto",
+    ) -> None:
+        """Write the motion in the format that the file's name ends in.
+
+        Args:
+            path: A skinned figure (`.glb`), a skeleton with rotations (`.bvh`), SMPL's pose parameters (`.npz`), the
+                joints (`.npy`), or a picture (`.gif` or `.mp4`).
+            fps: The file's frame rate. By default, the skeleton's.
+            rig: A `.bvh` or `.glb` file, whose skeleton takes the place of ours in a `.bvh` or a `.glb`.
+            joint_map: The rig's names for our joints, or a YAML or JSON file of them, where they are not guessed.
+            up_axis: Of a `.bvh` rig, where it is guessed wrongly.
+        """
+        MotionWriter(output_suffix(Path(path), FORMATS, "a motion"), fps, rig, joint_map, up_axis).write(
+            self, Path(path)
+        )
 
 
-def render_gif(joints: np.ndarray, title: str = "", size: int = 360) -> bytes:
+class MotionWriter:
+    """Writes motions in one format. It checks the options of `Motion.save` and reads the rig, before any is made."""
+
+    def __init__(
+        self,
+        suffix: str,
+        fps: float | None = None,
+        rig: str | Path | None = None,
+        joint_map: dict[str, str] | str | None = None,
+        up_axis: str = "auto",
+    ) -> None:
+        if fps is not None and (isinstance(fps, bool) or not isinstance(fps, Real)):
+            raise InputError(f"`fps` must be a number, but is {fps!r}.")
+        up_axis = MotionDataConfig(fps=fps, up_axis=up_axis).up_axis
+        if suffix == ".gif" and fps is not None and fps > _MOST_GIF_FPS:
+            raise InputError(f"A GIF plays at most {_MOST_GIF_FPS} frames a second. Lower `fps`, or write an .mp4.")
+        if suffix == ".mp4" and find_spec("imageio_ffmpeg") is None:
+            raise InputError("An .mp4 needs imageio-ffmpeg. Run `pip install 'hf-rlft[video]'`.")
+        if rig is not None and suffix not in (".bvh", ".glb"):
+            raise InputError(f"`rig` is for a .bvh or a .glb, but the output is a {suffix}. Change one of them.")
+        if rig is None and (joint_map or up_axis != "auto"):
+            logger.warning("`joint_map` and `up_axis` describe a `rig`. There is none, so they are not used.")
+        self._suffix, self._fps = suffix, None if fps is None else float(fps)
+        self._rig = None if rig is None else Path(rig).expanduser()
+        self._target = None if self._rig is None else read_target(self._rig, read_joint_map(joint_map), up_axis)
+
+    def write(self, motion: Motion, path: Path) -> None:
+        if self._rig is not None and path.exists() and path.samefile(self._rig):
+            raise InputError(f"{path} is the rig, and would be replaced. Choose another name.")
+        write_output(path, self._encode(motion.joints, motion.caption))
+
+    def _encode(self, joints: np.ndarray, caption: str) -> bytes:
+        suffix, fps, target, skeleton = self._suffix, self._fps, self._target, skeleton_of(joints)
+        if (suffix != ".npy" or fps) and not np.isfinite(joints).all():
+            raise InputError("The motion holds NaN or infinity, so has no pose to write. Check its features.")
+        if suffix == ".bvh":
+            return (target.to_bvh if target else to_bvh)(joints, fps).encode()
+        if suffix == ".glb":
+            return (target.to_glb if target else to_glb)(joints, fps, caption or "motion")
+        if suffix == ".npz":
+            return to_amass(joints, fps)
+        if fps not in (None, skeleton.fps):
+            # By way of rotations, since a straight line between two places of a hand would shorten the arm.
+            joints = standard_rig(skeleton).play(standard_animation(joints).resampled(fps))[0].astype(joints.dtype)
+        if suffix == ".npy":
+            np.save(array := io.BytesIO(), joints)
+            return array.getvalue()
+        return (render_gif if suffix == ".gif" else render_mp4)(joints, caption, fps=fps)
+
+
+def to_glb(joints: np.ndarray, fps: float | None = None, name: str = "motion") -> bytes:
+    rig = standard_rig(skeleton_of(joints))
+    found = {joint_name: joint for joint, joint_name in enumerate(rig.names)}
+    return to_figure(rig, found, standard_animation(joints).resampled(fps), name)
+
+
+def render_mp4(joints: np.ndarray, title: str = "", size: int = 720, fps: float | None = None) -> bytes:
+    """Draw what `render_gif` draws, as H.264."""
+    import imageio_ffmpeg
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "motion.mp4"
+        # The index goes first, so that a browser can play the file while it loads.
+        options = ["-movflags", "+faststart", "-r", str(rate := fps or skeleton_of(joints).fps)]
+        with closing(imageio_ffmpeg.write_frames(str(path), (size, size), fps=rate, output_params=options)) as video:
+            video.send(None)
+            for frame in range(len(joints)):
+                video.send(_draw(joints, frame, title, size * _OVERSAMPLING).reduce(_OVERSAMPLING).tobytes())
+        return path.read_bytes()
+
+
+def render_gif(joints: np.ndarray, title: str = "", size: int = 360, fps: float | None = None) -> bytes:
     """Draw joints `(T, J, 3)`, in metres, on a tiled floor, with the left limbs blue and the right ones orange."""
     frames = [_draw(joints, frame, title, size * _OVERSAMPLING).reduce(_OVERSAMPLING) for frame in range(len(joints))]
     palette = frames[len(frames) // 2].quantize(32)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
-    duration = round(1000 / skeleton_of(joints).fps)
+    # A GIF counts in hundredths of a second, so each frame's end is rounded and not its length.
+    ends = np.round(np.arange(len(joints) + 1) * 100 / (fps or skeleton_of(joints).fps))
+    duration = [10 * int(hundredths) for hundredths in np.diff(ends)]
     # Pillow's optimiser takes longer than the drawing, and makes these files larger.
     first.save(
         file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=duration, loop=0, optimize=False
@@ -143,31 +244,14 @@ def fit_rotations(joints: np.ndarray) -> tuple[np.ndarray, list[Rotation]]:
     ]
 
 
-def to_bvh(joints: np.ndarray) -> str:
+def to_bvh(joints: np.ndarray, fps: float | None = None) -> str:
     """Return the text of a BVH file in metres, Y up, whose zero pose is a T-pose."""
     skeleton = skeleton_of(joints)
     offsets, rotations = fit_rotations(joints)
-    lines, channels = ["HIERARCHY"], [joints[:, 0]]
-
-    def describe(joint: int, indent: str) -> None:
-        positions = "6 Xposition Yposition Zposition" if joint == 0 else "3"
-        lines.append(f"{indent}{'ROOT' if joint == 0 else 'JOINT'} {skeleton.joint_names[joint]}")
-        lines.extend([f"{indent}{{", f"{indent}\tOFFSET {_numbers(offsets[joint])}"])
-        lines.append(f"{indent}\tCHANNELS {positions} Zrotation Xrotation Yrotation")
-        with warnings.catch_warnings():
-            # At a gimbal lock the angles are not unique, but still give the right rotation.
-            warnings.filterwarnings("ignore", "Gimbal lock")
-            channels.append(np.degrees(np.unwrap(rotations[joint].as_euler("ZXY"), axis=0)))
-        for child in _children(skeleton, joint):
-            describe(child, indent + "\t")
-        if not _children(skeleton, joint):
-            tip = _numbers(unit(offsets[joint]) * _END_SITE_LENGTH)
-            lines.extend(f"{indent}\t{line}" for line in ("End Site", "{", f"\tOFFSET {tip}", "}"))
-        lines.append(f"{indent}}}")
-
-    describe(0, "")
-    lines += ["MOTION", f"Frames: {len(joints)}", f"Frame Time: {1 / skeleton.fps:.6f}"]
-    return "\n".join([*lines, *map(_numbers, np.concatenate(channels, axis=1))]) + "\n"
+    translations = np.tile(offsets, (len(joints), 1, 1))
+    translations[:, 0] = joints[:, 0]
+    animation = Animation(translations, rotations, skeleton.fps).resampled(fps)
+    return format_bvh(plain_joints(skeleton.joint_names, skeleton.parents, offsets), animation)
 
 
 def _children(skeleton: Skeleton, joint: int) -> list[int]:
@@ -181,7 +265,3 @@ def _forks(skeleton: Skeleton) -> dict[int, tuple[int, int, int]]:
         left[0]: (left[1], right[1], spine[spine.index(left[0]) + 1])
         for left, right in ((left_leg, right_leg), (left_arm, right_arm))
     }
-
-
-def _numbers(values: np.ndarray) -> str:
-    return " ".join(f"{value:.6f}" for value in values)

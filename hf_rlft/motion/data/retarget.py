@@ -16,12 +16,12 @@ from hf_rlft.motion.data.skeleton import Skeleton, body_frame, bones, chain_bone
 
 MAX_SECONDS = 3600
 
-_AXES = dict(zip(UP_AXES, np.concatenate([np.eye(3), -np.eye(3)]), strict=True))
+AXES = dict(zip(UP_AXES, np.concatenate([np.eye(3), -np.eye(3)]), strict=True))
 _UPRIGHT_COSINE = 0.8
 _LONGEST_BLEND = 0.06
 _LIMB_BONES = (("UpLeg", "Leg"), ("Leg", "Foot"), ("Arm", "ForeArm"), ("ForeArm", "Hand"))
 # As a share of the leg. Rigs have helper joints that lie on their parents, and so point nowhere.
-_SHORTEST_BONE = 0.02
+SHORTEST_BONE = 0.02
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ def to_take(capture: Capture, skeleton: Skeleton, config: MotionDataConfig, join
     first = 1 if config.first_frame == "drop" and len(body) > 1 else rest_frames
     up_axis = config.up_axis
     if up_axis == "auto":
-        up_axis = _guess_up_axis(body[first:], capture.zero_pose[[found[name] for name in REQUIRED]])
-    to_y_up = shortest_arc(_AXES[up_axis], _AXES["y"]).as_matrix().round()
+        up_axis = guess_up_axis(body[first:], capture.zero_pose[[found[name] for name in REQUIRED]])
+    to_y_up = shortest_arc(AXES[up_axis], AXES["y"]).as_matrix().round()
     positions = _resample(capture.positions[first:], fps / skeleton.fps) @ to_y_up.T
     return Take(retarget(replace(capture, positions=positions), found, skeleton), up_axis, rest_frames > 0)
 
@@ -72,12 +72,12 @@ def _rest_frames(body: np.ndarray, fps: float) -> int:
     return 0
 
 
-def _guess_up_axis(body: np.ndarray, zero_pose: np.ndarray) -> str:
+def guess_up_axis(body: np.ndarray, zero_pose: np.ndarray) -> str:
     """Weigh several signs, as each fails alone: people lie down, and some rigs' zero pose is not a human's."""
     head, feet = REQUIRED.index("Head"), [REQUIRED.index("LeftFoot"), REQUIRED.index("RightFoot")]
 
     def evidence(name: str) -> float:
-        axis = _AXES[name]
+        axis = AXES[name]
         upright = unit(body[:, head] - body[:, feet].mean(axis=1)) @ axis > _UPRIGHT_COSINE
         built_upright = unit(zero_pose[head] - zero_pose[feet].mean(axis=0)) @ axis > _UPRIGHT_COSINE
         lowest = (body @ axis).min(axis=1)
@@ -144,13 +144,13 @@ def retarget(capture: Capture, found: dict[str, int], skeleton: Skeleton) -> np.
         directions[:, leg_chain[1]] = as_in_t_pose(leg_chain[1], hips, backbone[spine[1]] - between_hips)
         for joint in arm_chain[1:-2]:
             directions[:, joint] = as_in_t_pose(joint, shoulders, chest_up)
-        collar = _collar(capture, found, side, _SHORTEST_BONE * leg)
+        collar = find_collar(capture, found, side, SHORTEST_BONE * leg)
         if collar is not None and f"{side}Shoulder" in skeleton.joint_names:
             directions[:, skeleton.joint(f"{side}Arm")] = at[f"{side}Arm"] - capture.positions[:, collar]
         for start, end in _LIMB_BONES:
             directions[:, skeleton.joint(side + end)] = at[side + end] - at[side + start]
 
-        shin, toe = at[f"{side}Leg"] - at[f"{side}Foot"], _toe(capture, found, side, _SHORTEST_BONE * leg)
+        shin, toe = at[f"{side}Leg"] - at[f"{side}Foot"], find_toe(capture, found, side, SHORTEST_BONE * leg)
         for joint in leg_chain[4:]:
             flat = as_in_t_pose(joint, hips, shin)
             directions[:, joint] = flat if toe is None else capture.positions[:, toe] - at[f"{side}Foot"]
@@ -198,14 +198,14 @@ def _backbone(capture: Capture, found: dict[str, int], start: np.ndarray, skelet
     return dict(zip(spine, np.einsum("cs,tcx->stx", np.array(weights), line), strict=True))
 
 
-def _collar(capture: Capture, found: dict[str, int], side: str, shortest: float) -> int | None:
+def find_collar(capture: Capture, found: dict[str, int], side: str, shortest: float) -> int | None:
     """Return the joint at which the arm leaves the spine, if it is not the shoulder itself."""
     shoulder, spine = found[f"{side}Arm"], capture.ancestors(found["Head"])
     branch = [joint for joint in capture.ancestors(shoulder) if joint not in spine]
     return next((joint for joint in branch if _length(capture, joint, shoulder) > shortest), None)
 
 
-def _toe(capture: Capture, found: dict[str, int], side: str, shortest: float) -> int | None:
+def find_toe(capture: Capture, found: dict[str, int], side: str, shortest: float) -> int | None:
     """Return the toe, or else the foot's farthest child, such as its end site."""
     ankle = found[f"{side}Foot"]
     children = [joint for joint, parent in enumerate(capture.parents) if parent == ankle]

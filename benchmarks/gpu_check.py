@@ -181,7 +181,10 @@ def main(words: list[str] | None = None) -> int:
     # A real device does not survive a fork. The simulated one does, and its processes then share their imports.
     context = multiprocessing.get_context("forkserver" if args.simulated else "spawn")
     if args.simulated:
-        context.set_forkserver_preload(["benchmarks.grpo_worker", "deepspeed"])
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        context.set_forkserver_preload(
+            ["benchmarks.grpo_worker", "deepspeed", "hf_rlft.trainers.grpo", "tests.conformance.preload"]
+        )
     args.output.parent.mkdir(parents=True, exist_ok=True)
     workers = Workers(context, args.output.with_suffix(".log"))
     workers.log.write_text("")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from benchmarks import gpu_check
 from benchmarks.simulated_device.build import has_compiler
@@ -12,14 +13,14 @@ from hf_rlft.catalog import SYSTEMS
 from tests.launching import ROOT
 
 
+@pytest.mark.skipif(torch.backends.mps.is_available(), reason="transformers would take MPS; run `make gpu-check`")
 @pytest.mark.skipif(not has_compiler(), reason="the simulated device needs a C++ compiler")
 def test_everything_passes_on_the_simulated_device(tmp_path):
     """On a machine with no accelerator, this is the one run of every test marked `gpu`."""
     output = tmp_path / "table.md"
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--simulated", "--output", output]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
 
-    finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
+    finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
 
     log = output.with_suffix(".log").read_text()
     assert finished.returncode == 0, finished.stdout + finished.stderr + log.partition("= FAILURES =")[2][:20000]
@@ -31,7 +32,7 @@ def test_everything_passes_on_the_simulated_device(tmp_path):
 
 def test_a_failed_test_and_a_crashed_benchmark_are_rows_and_fail_the_check(tmp_path, monkeypatch):
     (tests := tmp_path / "test_two.py").write_text(
-        "import pytest\npytestmark = getattr(pytest.mark, 'gpu')\n"
+        "import pytest\npytestmark = pytest.mark.gpu\n"
         "def test_good(): pass\ndef test_bad(): raise OSError('no | kernel')\n"
     )
     run_tests = gpu_check.run_tests

@@ -15,6 +15,7 @@ import yaml
 import hf_rlft
 from hf_rlft.catalog import SYSTEMS
 from tests import tiny
+from tests.conformance.runs import few_resamples
 from tests.demos import shorten
 from tests.launching import ROOT
 from tests.runs import toy
@@ -91,7 +92,8 @@ def test_an_example_leaves_a_model_that_load_opens(name, tmp_path, monkeypatch):
     path = ROOT / "examples" / f"{name}.py"
     monkeypatch.setattr(sys, "argv", [str(path), str(tmp_path / "out")])
 
-    runpy.run_path(str(path), run_name="__main__")
+    with few_resamples():
+        runpy.run_path(str(path), run_name="__main__")
 
     assert hf_rlft.load(tmp_path / "out") is not None and len(path.read_text().splitlines()) < 100
 
@@ -156,7 +158,8 @@ def test_the_demo_runs_shortened(tmp_path, monkeypatch):
     """The two commands of `make demo`."""
     flags = [f"--{key}={value}" for key, value in shorten("motion", monkeypatch).items()]
 
-    call("run", "motion/demo", "--output_dir", tmp_path, *flags)
+    with few_resamples():
+        call("run", "motion/demo", "--output_dir", tmp_path, *flags)
     call("generate", tmp_path, "a person waves with the right hand", "--output", tmp_path / "wave.gif")
 
     assert (tmp_path / "wave.gif").read_bytes().startswith(b"GIF") and "slide" in (tmp_path / "report.html").read_text()

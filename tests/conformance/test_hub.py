@@ -19,6 +19,8 @@ from tests.conformance.runs import results
 DRIVER = """
 import contextlib, io, json, os, sys
 from hf_rlft.cli import main
+from hf_rlft.runs import results
+results._RESAMPLES = 40
 outcomes = []
 for step in json.loads(sys.argv[1]):
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:

@@ -126,7 +126,7 @@ def test_generate_writes_each_format(run_copy, tmp_path, capsys):
     assert f"Frames: {len(joints)}\n" in (tmp_path / "new folder/a.BVH").read_text()
     assert (tmp_path / "a.gif").read_bytes().startswith(b"GIF89a")
     assert capsys.readouterr().out.splitlines()[0] == str(tmp_path / "a.npy")
-    assert ".gif, .npy, .bvh" in refused(capsys, "generate", run_copy, "a person jumps", "--output", "a.mp4")
+    assert ".gif, .npy, .bvh" in refused(capsys, "generate", run_copy, "a person jumps", "--output", "a.fbx")
     assert "empty" in refused(capsys, "generate", run_copy, " ")
     assert "Shorten it" in refused(capsys, "generate", run_copy, "walks " * 3000)
 

@@ -4,7 +4,7 @@
 system: text
 seed: 0
 note: >-
-  Training and validation use only the short chats. The results are on whole chats of any length. `first_two` names the
+  Training and validation use only the short chats. The results are on a random sample of whole chats, of any length. `first_two` names the
   first two speakers, and says that the second speaks last.
 prepare:
   task: speakers
@@ -45,6 +45,7 @@ stages:
     validation_examples: 64
     load_best_model_at_end: false
 evaluation:
+  max_examples: 300
   reward_funcs: [json_format]
   baselines: [first_two]
   # Room for the longest answer that the schema allows, so that none is cut.

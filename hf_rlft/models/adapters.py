@@ -13,7 +13,7 @@ from hf_rlft.compat.peft import mend_token_rows
 from hf_rlft.data.storage import MANIFEST, MANIFEST_VERSION, read_json, whole_folder, write_json
 from hf_rlft.errors import InputError
 from hf_rlft.models.pretrained import load_lm
-from hf_rlft.models.saving import require_files, require_finite_weights
+from hf_rlft.models.saving import GRAMMAR_FILE, require_files, require_finite_weights
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def load_with_adapter(
 
 
 def export_merged(folder: Path, output_dir: Path, subfolder: str = "") -> None:
-    """Write a plain transformers model, with an adapter and its added tokens merged in, and its tokenizer."""
+    """Write a plain transformers model, with an adapter and its tokens merged in, its tokenizer and its grammar."""
     if not ((home := folder / subfolder) / ADAPTER_CONFIG).exists():
         raise InputError(f"{home} holds no adapter, so there is nothing to merge.")
     if output_dir.exists() and (not output_dir.is_dir() or any(output_dir.iterdir())):
@@ -82,8 +82,10 @@ def export_merged(folder: Path, output_dir: Path, subfolder: str = "") -> None:
     with whole_folder(output_dir.resolve()) as written:
         merged.save_pretrained(written)
         tokenizer.save_pretrained(written)
+        if (home / GRAMMAR_FILE).exists():
+            shutil.copyfile(home / GRAMMAR_FILE, written / GRAMMAR_FILE)
         require_finite_weights(written, f"{folder} is not exported")
-    for part in sorted({path.stem for path in home.glob("*.safetensors")} - {"adapter_model"}):
+    for part in sorted({path.stem for path in home.glob("*.safetensors")} - {"adapter_model", "value_head"}):
         logger.warning("The export lacks `%s`, which transformers has no place for. `hf_rlft.load` uses it.", part)
 
 

@@ -14,6 +14,7 @@ from hf_rlft.errors import Diverged, InputError
 
 # In a manifest, the system that opens a plain language model.
 TEXT = "text"
+GRAMMAR_FILE = "grammar.json"
 _ADVICE = "Copy the model's folder whole."
 
 

@@ -84,6 +84,9 @@ class TextTrainer(BaseTrainer):
                 "dtype": source.dtype,
                 "attn_implementation": args.attn_implementation,
             }
+            # TRL would spread the model over every GPU that it sees. A quantized one cannot be moved after loading.
+            is_quantized = args.load_in_4bit or args.load_in_8bit
+            loading["device_map"] = {"": str(args.device)} if is_quantized else None
             args.model_init_kwargs = loading | (args.model_init_kwargs or {})
             kwargs.setdefault("quantization_config", trl.get_quantization_config(args))
         with source.for_trl(tokenizer) as model:

@@ -75,6 +75,12 @@ def test_load_applies_the_grammar_wherever_the_model_goes(contract, lm, tmp_path
     assert lm not in (moved / "hf_rlft.json").read_text()
 
 
+def test_an_export_keeps_its_grammar(contract, tmp_path):
+    call("export", contract[0], "--output_dir", tmp_path / "merged")
+
+    assert hf_rlft.Grammar.from_pretrained(tmp_path / "merged").source["json_schema"] == SCHEMA
+
+
 def test_evaluate_counts_cuts_and_imports_only_what_it_is_asked_to(contract, capsys):
     call("evaluate", contract[0], "--max_completion_length", 2, "--costs", f"['{HERE}:letters']")
 

@@ -24,7 +24,8 @@ stages:
     # A list of all twelve foods would earn the whole reward. The cost leaves room for the right ones alone.
     reward_funcs: [word_recall]
     costs:
-      words: {limit: 3.5}
+      # A multiplier that starts high and falls slowly keeps the mean under the limit, and not on either side of it.
+      words: {limit: 3.5, initial_multiplier: 0.7, learning_rate: 0.01, damping: 1}
     max_completion_length: 48
     num_generations: 8
     num_generations_eval: 1

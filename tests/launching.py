@@ -43,7 +43,7 @@ def try_launching(config, module, arguments, home, on_gpu=False):
         folder.mkdir(exist_ok=True)
         command = [sys.executable, "-m", "accelerate.commands.launch", *flags, *own_flags, "-m", module, *arguments]
         return subprocess.run(
-            list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True, timeout=900
+            list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True, timeout=400
         )
 
     if config != "multi_node":

@@ -53,12 +53,19 @@ def bytes_of_shards(model: nn.Module) -> int:
 
 
 def marked_as_gathered(model: nn.Module) -> AbstractContextManager[None]:
-    return patched((module, _IS_GATHERED, True) for module in model.modules())
+    """Once the weights are whole, take off every hook that would make a pass a collective. TRL leaves the root's."""
+    patches: list[Patch] = []
+    for module in model.modules():
+        patches.append((module, _IS_GATHERED, True))
+        for name in ("_forward_pre_hooks", "_forward_hooks"):
+            hooks = getattr(module, name)
+            patches.append((module, name, type(hooks)((key, x) for key, x in hooks.items() if not _is_of_sharding(x))))
+    return patched(patches)
 
 
 @contextmanager
 def gathered_from_fsdp2(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
-    """Give a model whole copies of its weights, and take FSDP2's hooks off, for passes without gradients."""
+    """Give a model whole copies of its weights, for passes without gradients."""
     for unit in model.modules():
         if isinstance(unit, FSDPModule):
             unit.reshard()
@@ -68,10 +75,6 @@ def gathered_from_fsdp2(model: nn.Module, dtype: torch.dtype | None) -> Iterator
     patches: list[Patch] = []
     for module in model.modules():
         patches.append((module, "_parameters", {name: whole.get(x, x) for name, x in module._parameters.items()}))
-        for name in ("_forward_pre_hooks", "_forward_hooks"):
-            hooks = getattr(module, name)
-            others = ((key, hook) for key, hook in hooks.items() if not _is_fsdps(hook))
-            patches.append((module, name, type(hooks)(others)))
     if hasattr(type(model), "generate"):
         # `Trainer` has made it gather the root's weights.
         patches.append((model, "generate", type(model).generate.__get__(model)))  # type: ignore[attr-defined]
@@ -84,8 +87,8 @@ def _whole(weight: DTensor, dtype: torch.dtype | None) -> nn.Parameter:
     return nn.Parameter(shard.to(weight.device_mesh.device_type).full_tensor(), weight.requires_grad)
 
 
-def _is_fsdps(hook: Any) -> bool:
-    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+def _is_of_sharding(hook: Any) -> bool:
+    return getattr(hook, "__module__", "").startswith(("torch.distributed.fsdp", "deepspeed."))
 
 
 def allow_fsdp_on_cpus() -> None:

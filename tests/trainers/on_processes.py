@@ -13,7 +13,7 @@ from hf_rlft import Cost, Grammar, GRPOTrainer, PPOTrainer, add_codebook_tokens
 from hf_rlft.compat.sharding import is_sharded
 from hf_rlft.models.mapping import mapped_share
 from hf_rlft.runs.processes import device_defaults
-from hf_rlft.trainers.sharding import trained_weights
+from hf_rlft.trainers.sharding import trained_weights, whole_weights
 from tests import families, tiny
 from tests.trainers.setups import PROMPTS, logged, make_trainer, odd_share
 
@@ -108,6 +108,11 @@ def train(folder, job, batch_size):
     has_own_copy = not is_sharded(trainer.model) and mapped_share(trainer.model) < 1
     before = torch.cat([weight.flatten() for weight in trained_weights(trainer).values()])
     trainer.train()
+    if job == "lora":
+        with whole_weights(trainer), torch.no_grad():
+            # Processes share out an evaluation's batches, so a pass must wait for no other.
+            for _ in range(trainer.accelerator.process_index):
+                trainer.model(input_ids=torch.tensor([[4, 5]]))
     engine = trainer.accelerator.state.deepspeed_plugin
     return {
         "world_size": trainer.accelerator.num_processes,

@@ -1,13 +1,18 @@
 """Working with the embedding rows that PEFT trains for added tokens. Every workaround here is for PEFT 0.22."""
 
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from peft import PeftModel
+from peft.tuners.trainable_tokens import layer as token_layer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
+
+from hf_rlft.compat.patching import patched
+from hf_rlft.compat.sharding import is_sharded
 
 _PLACES: WeakKeyDictionary[nn.Module, dict[tuple, Any]] = WeakKeyDictionary()
 
@@ -25,6 +30,12 @@ def mend_token_rows(model: nn.Module) -> None:
         # Through `__dict__`, so that the bias is not registered, and saved, a second time.
         head.__dict__["bias"] = head.original_module.bias
     model.save_pretrained = partial(type(model).save_pretrained, model, save_embedding_layers=False)
+
+
+def reading_rows_as_they_are(model: Any) -> AbstractContextManager[None]:
+    """Around adding an adapter. Once ZeRO-3 is configured, PEFT takes every embedding for a shard on a CUDA device."""
+    is_whole = isinstance(model, nn.Module) and not is_sharded(model)
+    return patched([(token_layer, "check_deepspeed_zero3_enabled", lambda: False)] if is_whole else [])
 
 
 def copy_token_rows(model: nn.Module, source: str, target: str) -> None:
@@ -49,7 +60,8 @@ def select_rows(layer: nn.Module, ids: Tensor | None) -> Tensor:
     rows = base if ids is None else base[ids]
     for name in [] if adapter.disable_adapters else adapter.active_adapters:
         if name in adapter.trainable_tokens_delta:
-            trained = adapter.trainable_tokens_delta[name].to(base.dtype)
+            # A copy, since the backward pass reads its shape, and ZeRO-3 may have released the weight by then.
+            trained = adapter.trainable_tokens_delta[name].to(base.dtype, copy=True)
             indices, slots = _places(adapter, name, base)
             if ids is None:
                 rows = rows.index_copy(0, indices, trained)

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_rlft.compat.patching import Patch
 from hf_rlft.compat.peft import embed
-from hf_rlft.compat.sharding import gathers_by_module, is_sharded
+from hf_rlft.compat.sharding import gather_with_parent, gathers_by_module, is_sharded
 from hf_rlft.compat.transformers import is_dispatched
 from hf_rlft.rollouts.products import HalfCopies, Product, is_emulated, linear_for_few_rows, widened_linear
 
@@ -26,9 +26,9 @@ Adapter = tuple[Tensor, Tensor, float]
 
 def lean_layers(lm: PreTrainedModel) -> Iterator[Patch]:
     """Stand-ins that make fewer passes over memory, with or without gradients."""
-    if gathers_by_module(lm):
-        return
     if isinstance(embedding := lm.get_input_embeddings(), TrainableTokensWrapper):
+        if gathers_by_module(embedding):
+            gather_with_parent(embedding)
         yield embedding, "forward", partial(embed, embedding)
     for layer in [] if is_sharded(lm) else _own_layers(lm.base_model):
         if type(layer) is NewGELUActivation:

@@ -18,7 +18,7 @@ from transformers import GenerationConfig
 from transformers.trainer_utils import has_length
 
 from hf_rlft.compat.patching import patched
-from hf_rlft.compat.peft import copy_token_rows, has_token_rows, mend_token_rows
+from hf_rlft.compat.peft import copy_token_rows, has_token_rows, mend_token_rows, reading_rows_as_they_are
 from hf_rlft.compat.sharding import is_sharded, sharding_our_way
 from hf_rlft.compat.trl import GRPOSeams, loading_models
 from hf_rlft.compat.trl_batches import (
@@ -101,7 +101,12 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             require_trainable(model)
         require_one_score(args[1] if len(args) > 1 else kwargs.get("reward_funcs"))
         config = args[2] if len(args) > 2 else kwargs.get("args")
-        with loading_models(load_mapped), sharding_our_way(config), sampling_with_vllm(self, grammar):
+        with (
+            loading_models(load_mapped),
+            sharding_our_way(config),
+            reading_rows_as_they_are(model),
+            sampling_with_vllm(self, grammar),
+        ):
             super().__init__(*args, **kwargs)
         require_trainable(self.model)
         if self.args.disable_dropout:

@@ -17,7 +17,16 @@ CONFIGS = ["multi_gpu", "deepspeed_zero2", "deepspeed_zero3", "fsdp2"]
 TRAINER_JOBS = {
     "multi_gpu": ["lora"],
     "deepspeed_zero2": ["lora"],
-    "deepspeed_zero3": ["lora", "added tokens", "by name", "ppo", "hybrid", "bart", "not gathered"],
+    "deepspeed_zero3": [
+        "lora",
+        "added tokens",
+        "added tokens in text",
+        "by name",
+        "ppo",
+        "hybrid",
+        "bart",
+        "not gathered",
+    ],
     "fsdp2": list(on_processes.JOBS),
 }
 
@@ -69,10 +78,14 @@ def is_worth_running(case, config):
 def on_two(chosen, tmp_path_factory, request):
     """Returns the folder of a config's trainer jobs, and its runs."""
 
+    started = set()
+
     @cache
     def run(config):
         if "deepspeed" in config:
             pytest.importorskip("deepspeed")
+        assert config not in started, "its processes have failed, as an earlier test shows"
+        started.add(config)
         cases = {name: case for name, case in chosen.items() if is_worth_running(case, config)}
         asked = [item.callspec.params for item in request.session.items if "trained_alone" in item.fixturenames]
         jobs = [params["job"] for params in asked if params["config"] == config]

@@ -72,6 +72,7 @@ def given(make):
 JOBS = {
     "lora": (given(lambda: tiny.with_lora(tiny.model())), {"beta": 0.1, "eval_strategy": "steps", "eval_steps": 2}),
     "added tokens": (with_added_tokens, {"max_completion_length": 12, "activation_checkpointing": True}),
+    "added tokens in text": (lambda folder: with_added_tokens(folder) | {"grammar": None}, {"beta": 0.1}),
     "by name": (by_name, {"beta": 0.1}),
     "ppo": (given(lambda: tiny.with_lora(tiny.model("phi"))), {"num_ppo_epochs": 1, "whiten_advantages": False}),
     "hybrid": (given(lambda: tiny.with_lora(families.model("lfm2"))), {}),

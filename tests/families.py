@@ -6,7 +6,6 @@ import transformers
 from tests.tiny import EOS, PAD, WORDS
 
 _SIZES = {
-    len(WORDS): "vocab_size vocab_size_per_layer_input",
     64: "intermediate_size ffn_dim n_inner ffn_hidden_size intermediate_size_mlp mamba_d_ssm dense_intermediate_size",
     32: "hidden_size n_embd d_model embedding_size word_embed_proj_dim out_hidden_size lru_width",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size q_lora_rank kv_lora_rank "
@@ -63,6 +62,7 @@ def _shrunk(default, changes):
     known = {name: size for name, size in sizes.items() if isinstance(given.get(name), int) or name == "head_dim"}
     if "head_dim" not in given or "qk_rope_head_dim" in given:
         del known["head_dim"]
+    known |= {name: len(WORDS) for name in ("vocab_size", "vocab_size_per_layer_input") if name in given}
     known |= {name: size for name, size in sizes.items() if "num_key_value" in name and name in given}
     dropouts = {name: 0.0 for name, rate in given.items() if isinstance(rate, float) and "drop" in name}
     # Weights large enough that attention is far from uniform, so that a wrong mask or position shows.

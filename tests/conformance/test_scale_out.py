@@ -70,8 +70,13 @@ def assert_in_step(case, run, first, second):
 
 
 def is_worth_running(case, config):
-    """A system that shards no stage turns DeepSpeed off in one way for both ZeRO stages, so ZeRO-3 stands for both."""
-    return config != "deepspeed_zero2" or shards(case)
+    """A system that shards no stage turns DeepSpeed off in one way for both ZeRO stages, so ZeRO-3 stands for both.
+
+    It also does for captioning, which has motion's models and trainers.
+    """
+    return config != "deepspeed_zero2" or (
+        shards(case) and (case.system != "motion" or "vqvae" in case.recipe["stages"])
+    )
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +111,7 @@ def test_two_processes_give_the_update_of_one_with_twice_the_batch_and_resume(
     config, name, case, on_one, on_two, capsys
 ):
     if not is_worth_running(case, config):
-        pytest.skip("it shards nothing, so its ZeRO-3 run covers this")
+        pytest.skip("its ZeRO-3 run covers this")
     (run, notes), *later_lives = on_two(config)[1][name]
 
     assert_in_step(case, run, *notes)

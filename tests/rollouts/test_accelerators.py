@@ -55,7 +55,7 @@ class TapedStep(CapturedStep):
 def lm_of(name):
     if name in tiny.CONFIGS | tiny.SEQ2SEQ:
         return causal_lm(tiny.with_lora(tiny.model(name)))
-    return families.model(name, vocab_size=len(tiny.WORDS))
+    return families.model(name)
 
 
 def sample(lm, prompts, settings=GREEDY, grammar=None, turn=None, **options):

@@ -36,6 +36,12 @@ def with_a_system_prompt():
 
 
 ROUTER_LOSS = {"router_aux_loss_coef": 0.5}
+# TRL takes a cut completion for a whole one if its last token happens to be the padding token.
+MASK_TRUNCATED = {
+    "mask_truncated_completions": True,
+    "max_completion_length": 30,
+    "generation_kwargs": {"suppress_tokens": [tiny.PAD]},
+}
 CHECKPOINTING = {"activation_checkpointing": True}
 
 
@@ -48,7 +54,7 @@ CHECKPOINTING = {"activation_checkpointing": True}
         ("jamba", {}, CHECKPOINTING | ROUTER_LOSS),
         ("gemma3", {}, {}),
         ("gemma4", {}, CHECKPOINTING),
-        ("qwen3_moe", {}, ACCUMULATE | ROUTER_LOSS | {"mask_truncated_completions": True, "max_completion_length": 30}),
+        ("qwen3_moe", {}, ACCUMULATE | ROUTER_LOSS | MASK_TRUNCATED),
         ("gpt_oss", {}, CHECKPOINTING | ROUTER_LOSS),
         ("bloom", {}, CHECKPOINTING),
         ("qwen4_moe_text", {}, ROUTER_LOSS),

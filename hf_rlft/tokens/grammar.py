@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, LogitsProcessor, PreTrainedTokenizerBase
 
 from hf_rlft.data.storage import read_json, write_json
 from hf_rlft.errors import InputError, prefixed, suggest
+from hf_rlft.models.saving import GRAMMAR_FILE as GRAMMAR_FILE
 from hf_rlft.models.saving import model_folder
 from hf_rlft.tokens.lark import KINDS, narrowed, read_source, to_lark
 from hf_rlft.tokens.masks import Follower, Trace
@@ -21,7 +22,6 @@ from hf_rlft.tokens.parts import Part, Parts
 from hf_rlft.tokens.processor import GrammarLogitsProcessor
 from hf_rlft.tokens.spelling import spelling_of
 
-GRAMMAR_FILE = "grammar.json"
 _NAMES = {"json_schema": "The JSON schema", "regex": "The pattern", "choices": "The choices"}
 _MOST_KEPT = 10_000
 

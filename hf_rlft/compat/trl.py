@@ -206,9 +206,9 @@ class GRPOSeams(UnloggedMetrics, trl.GRPOTrainer):
     def record_metrics(self, **metrics: Tensor | float) -> None:
         """Put each value in the next log of training or of evaluation, which shows their mean."""
         for name, value in metrics.items():
-            self._current_metrics[name] += map(
-                float, value.flatten().tolist() if isinstance(value, Tensor) else [value]
-            )
+            # Widened on the host, since a device may have no float64.
+            on_host = value.cpu() if isinstance(value, Tensor) else value
+            self._current_metrics[name] += torch.as_tensor(on_host, dtype=torch.float64).flatten().tolist()
 
     def record_count(self, name: str, count: int) -> None:
         """Add to a sum that the next log shows."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_rlft.compat.patching import without_dropout
-from hf_rlft.compat.sharding import is_sharded as is_sharded
+from hf_rlft.compat.sharding import is_sharded
 from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts import plain, scoring
 from hf_rlft.rollouts.attention import Unsupported

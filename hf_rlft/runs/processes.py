@@ -15,8 +15,8 @@ from accelerate.utils import broadcast_object_list, gather_object, patch_environ
 from torch import nn
 from tqdm.auto import tqdm
 
+from hf_rlft.compat.sharding import is_sharded
 from hf_rlft.errors import InputError, Stopped
-from hf_rlft.rollouts.support import is_sharded
 
 
 def launcher_settings(shards: bool) -> AbstractContextManager[None]:

@@ -17,9 +17,9 @@ from hf_rlft.data.storage import MANIFEST, read_json, write_json
 from hf_rlft.errors import InputError
 from hf_rlft.models.adapters import ADAPTER_CONFIG, base_of, load_with_adapter
 from hf_rlft.models.pretrained import lm_config, load_lm
-from hf_rlft.models.saving import model_folder
+from hf_rlft.models.saving import GRAMMAR_FILE, model_folder
 from hf_rlft.text.data.formats import Text
-from hf_rlft.tokens.grammar import GRAMMAR_FILE, Grammar
+from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.text import UNTRAINED, load_tokenizer
 
 DEFAULT_LENGTH = 256

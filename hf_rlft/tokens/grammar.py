@@ -13,8 +13,7 @@ from transformers import AutoTokenizer, LogitsProcessor, PreTrainedTokenizerBase
 
 from hf_rlft.data.storage import read_json, write_json
 from hf_rlft.errors import InputError, prefixed, suggest
-from hf_rlft.models.saving import GRAMMAR_FILE as GRAMMAR_FILE
-from hf_rlft.models.saving import model_folder
+from hf_rlft.models.saving import GRAMMAR_FILE, model_folder
 from hf_rlft.tokens.lark import KINDS, narrowed, read_source, to_lark
 from hf_rlft.tokens.masks import Follower, Trace
 from hf_rlft.tokens.matching import Matching, require_matchable

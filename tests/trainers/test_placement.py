@@ -68,3 +68,14 @@ def test_weights_are_gathered_only_where_they_fit(monkeypatch, tmp_path):
 def test_cuda_graphs_are_refused_without_cuda(tmp_path):
     with pytest.raises(InputError, match="`cuda_graphs` needs CUDA"):
         make_trainer(tmp_path, {"cuda_graphs": True})
+
+
+@pytest.mark.gpu
+def test_metrics_are_recorded_from_the_device_and_from_lists(device, tmp_path):
+    trainer = make_trainer(tmp_path, {"use_cpu": False, "max_steps": 1})
+    trainer.model.train()
+
+    trainer.record_metrics(of_device=torch.tensor([1.0, 2.0], device=device), of_list=[0.1, 0.3])
+    trainer.log({"loss": 0.0})
+
+    assert logged(trainer, "of_device") + logged(trainer, "of_list") == pytest.approx([1.5, 0.2])

@@ -1,40 +1,84 @@
 """Replaying a step of decoding as a CUDA graph, which spares the host its many small launches."""
 
+import logging
+import warnings
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+# A graph's memory is used again only by a graph in the same pool, and a pool lasts only while it has a graph.
+_LATEST_GRAPHS: dict[int, torch.cuda.CUDAGraph] = {}
 
 
 class CapturedStep:
     """Stands in for a function of tensors whose shapes, and whose other tensors' addresses, do not change.
 
-    The first call runs as usual, so that whatever is set up lazily is ready. The second is recorded. Each result is
-    overwritten by the next call.
+    The first call runs as usual, so that whatever is set up lazily is ready. The second is recorded, unless the first
+    waited for the device. A result lasts only until the next call of any `CapturedStep`, so it is copied.
     """
 
     def __init__(self, function: Callable[..., Tensor]) -> None:
         self.function = function
         self._inputs: list[Tensor] = []
         self._replay: Callable[[], None] | None = None
+        self._waits = False
 
     def __call__(self, *inputs: Tensor) -> Tensor:
+        if self._waits:
+            return self.function(*inputs)
         if not self._inputs:
             self._inputs = [given.clone() for given in inputs]
-            return self.function(*inputs)
+            output, self._waits = self.rehearse(lambda: self.function(*inputs))
+            return output
         for buffer, given in zip(self._inputs, inputs, strict=True):
             buffer.copy_(given)
         if self._replay is None:
             self._output, self._replay = self.record(lambda: self.function(*self._inputs))
         else:
             self._replay()
-        return self._output
+        return self._output.clone()
+
+    def rehearse(self, run: Callable[[], Tensor]) -> tuple[Tensor, bool]:
+        """Run once. Return the result, and whether the host waited for the device, which a graph cannot record."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                output = run()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        waits = [warning for warning in caught if "synchronizing CUDA operation" in str(warning.message)]
+        if waits:
+            _report_wait(waits[0].filename, waits[0].lineno)
+        return output, bool(waits)
 
     def record(self, run: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
         """Run once. Return the result, and a function that does the same work on the same memory again."""
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as a data loader's, may go on using the device.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            output = run()
+        graph, device = torch.cuda.CUDAGraph(), self._inputs[0].device
+        latest, stream = _LATEST_GRAPHS.get(device.index), _side_stream(device)
+        # `torch.cuda.graph` would also empty the allocator's cache, which the update would have to fill again.
+        with torch.cuda.stream(stream):
+            # Other threads, such as a data loader's, may go on using the device.
+            graph.capture_begin(latest and latest.pool(), capture_error_mode="thread_local")
+            try:
+                output = run()
+            finally:
+                graph.capture_end()
+        _LATEST_GRAPHS[device.index] = graph
         graph.replay()
         return output, graph.replay
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """The default stream cannot be recorded."""
+    return torch.cuda.Stream(device)
+
+
+@cache
+def _report_wait(file: str, line: int) -> None:
+    logger.info("Sampling is not replayed as a CUDA graph, since %s:%d waits for the device.", file, line)

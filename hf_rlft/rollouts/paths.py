@@ -14,6 +14,7 @@ from hf_rlft.data.batches import RolloutBatch, TokenIds, TokenScores
 from hf_rlft.rollouts import plain, scoring, support
 from hf_rlft.rollouts.backbone import backbone_of
 from hf_rlft.rollouts.compiling import Regions, only_regions
+from hf_rlft.rollouts.graphs import CapturedStep
 from hf_rlft.rollouts.sampling import Sampler, Turn
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings, ScoringSettings
 from hf_rlft.tokens.grammar import Grammar
@@ -38,6 +39,7 @@ class Rollouts:
         fallbacks: For `sampling` and `scoring`, why it left the fast path. Empty while neither has.
         partial_fallbacks: The same for a job that stayed on it, but leaves attention or its cache to the model.
         regions: What compiles parts of the model for scoring, if anything.
+        cuda_graphs: Whether, on CUDA, sampling replays its steps as graphs.
         gathered: Gives a context in which sharded weights are whole, if they can be. The self-check runs in it.
     """
 
@@ -52,6 +54,7 @@ class Rollouts:
         self._checked = False
         self.sharing = scoring.Sharing()
         self.regions: Regions | None = None
+        self.cuda_graphs = True
         self.gathered: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def fall_back(self, reason: str | None, jobs: Sequence[str] = _JOBS) -> None:
@@ -104,7 +107,8 @@ class Rollouts:
         grammar = grammar or self.grammar
         if num_beams > 1 or is_sharded(self.model) or not self.is_fast("sampling", prompts):
             return plain.sample(self.model, prompts, grammar, settings, seed, num_beams, guidance)
-        return replace(self.sampler, grammar=grammar).sample(prompts, settings, seed, guidance, turn)
+        capture = CapturedStep if self.cuda_graphs and prompts.prompt_ids.is_cuda else None
+        return replace(self.sampler, grammar=grammar, capture=capture).sample(prompts, settings, seed, guidance, turn)
 
     def score(
         self, wrapped: nn.Module, model: nn.Module, batch: RolloutBatch, settings: ScoringSettings

@@ -41,7 +41,6 @@ from hf_rlft.rewards.cost import Cost
 from hf_rlft.rewards.guards import Guards, describe
 from hf_rlft.rollouts.backbone import rope_limit
 from hf_rlft.rollouts.decoding import History
-from hf_rlft.rollouts.graphs import CapturedStep
 from hf_rlft.rollouts.input_hook import has_input_hook
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.sampling import Turn
@@ -191,10 +190,7 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             for need in filter(unmet.get, unmet):
                 raise InputError(f"`sampler_dtype` needs {need}. Change that, or remove it.")
             self.rollouts.sampler.dtype = getattr(torch, dtype)
-        if self.options.cuda_graphs:
-            if self.accelerator.device.type != "cuda":
-                raise InputError(f"`cuda_graphs` needs CUDA, but the device is {self.accelerator.device}. Remove it.")
-            self.rollouts.sampler.capture = CapturedStep
+        self.rollouts.cuda_graphs = self.options.cuda_graphs
 
     def _sampling_settings(self) -> SamplingSettings | None:
         """Read anew for each batch, since a callback may change `generation_config`. `None` if we cannot follow it."""

@@ -8,10 +8,11 @@ from torch.utils._pytree import tree_leaves
 
 from hf_rlft import Grammar
 from hf_rlft.data.batches import RolloutBatch
+from hf_rlft.rollouts import graphs
 from hf_rlft.rollouts.decoding import History
 from hf_rlft.rollouts.graphs import CapturedStep
 from hf_rlft.rollouts.sampling import Sampler, Turn
-from hf_rlft.rollouts.settings import SamplingSettings
+from hf_rlft.rollouts.settings import Guidance, SamplingSettings
 from hf_rlft.rollouts.support import causal_lm
 from tests import families, tiny
 from tests.rollouts.test_fast_path import with_codes
@@ -45,6 +46,9 @@ class TapedStep(CapturedStep):
     """As a CUDA graph does, it runs the recorded operations on the recorded memory, and none of the Python."""
 
     recordings = 0
+
+    def rehearse(self, run):
+        return run(), False
 
     def record(self, run):
         TapedStep.recordings += 1
@@ -106,11 +110,29 @@ def test_an_accelerator_writes_what_a_cpu_does(name, device):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3_5_text"])
-def test_a_cuda_graph_writes_what_plain_steps_do(name, device):
-    lm = lm_of(name).to(device)
+@pytest.mark.parametrize("name", [*KINDS, "waits"])
+def test_a_cuda_graph_writes_what_plain_steps_do_and_a_model_that_waits_goes_without(name, device, monkeypatch):
+    monkeypatch.setattr(graphs, "_LATEST_GRAPHS", {})
+    lm = lm_of("llama" if name == "waits" else name).to(device)
+    if name == "waits":
+        lm.model.norm.register_forward_hook(lambda module, inputs, output: output * bool(output.any()))
 
     assert two_turns(lm, capture=CapturedStep)[:2] == two_turns(lm)[:2]
+    assert bool(graphs._LATEST_GRAPHS) != (name == "waits")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_graphs_that_take_turns_for_guidance_keep_their_results_and_use_their_memory_again(device):
+    lm, batch = lm_of("llama").to(device), RolloutBatch.from_prompts(PROMPTS, device)
+    guidance = [Guidance(2.0, [[7]] * len(PROMPTS)), Guidance(3.0, [[8, 9]] * len(PROMPTS))]
+    expected, reserved = Sampler(lm).sample(batch, GREEDY, 0, guidance).completions(), []
+
+    for _ in range(6):
+        assert Sampler(lm, capture=CapturedStep).sample(batch, GREEDY, 0, guidance).completions() == expected
+        reserved.append(torch.cuda.memory_reserved())
+
+    assert reserved[-1] == reserved[2]
 
 
 @pytest.mark.gpu

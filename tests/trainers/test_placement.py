@@ -5,7 +5,7 @@ import torch
 from accelerate import dispatch_model
 from torch.testing import assert_close
 
-from hf_rlft import Grammar, GRPOTrainer, InputError, PPOTrainer
+from hf_rlft import Grammar, GRPOTrainer, PPOTrainer
 from hf_rlft.trainers import sharding
 from tests import tiny
 from tests.trainers.setups import logged, make_trainer
@@ -63,11 +63,6 @@ def test_weights_are_gathered_only_where_they_fit(monkeypatch, tmp_path):
     assert sharding.gathering_obstacle(trainer) is None
     monkeypatch.setattr(sharding, "_free_bytes", lambda device: 9e9)
     assert "need 10 GB, and only 9 GB are free" in sharding.gathering_obstacle(trainer)
-
-
-def test_cuda_graphs_are_refused_without_cuda(tmp_path):
-    with pytest.raises(InputError, match="`cuda_graphs` needs CUDA"):
-        make_trainer(tmp_path, {"cuda_graphs": True})
 
 
 @pytest.mark.gpu

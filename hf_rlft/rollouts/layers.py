@@ -63,6 +63,22 @@ def decoding_layers(
             down, up, scale = adapters.pop()
             weight = torch.addmm(weight, up, down, alpha=scale)
         yield layer, "forward", partial(_lora_forward, linear_for_few_rows(weight, bias, dtype), adapters)
+    yield from _bf16_lora_layers(lm)
+
+
+def _bf16_lora_layers(lm: PreTrainedModel) -> Iterator[Patch]:
+    """On an accelerator a step's time goes by its number of kernels, of which PEFT has seven for a layer, and this 3.
+
+    The adapters are rounded to bf16, as autocast rounds them in the update.
+    """
+    for layer in [] if lm.device.type == "cpu" else projections(lm.get_decoder()):
+        if (adapters := _adapters(layer)) and _is_plain(base := _base(layer), [], torch.bfloat16):
+            rounded = [(down.bfloat16(), up.bfloat16(), scale) for down, up, scale in adapters]
+            yield layer, "forward", partial(_bf16_lora_forward, base, rounded)
+
+
+def _bf16_lora_forward(base: Any, adapters: list[Adapter], inputs: Tensor) -> Tensor:
+    return _lora_forward(partial(_linear, base), adapters, inputs.bfloat16())
 
 
 def plain_projections(lm: PreTrainedModel) -> dict[nn.Module, tuple[Tensor, Tensor | None, list[Adapter]]]:
@@ -128,14 +144,17 @@ def _own_layers(module: nn.Module) -> Iterator[Any]:
             yield from _own_layers(child)
 
 
-def _is_plain(base: Any, adapters: list[Adapter]) -> bool:
-    """Whether a layer is an ordinary linear one that, with its adapters, computes in fp32."""
+def _is_plain(base: Any, adapters: list[Adapter], dtype: torch.dtype = torch.float32) -> bool:
+    """Whether a layer is an ordinary linear one that, with its adapters, computes in this precision."""
     weights = [base.weight, *(weight for adapter in adapters for weight in adapter[:2])]
     return (
         type(base) in (nn.Linear, Conv1D)
-        and all(type(weight) is nn.Parameter and weight.dtype == torch.float32 for weight in weights)
+        and all(type(weight) is nn.Parameter and weight.dtype == dtype for weight in weights)
         and not is_dispatched(base)
-        and not torch.is_autocast_enabled(base.weight.device.type)
+        and (
+            not torch.is_autocast_enabled(device := base.weight.device.type)
+            or torch.get_autocast_dtype(device) == dtype
+        )
     )
 
 

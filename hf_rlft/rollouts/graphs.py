@@ -63,7 +63,7 @@ class CapturedStep:
         # `torch.cuda.graph` would also empty the allocator's cache, which the update would have to fill again.
         with torch.cuda.stream(stream):
             # Other threads, such as a data loader's, may go on using the device.
-            graph.capture_begin(latest and latest.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(latest.pool() if latest else None, capture_error_mode="thread_local")
             try:
                 output = run()
             finally:

@@ -26,7 +26,7 @@ def features_to_joints(features: np.ndarray) -> np.ndarray:
     """Turn features `(T, D)`, not normalised, into joints `(T, J, 3)`, in metres on either skeleton."""
     features = np.asarray(features, dtype=np.float64)
     skeleton = skeleton_of(features)
-    angles = 2 * (np.cumsum(features[:, 0]) - features[:, 0])
+    angles = headings(features)
     steps = np.zeros((len(features), 3))
     steps[1:, [0, 2]] = features[:-1, ROOT_STEP]
     ground = np.cumsum(turn(steps, -angles), axis=0)
@@ -34,6 +34,25 @@ def features_to_joints(features: np.ndarray) -> np.ndarray:
     root = features[:, ROOT_HEIGHT] * _UP
     joints = np.concatenate([root[:, None], others], axis=1) + ground[:, None]
     return (joints / skeleton.units_per_metre).astype(np.float32)
+
+
+def headings(features: np.ndarray) -> np.ndarray:
+    """Return the angle about Y that turns each frame to face +Z."""
+    half_turns = np.asarray(features[:, 0], dtype=np.float64)
+    return 2 * (np.cumsum(half_turns) - half_turns)
+
+
+def local_poses(features: np.ndarray) -> np.ndarray:
+    """Return the joints `(..., J, 3)` of features `(..., D)` in metres, each frame over the origin and facing +Z."""
+    skeleton = skeleton_of(features)
+    others = features[..., skeleton.positions].reshape(*features.shape[:-1], -1, 3)
+    return np.concatenate([features[..., None, ROOT_HEIGHT] * _UP, others], axis=-2) / skeleton.units_per_metre
+
+
+def pose_distance(first: np.ndarray, second: np.ndarray) -> float:
+    """Return how far the joints of two frames `(D,)` are apart on average, counting four steps of the root's travel."""
+    travel = np.linalg.norm(first[ROOT_STEP] - second[ROOT_STEP]) / skeleton_of(first).units_per_metre
+    return float(np.linalg.norm(local_poses(first) - local_poses(second), axis=-1).mean() + 4 * travel)
 
 
 def joints_to_features(joints: np.ndarray) -> np.ndarray:
@@ -44,14 +63,18 @@ def joints_to_features(joints: np.ndarray) -> np.ndarray:
     joints = np.asarray(joints, dtype=np.float64)
     if joints.ndim != 3 or joints.shape[2] != 3 or len(joints) < 2 or not np.isfinite(joints).all():
         raise InputError(f"Joints must be finite, with shape (2 or more frames, J, 3), but have shape {joints.shape}.")
-    skeleton = skeleton_of(joints)
     joints = _place(_retarget(joints))
-    root = joints[:, 0]
 
     # The hips are the wrong way round here. Published features have that quirk, so comparable ones need it.
     facing = np.cross(_UP, unit(_across(joints, "LeftUpLeg", "RightUpLeg")))
     angles = _angle_to_z(gaussian_filter1d(facing, _HEADING_SMOOTHING, axis=0, mode="nearest"))
     angles[0] = 0
+    return features_of_placed(joints, angles)
+
+
+def features_of_placed(joints: np.ndarray, angles: np.ndarray) -> np.ndarray:
+    """As `joints_to_features`, for joints in the features' units that stay as they are, with each frame's heading."""
+    skeleton, root = skeleton_of(joints), joints[:, 0]
     # The published code flips this sign on the one frame where the heading passes a half turn.
     half_turns = np.diff(np.unwrap(angles)) / 2
     columns = [

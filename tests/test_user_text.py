@@ -62,7 +62,7 @@ def run_and_watch(home, recipe, data):
         patch.setattr(Rollouts, "sample", sampling)
         patch.setattr(Rollouts, "score", scoring)
         # The report's pictures would only take time.
-        patch.setattr("hf_rlft.motion.pipeline.render_gif", lambda *_, **__: b"GIF")
+        patch.setattr("hf_rlft.motion.pipeline.command.render_gif", lambda *_, **__: b"GIF")
         call("run", seen.recipe, "--output_dir", seen.run)
     return seen
 

@@ -16,8 +16,9 @@ from hf_rlft.errors import InputError
 
 # Says which system a model folder or a folder of prepared data belongs to.
 MANIFEST = "hf_rlft.json"
-# Version 2 adds a motion model's `guidance_scale`, and a local base in `base/`. With neither, it is still version 1.
-MANIFEST_VERSION = 2
+# Version 2 adds a motion model's `guidance_scale`, and a local base in `base/`. Version 3 adds a motion model whose
+# prompts hold durations. A folder has the lowest version that describes it.
+MANIFEST_VERSION = 3
 
 
 def partial_path(path: Path) -> Path:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from hf_rlft.compat.peft import mend_token_rows
-from hf_rlft.data.storage import MANIFEST, MANIFEST_VERSION, read_json, whole_folder, write_json
+from hf_rlft.data.storage import MANIFEST, read_json, whole_folder, write_json
 from hf_rlft.errors import InputError
 from hf_rlft.models.pretrained import load_lm
 from hf_rlft.models.saving import GRAMMAR_FILE, require_files, require_finite_weights
@@ -47,7 +47,8 @@ def include_local_base(folder: Path) -> None:
     if not (base := Path(base_of(folder))).is_absolute() or not base.is_dir():
         return
     (folder / BASE).mkdir()
-    write_json(folder / MANIFEST, read_json(folder / MANIFEST) | {"format_version": MANIFEST_VERSION})
+    manifest = read_json(folder / MANIFEST)
+    write_json(folder / MANIFEST, manifest | {"format_version": max(2, manifest.get("format_version", 1))})
     weights = [*base.glob("model*.safetensors")] or [*base.glob("pytorch_model*.bin")]
     for path in (base / "config.json", *base.glob("generation_config.json"), *base.glob("*.index.json"), *weights):
         shutil.copyfile(path, folder / BASE / path.name)

@@ -1,8 +1,9 @@
 """Text to motion: VQ motion tokens in a pretrained LM, trained by SFT and then GRPO (MoRL, arXiv 2602.14534).
 
-INPUT is a sentence, a .txt file with one on each line, or - for stdin, to .gif, .mp4, .glb, .bvh, .npz or .npy; or a
-.bvh or .npy file to caption. It takes --fps N, --rig FILE (your .bvh or .glb skeleton), --temperature T, and
---chain_of_motion with --rounds N and --candidates N.
+INPUT is a sentence, a .txt file or a table of them, or - for stdin, to .gif, .mp4, .glb, .bvh, .npz or .npy; or a .bvh
+or .npy file to caption. It takes --duration SECONDS, --num_return_sequences N, --best_of N, --start CLIP, --end CLIP,
+--loop, --in_place, --foot_lock, --sequence (for "walks; sits down") with --durations "[3, 2]", --fps N, --rig FILE
+(your .bvh or .glb skeleton), --temperature T, --top_k K, --top_p P, and --chain_of_motion.
 """
 
 from typing import TYPE_CHECKING
@@ -12,7 +13,6 @@ from hf_rlft.catalog import lazy_exports
 if TYPE_CHECKING:
     from hf_rlft.motion.configs import (
         EvaluationConfig,
-        GenerateConfig,
         MotionGRPOConfig,
         MotionPPOConfig,
         MotionSFTConfig,
@@ -31,16 +31,20 @@ if TYPE_CHECKING:
     from hf_rlft.motion.modeling.lm import MotionLM, pack_reward_encoder
     from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae, load_encoder
     from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
-    from hf_rlft.motion.pipeline import TextToMotion, generate_files, report_samples
+    from hf_rlft.motion.pipeline.command import generate_files, report_samples
+    from hf_rlft.motion.pipeline.settings import GenerateConfig
+    from hf_rlft.motion.pipeline.text_to_motion import TextToMotion
     from hf_rlft.motion.rewards import (
         CaptionConsistency,
         Coherence,
         Consensus,
         Consistency,
+        Duration,
         Foot,
         FootSkating,
         Format,
         Physical,
+        Seam,
         Semantic,
         Sides,
     )

@@ -1,7 +1,7 @@
 """Each trainer's config. A recipe's stage has a subclass, which adds the keys that make the stage's model."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,8 @@ from transformers import TrainingArguments
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE
-from hf_rlft.motion.data.reading import MotionDataConfig
 from hf_rlft.motion.modeling.language import M2T, MAX_COMPLETION_LENGTH, PLACEHOLDERS, T2M, Layout
+from hf_rlft.motion.pipeline.settings import GUIDANCE_HELP, ChainConfig
 from hf_rlft.motion.rewards import COSTS, DEFAULT_REWARDS, NEED_AN_ENCODER, REWARDS
 from hf_rlft.rewards.text_models import BERTScore
 from hf_rlft.runs.keys import (
@@ -27,7 +27,6 @@ from hf_rlft.tokens.text import UNTRAINED
 from hf_rlft.trainers.configs import GRPOConfig, PPOConfig, WeightedSFTConfig, check_keys
 
 TEMPLATED = "templated"
-_GUIDANCE = "Above 1, motions follow their captions more closely. By default, the model's saved scale is used."
 _META = "The published mean.npy and std.npy are in this folder. By default, they are sought near `pretrained`."
 _REWARD_NAMES = "Each entry is a built-in reward's name, or `module:function`."
 _TOWERS = "The text tower and the motion tower are both of this kind."
@@ -68,6 +67,16 @@ class LMKeys(MirrorKeys, BestCheckpointKeys):
 
     task: str = key(T2M, "The model learns text to motion (`t2m`) or motion to text (`m2t`).", choices=[T2M, M2T])
     validation_repeats: int = key(1, "`eval_fid` uses this many samples for each validation clip.", least=1)
+    duration_share: float = key(0.0, "This share of the prompts states how long the motion must last.", least=0)
+    infill_share: float = key(0.0, "This share of the prompts asks to lead into a given motion.", least=0)
+    continuation_share: float = key(0.0, "This share of the prompts goes on from the middle of another clip.", least=0)
+
+    def check_request_shares(self) -> None:
+        for name in ("duration_share", "infill_share", "continuation_share"):
+            if getattr(self, name) and self.task == M2T:
+                raise ValueError(f"`{name}` is for text to motion. Remove it.")
+        if self.duration_share > 1 or self.infill_share + self.continuation_share >= 1:
+            raise ValueError("`duration_share` is at most 1, and `infill_share` plus `continuation_share` under 1.")
 
 
 @dataclass
@@ -98,6 +107,11 @@ class MotionSFTConfig(LMKeys, WeightedSFTConfig):
         self.prompt_template = self.prompt_template or PLACEHOLDERS[self.task]
         if PLACEHOLDERS[self.task] not in self.prompt_template:
             raise ValueError(f"`prompt_template` must hold `{PLACEHOLDERS[self.task]}`.")
+        self.check_request_shares()
+        if (self.infill_share or self.continuation_share) and not self.duration_share:
+            raise ValueError("`infill_share` and `continuation_share` need durations. Set `duration_share: 0.5`.")
+        if self.continuation_share and self.reasoning:
+            raise ValueError("`continuation_share` cannot train a model that reasons. Remove it.")
         if self.refinement_share > bool(self.reasoning):
             raise ValueError("`refinement_share` is at most 1, and needs `reasoning`.")
         if max(self.code_dropout, self.final_code_dropout or 0, self.caption_dropout) >= 1:
@@ -110,6 +124,18 @@ class MotionSFTConfig(LMKeys, WeightedSFTConfig):
             raise ValueError("`mirror` and `crops` need clips, but a `reasoning` file holds only codes. Remove them.")
         self.validation_metrics = SAMPLE_METRICS[self.task] | {"loss": LOWER, "mean_token_accuracy": HIGHER}
         super().__post_init__()
+
+    def teach_requests(self, known: Layout, seconds_per_code: float, max_clip_codes: int) -> Layout:
+        """Return this config's layout, with the requests that it teaches and those that a model knows already."""
+        if self.task == M2T or not (self.duration_share or known.seconds_per_code):
+            return self.layout
+        return replace(
+            self.layout,
+            seconds_per_code=seconds_per_code,
+            max_clip_codes=max_clip_codes if self.duration_share else known.max_clip_codes,
+            reads_end_codes=known.reads_end_codes or bool(self.infill_share),
+            changes_actions=(known.changes_actions or bool(self.continuation_share)) and not self.reasoning,
+        )
 
     def code_dropout_at(self, progress: float) -> float:
         final = self.code_dropout if self.final_code_dropout is None else self.final_code_dropout
@@ -139,10 +165,29 @@ class RLKeys(LMKeys, ScorerKeys):
             raise ValueError("the motion grammar rules out vLLM, continuous batching and `generation_kwargs`.")
         if self.rewording_share > (self.task == T2M):
             raise ValueError("`rewording_share` is at most 1, and is for text to motion.")
+        self.check_request_shares()
+        self.check_request_rewards(self.reward_funcs)
         if self.sync_ref_model:
             raise ValueError("`sync_ref_model` needs full fine-tuning, but a motion model trains an adapter.")
         self.validation_metrics = SAMPLE_METRICS[self.task] | {"loss": LOWER} | self.reward_metrics()
         super().__post_init__()
+
+    def check_layout(self, layout: Layout) -> None:
+        """RL only improves on the requests that SFT has taught."""
+        taught = {
+            "duration_share": layout.seconds_per_code,
+            "infill_share": layout.reads_end_codes,
+            "continuation_share": layout.changes_actions,
+        }
+        for name, is_taught in taught.items():
+            if getattr(self, name) and not is_taught:
+                raise InputError(f"`{name}` needs a model whose supervised stage had it. Set it there, or remove it.")
+
+    def check_request_rewards(self, names: Collection[Any]) -> None:
+        if "duration" in names and not self.duration_share:
+            raise InputError("The reward 'duration' needs prompts that state one. Set `duration_share`.")
+        if "seam" in names and not (self.infill_share or self.continuation_share):
+            raise InputError("The reward 'seam' needs a motion to join. Set `infill_share` or `continuation_share`.")
 
 
 @dataclass
@@ -286,26 +331,11 @@ def earlier_stages(name: str, stages: dict[str, dict[str, Any]]) -> tuple[str, .
 
 
 @dataclass
-class ChainConfig:
-    chain_of_motion: bool = key(False, "Whether to search among candidates, in place of taking one sample.")
-    rounds: int = key(2, "The search has this many rounds. Later ones refine the best reasoning so far.", least=1)
-    candidates: int = key(8, "Each round samples this many candidates.", least=1)
-    chain_rewards: dict[str, float] = key(
-        {}, "These weighted rewards rank candidates. By default, `consistency` leads."
-    )
-
-    def __post_init__(self) -> None:
-        is_set = self.chain_rewards or (self.rounds, self.candidates) != (ChainConfig.rounds, ChainConfig.candidates)
-        if is_set and not self.chain_of_motion:
-            raise InputError("`rounds`, `candidates` and `chain_rewards` need `chain_of_motion`. Turn that on.")
-
-
-@dataclass
 class EvaluationConfig(UserScoreKeys, ChainConfig):
     task: str | None = key(None, "This task is measured. By default, it is the last one trained.", choices=[T2M, M2T])
     repeats: int = key(3, "Each clip gets this many samples, each from the next of its captions.", least=1)
     temperature: float = key(1.0, "Motions are sampled at this temperature. 0 takes the likeliest token.", least=0)
-    guidance_scale: float | None = key(None, _GUIDANCE, least=0)
+    guidance_scale: float | None = key(None, GUIDANCE_HELP, least=0)
     tuning_temperatures: list[float] = key([], "These temperatures are tried on validation, for the row `sft_tuned`.")
     tuning_guidance_scales: list[float] = key([], "These guidance scales are tried with each of `tuning_temperatures`.")
     tuning_repeats: int = key(2, "Each sampler that is tried makes this many motions for a validation clip.", least=1)
@@ -325,18 +355,3 @@ class EvaluationConfig(UserScoreKeys, ChainConfig):
     @property
     def tunes_sampler(self) -> bool:
         return bool(self.tuning_temperatures or self.tuning_guidance_scales)
-
-
-@dataclass
-class GenerateConfig(ChainConfig, MotionDataConfig):
-    temperature: float | None = key(None, "The temperature is by default 1 for a motion and 0 for a caption.", least=0)
-    guidance_scale: float | None = key(None, _GUIDANCE, least=0)
-    fps: float | None = key(None, "The frame rate of the motion that is written, or of the clip that is captioned.")
-    rig: str | None = key(None, "A .bvh or .glb output has the skeleton of this .bvh or .glb file.")
-
-    def __post_init__(self) -> None:
-        for name in ("mirror", "captions", "skeleton", "validation_share", "test_share", "split_seed"):
-            if getattr(self, name) != getattr(MotionDataConfig, name):
-                raise ValueError(f"`{name}` is for preparing data, and does nothing to one clip. Remove it.")
-        ChainConfig.__post_init__(self)
-        MotionDataConfig.__post_init__(self)

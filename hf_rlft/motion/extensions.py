@@ -1,7 +1,8 @@
 """What we add to the paper's training. Each is off until its key is set.
 
 `describe` is SFT's `reasoning: templated`, `code_dropout` is SFT's key of that name, and `reword` is RL's
-`rewording_share`: RL needs no motion to go with a prompt, so it can learn from other ways to say a caption.
+`rewording_share`: RL needs no motion to go with a prompt, so it can learn from other ways to say a caption. `pick_gap`
+is `infill_share`, in both, and `splice` is SFT's `continuation_share`.
 """
 
 import re
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.data.skeleton import skeleton_of
+from hf_rlft.motion.modeling.language import END_CODES, MIN_CODES, START_CODES
 
 # By the number of joints: the neck, then the left and the right wrist.
 _LANDMARKS = {22: (12, 20, 21), 21: (3, 10, 7)}
@@ -30,6 +32,9 @@ _SUBJECT = re.compile(
 _SUBJECTS = ("he", "she", "someone", "somebody", "a woman", "a girl", "a boy", "a kid", "a man", "the character", "")
 _CLAUSE_BREAK = re.compile(r"[,.;]? (?:and )?then |[,.;] and |\. ", re.I)
 _LEAST_WORDS = 3
+_LEAD_IN_SHARE = 0.2
+# A splice may skip so many of a clip's first codes, in which the body often only stands.
+_LATEST_ENTRY = 4
 
 
 def describe(features: np.ndarray) -> str:
@@ -90,11 +95,39 @@ def reword(caption: str, generator: np.random.Generator) -> str:
     return f"{subject} {action.strip(' .')}".strip() or caption
 
 
+def pick_gap(num_codes: int, generator: np.random.Generator) -> slice:
+    """Pick a run of a clip's codes that leaves at least one after it.
+
+    Short runs are likelier, and so are those that open the clip, which teach leading in with nothing before.
+    """
+    shortest, longest = min(MIN_CODES + START_CODES, num_codes - 1), num_codes - 1
+    length = int(np.exp(generator.uniform(np.log(shortest + 1e-6), np.log(longest + 1))))
+    first = 0 if generator.random() < _LEAD_IN_SHARE else int(generator.integers(num_codes - length))
+    return slice(first, first + length)
+
+
+def splice(
+    codes: list[int], others: Sequence[list[int]], codebook: np.ndarray, generator: np.random.Generator
+) -> tuple[list[int], list[int]]:
+    """Return a few codes from one of the other clips, and a clip's codes to follow them, where the two are nearest.
+
+    A clip's own codes always fit its caption, so from them alone a model learns to go on with whatever it finds.
+    """
+    starts = [other[: generator.integers(START_CODES, len(other) + 1)][-START_CODES:] for other in others]
+    entries = codes[: min(_LATEST_ENTRY + 1, len(codes) - MIN_CODES + 1)]
+    distances = np.linalg.norm(codebook[[start[-1] for start in starts], None] - codebook[entries], axis=-1)
+    row, entry = np.unravel_index(distances.argmin(), distances.shape)
+    return starts[row], codes[entry:]
+
+
 @contextmanager
-def code_dropout(lm: Any, code_ids: Sequence[int], share: Callable[[], float]) -> Iterator[None]:
+def code_dropout(lm: Any, code_ids: Sequence[int], share: Callable[[], float], opening_id: int) -> Iterator[None]:
     """In training, swap the current share of the codes that an LM reads for random ones. Its targets stay as they are.
 
     The next code follows so well from the last few that a model which can trust them all but ignores the caption.
+
+    Args:
+        opening_id: The token that ends a prompt. The codes just before it are where the motion must arrive, so stay.
     """
 
     def swap(embedding: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
@@ -102,6 +135,8 @@ def code_dropout(lm: Any, code_ids: Sequence[int], share: Callable[[], float]) -
             return None
         [ids], codes = args, args[0].new_tensor(code_ids)
         is_swapped = torch.isin(ids, codes) & (torch.rand(ids.shape, device=ids.device) < share())
+        for distance in range(1, END_CODES + 1):
+            is_swapped[..., :-distance] &= ids[..., distance:] != opening_id
         return (torch.where(is_swapped, codes[torch.randint_like(ids, len(codes))], ids),)
 
     with lm.get_input_embeddings().register_forward_pre_hook(swap):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from hf_rlft.motion.data.clips import mirror_words
-from hf_rlft.motion.data.features import contact_speed, features_to_joints, foot_skating
+from hf_rlft.motion.data.features import contact_speed, features_to_joints, foot_skating, pose_distance
 from hf_rlft.motion.data.output import Motion
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, split_words
@@ -29,7 +29,7 @@ _CIDER_ORDERS, _LENGTH_SIGMA = 4, 6.0
 DEFAULT_REWARDS = {language.T2M: ["format", "consistency", "foot"], language.M2T: ["consistency"]}
 REWARDS_WITHOUT_ENCODER = {language.T2M: ["format", "foot"], language.M2T: ["cider"]}
 NEED_AN_ENCODER = ("consistency", "sides")
-BUILT_IN = ("format", "consistency", "sides", "physical", "foot")
+BUILT_IN = ("format", "consistency", "sides", "physical", "foot", "duration", "seam")
 _OF_MODELS = ("model", "max_length")
 # By task: each name, with the options that it takes beside the common ones.
 REWARDS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -192,6 +192,36 @@ class FootSkating(_MotionReward):
         return [foot_skating(features_to_joints(clip)) for clip in clips]
 
 
+class Duration(Reward):
+    """Minus how far the length is from the `num_codes` column, as a share of that. `None` where that is 0."""
+
+    def __init__(self) -> None:
+        super().__init__(name="duration", columns=["completions", "num_codes"], cache_size=0)
+
+    def score(self, completions: list[str], num_codes: list[int]) -> Scores:  # type: ignore[override]
+        pairs = zip(map(len, map(language.read_codes, completions)), num_codes, strict=True)
+        return [-min(1.0, abs(found - asked) / asked) if asked else None for found, asked in pairs]
+
+
+class Seam(_MotionReward):
+    """Minus the jumps from the `start_codes` column to the motion and from it to `end_codes`, in metres a joint.
+
+    Each part is decoded by itself, since the decoder would smooth a jump over. With neither part, the score is 0.
+    """
+
+    name = "seam"
+    columns = ("completions", "start_codes", "end_codes")
+
+    def score_motions(self, clips: list[np.ndarray], **columns: Any) -> Sequence[float]:
+        scores = np.zeros(len(clips))
+        for name in self.columns[1:]:
+            rows = [row for row, codes in enumerate(columns[name]) if len(codes)]
+            for row, given in zip(rows, self.vqvae.decode([columns[name][row] for row in rows]), strict=True):
+                before, after = (given, clips[row]) if name == "start_codes" else (clips[row], given)
+                scores[row] -= pose_distance(before[-1], after[0])
+        return scores.tolist()
+
+
 class CaptionConsistency(Reward):
     """The cosine between the answer and the motion in the `codes` column. It needs no reference caption."""
 
@@ -274,6 +304,8 @@ def makers(
         "sides": lambda options: Sides(decoder(options), encoder(options.device)),
         "physical": lambda options: Physical(decoder(options)),
         "foot": lambda options: Foot(decoder(options)),
+        "duration": lambda options: Duration(),
+        "seam": lambda options: Seam(decoder(options)),
         "foot_skating": lambda options: FootSkating(decoder(options)),
     }
 

@@ -57,7 +57,7 @@ def write_folder(folder, held_out=13):
 def without_pictures_or_intervals():
     """Leave out the report's pictures and the bootstrap, where a test looks at neither."""
     stack = ExitStack()
-    stack.enter_context(patch("hf_rlft.motion.pipeline.render_gif", lambda *_, **__: b"GIF"))
+    stack.enter_context(patch("hf_rlft.motion.pipeline.command.render_gif", lambda *_, **__: b"GIF"))
     stack.enter_context(patch.object(Measure, "resampled", property(lambda self: np.full(2, self.value))))
     return stack
 

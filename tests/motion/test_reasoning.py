@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from peft import LoraConfig
 
 from hf_rlft.errors import InputError
-from hf_rlft.motion import pipeline, rewards
+from hf_rlft.motion import rewards
 from hf_rlft.motion.configs import ChainConfig
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.evaluation.captions import bleu, bleu_counts
@@ -18,6 +18,7 @@ from hf_rlft.motion.extensions import describe
 from hf_rlft.motion.modeling.language import Layout, is_valid, read_codes, split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM, untrained_base
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
+from hf_rlft.motion.pipeline import search
 from hf_rlft.motion.rewards import cider
 from hf_rlft.motion.trainer.examples import check_codes, read_records
 from tests import tiny
@@ -144,26 +145,26 @@ def test_templated_reasoning_says_what_the_joints_do():
 def test_chain_of_motion_refines_the_best_reasoning_and_keeps_the_best_of_all_rounds(monkeypatch):
     rounds, asked = iter([["b1", "c5", "d2", "e3"], ["f4", "g0", "h1", "i9"]]), []
 
-    def sample(subjects, seed, temperature, drafts, guidance_scale):
+    def sample(subjects, seed, temperature, drafts, **options):
         asked.append((subjects, drafts))
         return [f"{text[0]}</think><answer>{text[1]}</answer>" for text in next(rounds)]
 
     def reward(prompts, completions, codes):
         return [float(split_reasoning(text)[1]) for text in completions]
 
-    monkeypatch.setattr(pipeline, "build_scorer", lambda *_: reward)
+    monkeypatch.setattr(search, "build_scorer", lambda *_: reward)
     model = SimpleNamespace(
         layout=LAYOUTS[2], sample=sample, prompt=str, vqvae=SimpleNamespace(device="cpu", config=None, normalize=None)
     )
 
     model.require_reward_encoder = None
 
-    best = pipeline.ChainOfMotion(model, ChainConfig(True, candidates=2)).sample([[1], [2]], seed=0)
+    best = search.ChainOfMotion(model, ChainConfig(True, candidates=2)).sample([[1], [2]], seed=0)
 
     assert [split_reasoning(text) for text in best] == [("c", "5"), ("i", "9")]
     assert asked == [([[1], [1], [2], [2]], [""] * 4), ([[1], [1], [2], [2]], ["c", "c", "e", "e"])]
     with pytest.raises(InputError, match="right answer"):
-        pipeline.ChainOfMotion(model, ChainConfig(True, chain_rewards={"semantic": 1}))
+        search.ChainOfMotion(model, ChainConfig(True, chain_rewards={"semantic": 1}))
 
 
 def test_bleu_by_hand():

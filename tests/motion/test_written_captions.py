@@ -161,7 +161,7 @@ def test_code_dropout_swaps_only_codes_and_only_in_training():
     def read():
         return torch.cdist(embedding(ids)[0], embedding.weight).argmin(dim=1)
 
-    with code_dropout(lm, [20, 21, 22, 23], lambda: 0.4):
+    with code_dropout(lm, [20, 21, 22, 23], lambda: 0.4, opening_id=0):
         words, codes = read().view(-1, 2).T
         lm.eval()
         assert torch.equal(read(), ids[0])

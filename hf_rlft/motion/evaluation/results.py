@@ -20,11 +20,12 @@ from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.skeleton import skeleton_for, skeleton_of
 from hf_rlft.motion.evaluation.captions import CaptionJudge
 from hf_rlft.motion.evaluation.motions import Judge, measure_vqvae
+from hf_rlft.motion.evaluation.requests import measure_requests
 from hf_rlft.motion.modeling.language import M2T
 from hf_rlft.motion.modeling.lm import MotionLM, Sampler, Subject, models_for, task_of
 from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
-from hf_rlft.motion.pipeline import ChainOfMotion
+from hf_rlft.motion.pipeline.search import ChainOfMotion
 from hf_rlft.rewards.text_models import BERTScore
 from hf_rlft.runs.processes import track
 from hf_rlft.runs.results import Measure, Results, ResultsWithTables, summarize
@@ -94,6 +95,8 @@ def evaluate_models(
         elif tuned:
             results[name] |= summarize({f"{METRIC}_over_sft_tuned": measures[METRIC].minus(tuned[METRIC])})
 
+    if isinstance(judge, Judge):
+        results |= measure_requests(judge, data[split], model, measures, temperature, guidance_scale)
     if config.chain_of_motion:
         results[name] |= summarize({"seconds": timed.measure()})
         plain = replace(config, rounds=1, candidates=config.rounds * config.candidates)

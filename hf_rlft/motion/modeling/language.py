@@ -1,8 +1,9 @@
 """How motions, captions and reasoning are written as text."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
@@ -18,6 +19,8 @@ PLACEHOLDERS = {T2M: "{caption}", M2T: "{motion}"}
 MIN_CODES, MAX_CODES = 4, 52
 # With the closing tag and the end of the sequence.
 MAX_COMPLETION_LENGTH = MAX_CODES + 2
+# How many codes a model reads of the motion before its own, and of the motion after it.
+START_CODES, END_CODES = 4, 3
 # `TextTokenizer.markup`, for a string that is to be tokenized. It is applied to all but the user's text.
 Markup = Callable[[str], str]
 
@@ -29,13 +32,48 @@ _REASONING = re.compile(rf"(.*)({END_THINK}\s*{ANSWER})", re.DOTALL)
 _BEFORE_CODES = re.compile(rf"\A(?:{ANSWER}\s*)?{START}(?=\s*<Motion_[0-9])")
 
 
+@dataclass(frozen=True)
+class Request:
+    """A caption, and what else a motion has to fit.
+
+    Attributes:
+        num_codes: How many codes to write. 0 leaves that to the model.
+        start_codes: The last codes of a motion to go on from.
+        end_codes: The first codes of a motion to lead into.
+    """
+
+    caption: str
+    num_codes: int = 0
+    start_codes: Sequence[int] = ()
+    end_codes: Sequence[int] = ()
+
+    def __str__(self) -> str:
+        return self.caption
+
+    @classmethod
+    def from_row(cls, row: Mapping[str, Any]) -> "Request":
+        return cls(**{column.name: row[column.name] for column in fields(cls) if column.name in row})
+
+
+# What a prompt is about: a caption or a request, or a motion's codes.
+Subject = str | Request | Sequence[int]
+
+
+def as_request(caption: Subject) -> Request:
+    return caption if isinstance(caption, Request) else Request(str(caption))
+
+
 def code_tokens(codebook_size: int) -> list[str]:
     return [f"<Motion_{code}>" for code in range(codebook_size)]
 
 
 def write_codes(codes: Sequence[int]) -> str:
     """Return a completion. It has no spaces, since each would be a token."""
-    return "".join(f"<Motion_{code}>" for code in codes) + END
+    return spell_codes(codes) + END
+
+
+def spell_codes(codes: Sequence[int]) -> str:
+    return "".join(f"<Motion_{code}>" for code in codes)
 
 
 def split_reasoning(completion: str) -> tuple[str, str]:
@@ -76,12 +114,25 @@ class Layout:
         max_reasoning_length: In tokens. 0 is a model that answers at once.
         max_caption_length: In tokens, for `m2t`.
         text_token_ids: Those that reasoning and captions may use. `None` is all of the base model's.
+        seconds_per_code: Prompts state durations by this. It is 0 for a model that has not learned to read them.
+        max_clip_codes: The longest duration that it has learned, in codes.
+        reads_end_codes: Whether it has learned to lead into a given motion.
+        changes_actions: Whether it has learned to follow its caption after the codes of another action.
     """
 
     task: str = T2M
     max_reasoning_length: int = 0
     max_caption_length: int = 64
     text_token_ids: Sequence[int] | None = None
+    seconds_per_code: float = 0.0
+    max_clip_codes: int = MAX_CODES
+    reads_end_codes: bool = False
+    changes_actions: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        """A model that reads captions alone is stored as the first release can open it."""
+        of_requests = ("seconds_per_code", "max_clip_codes", "reads_end_codes", "changes_actions")
+        return {name: value for name, value in asdict(self).items() if self.seconds_per_code or name not in of_requests}
 
     @property
     def max_completion_length(self) -> int:
@@ -89,13 +140,23 @@ class Layout:
         tags = 4 if self.task == T2M else 2
         return answer + (self.max_reasoning_length + tags if self.max_reasoning_length else 0)
 
-    def prompt(self, template: str, subject: str | Sequence[int], draft: str = "", markup: Markup = str) -> str:
-        """Return the prompt for a caption or for codes. With a `draft`, it asks for better reasoning than that."""
-        written = subject if isinstance(subject, str) else markup(START + write_codes(subject))
-        request = markup(template).replace(PLACEHOLDERS[self.task], written)
-        if self.max_reasoning_length:
-            return request + (_REFINE + draft if draft else "") + markup(THINK)
-        return request + markup(START if self.task == T2M else ANSWER)
+    def prompt(self, template: str, subject: Subject, draft: str = "", markup: Markup = str) -> str:
+        """Return the prompt for a subject. With a `draft`, it asks for better reasoning than that.
+
+        Start codes follow `<Motion>`, as if the model had written them, so the duration counts them too. A model that
+        reasons is given them only after its reasoning.
+        """
+        if isinstance(subject, str | Request):
+            written, request = str(subject), as_request(subject)
+        else:
+            written, request = markup(START + write_codes(subject)), Request("")
+        text = markup(template).replace(PLACEHOLDERS[self.task], written)
+        if self.max_reasoning_length and draft:
+            text += _REFINE + draft
+        if self.seconds_per_code and request.num_codes:
+            text += f"\n {(len(request.start_codes) + request.num_codes) * self.seconds_per_code:.1f}"
+        opening = START + spell_codes(request.start_codes) if self.task == T2M else ANSWER
+        return text + markup(spell_codes(request.end_codes) + (THINK if self.max_reasoning_length else opening))
 
     def completion(self, reasoning: str, answer: str | Sequence[int], markup: Markup = str) -> tuple[str, str]:
         """Return a completion in its two regions: up to and with the answer's opening tags, and the rest."""

@@ -4,7 +4,7 @@ import copy
 import shutil
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -16,8 +16,9 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_rlft.compat.peft import mend_token_rows
+from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.data.receipts import is_whole
-from hf_rlft.data.storage import MANIFEST, MANIFEST_VERSION, following_the_umask, read_json
+from hf_rlft.data.storage import MANIFEST, following_the_umask, read_json
 from hf_rlft.errors import InputError
 from hf_rlft.models.adapters import ADAPTER_CONFIG, BASE, base_of, load_with_adapter, point_to_own_base
 from hf_rlft.models.pretrained import lm_config, load_lm
@@ -25,10 +26,11 @@ from hf_rlft.models.saving import model_folder, write_manifest
 from hf_rlft.motion.data.clips import mirror_words
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
-from hf_rlft.motion.modeling.language import M2T, T2M, Layout
+from hf_rlft.motion.modeling.language import M2T, T2M, Layout, Request, Subject, as_request
 from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rollouts.paths import Rollouts
+from hf_rlft.rollouts.sampling import Turn
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings
 from hf_rlft.runs.folder import RunFolder, find_model
 from hf_rlft.tokens.codebook import add_codebook_tokens
@@ -39,8 +41,6 @@ from hf_rlft.tokens.text import UNTRAINED, TextTokenizer, learn_tokenizer, load_
 _SIDE_SCALE = 2.0
 # Subfolders of a model folder.
 _CAPTIONING, _EVALUATOR, _REWARD_ENCODER = "captioning", "evaluator", "reward_encoder"
-# What a prompt is about: a caption, or a motion's codes.
-Subject = str | Sequence[int]
 # As `MotionLM.sample`: subjects, a seed and a temperature.
 Sampler = Callable[[Sequence[Subject], int, float], list[str]]
 
@@ -176,11 +176,13 @@ class MotionLM:
         point_to_own_base(folder, folder.resolve())
 
         dtype = str(self.lm.get_base_model().config.dtype or torch.float32).removeprefix("torch.")
-        settings = {"prompt_template": self.prompt_template, "layout": asdict(self.layout)}
+        settings = {"prompt_template": self.prompt_template, "layout": self.layout.to_dict()}
         if self.layout.task == T2M:
             manifest = {key: manifest[key] for key in manifest if key not in ("format_version", "guidance_scale")}
             if self.guidance_scale != 1:
-                manifest |= {"format_version": MANIFEST_VERSION, "guidance_scale": self.guidance_scale}
+                manifest |= {"format_version": 2, "guidance_scale": self.guidance_scale}
+            if self.layout.seconds_per_code:
+                manifest["format_version"] = 3
         manifest |= {"system": "motion", "stage": "model", "task": self.layout.task, "dtype": dtype}
         write_manifest(folder, **manifest | ({_CAPTIONING: settings} if self.layout.task == M2T else settings))
 
@@ -236,6 +238,10 @@ class MotionLM:
         return self.layout.grammar(self.tokenizer, self.vqvae.config.codebook_size)
 
     @cached_property
+    def _grammar_of_codes(self) -> Grammar:
+        return language.motion_grammar(self.tokenizer, self.vqvae.config.codebook_size)
+
+    @cached_property
     def rollouts(self) -> Rollouts:
         return Rollouts(self.lm, self.grammar, fold_adapters=self.lm.device.type == "cpu")
 
@@ -255,7 +261,7 @@ class MotionLM:
 
     def example(
         self,
-        caption: str,
+        caption: str | Request,
         codes: Sequence[int],
         reasoning: str = "",
         draft: str = "",
@@ -266,7 +272,7 @@ class MotionLM:
         Args:
             weights: Of the loss on the reasoning, and on the answer.
         """
-        subject, answer = (caption, codes) if self.layout.task == T2M else (codes, caption)
+        subject, answer = (caption, codes) if self.layout.task == T2M else (codes, str(caption))
         [prompt], text = self.prompt_ids([subject], [draft]), self.text_tokenizer
         check_length(subject, len(prompt), self.lm.config, self.layout)
         thought, rest = text.ids(self.layout.completion(reasoning, answer, text.markup), add_special_tokens=False)
@@ -284,21 +290,71 @@ class MotionLM:
         temperature: float = 1.0,
         drafts: Sequence[str] | None = None,
         guidance_scale: float | None = None,
+        top_k: int = 0,
+        top_p: float = 1.0,
     ) -> list[str]:
-        """Return one completion for each caption or, under `m2t`, each motion's codes. Repeats share one pass.
+        """Return one completion for each caption or `Request` or, under `m2t`, each motion's codes.
 
-        A temperature of 0 takes the likeliest token each time. A `guidance_scale` above 1 pushes each token away from
-        what the model writes for an empty caption.
+        Repeats share one pass. A temperature of 0 takes the likeliest token each time. A `guidance_scale` above 1
+        pushes each token away from what the model writes for an empty caption.
         """
         prompts = self.prompt_ids(captions, drafts)
         for caption, prompt in zip(captions, prompts, strict=True):
             check_length(caption, len(prompt), self.lm.config, self.layout)
         end = self.tokenizer.eos_token_id
-        settings = SamplingSettings(self.grammar.max_length, [end], end, temperature > 0, temperature or 1.0)
-        guidance = self._guidance(captions, drafts, self.guidance_scale if guidance_scale is None else guidance_scale)
-        return self.tokenizer.batch_decode(
-            self.rollouts.sample(prompts, settings, seed, guidance), skip_special_tokens=True
+        settings = SamplingSettings(
+            self.grammar.max_length, [end], end, temperature > 0, temperature or 1.0, top_k, top_p
         )
+        guidance = self._guidance(captions, drafts, self.guidance_scale if guidance_scale is None else guidance_scale)
+        is_free = not any(isinstance(one, Request) and (one.num_codes or one.start_codes) for one in captions)
+        completions = [""] * len(captions)
+        if is_free or self.layout.max_reasoning_length:
+            completions = self._decode(self.rollouts.sample(prompts, settings, seed, guidance))
+        if is_free:
+            return completions
+
+        requests, reasoning = list(map(as_request, captions)), [language.split_reasoning(x)[0] for x in completions]
+        if self.layout.max_reasoning_length:
+            # The reasoning stays, and the codes after it are written again, to fit.
+            text = self.text_tokenizer
+            openings = [
+                self.layout.completion(thought, [], text.markup)[0] + text.markup(language.spell_codes(one.start_codes))
+                for thought, one in zip(reasoning, requests, strict=True)
+            ]
+            for rows in (prompts, *(bases for _, bases in guidance)):
+                for row, opening in zip(rows, text.ids(openings, add_special_tokens=False), strict=True):
+                    row.extend(opening)  # type: ignore[attr-defined]
+        codes = self._sample_codes(prompts, [request.num_codes for request in requests], settings, seed, guidance)
+        return ["".join(self.layout.completion(*pair)) for pair in zip(reasoning, codes, strict=True)]
+
+    def _sample_codes(
+        self,
+        prompts: list[list[int]],
+        lengths: list[int],
+        settings: SamplingSettings,
+        seed: int,
+        guidance: list[Guidance],
+    ) -> list[list[int]]:
+        """Write so many codes after each prompt, or where that is 0 as many as the model likes."""
+        free = replace(settings, max_new_tokens=language.MAX_COMPLETION_LENGTH)
+        closing_tag = self.tokenizer.convert_tokens_to_ids(language.END)
+        exact = replace(settings, max_new_tokens=max(lengths), suppress_tokens=[closing_tag])
+        codes: dict[int, list[int]] = {}
+        for is_exact in dict.fromkeys(map(bool, lengths)):
+            rows = [row for row, length in enumerate(lengths) if bool(length) == is_exact]
+            written = self.rollouts.sample_batch(
+                RolloutBatch.from_prompts([prompts[row] for row in rows], self.lm.device, settings.pad_token_id),
+                exact if is_exact else free,
+                seed,
+                [Guidance(scale, [bases[row] for row in rows]) for scale, bases in guidance],
+                turn=Turn(budgets=[lengths[row] for row in rows]) if is_exact else None,
+                grammar=self._grammar_of_codes,
+            )
+            codes.update(zip(rows, map(language.read_codes, self._decode(written.completions())), strict=True))
+        return [codes[row][: length or None] for row, length in enumerate(lengths)]
+
+    def _decode(self, completions: list[list[int]]) -> list[str]:
+        return self.tokenizer.batch_decode(completions, skip_special_tokens=True)
 
     def _guidance(self, captions: Sequence[Subject], drafts: Sequence[str] | None, scale: float) -> list[Guidance]:
         """Push away from the caption with its sides swapped, which an LM hardly tells from it, then from no caption."""
@@ -306,8 +362,9 @@ class MotionLM:
             return []
         if self.guidance_scale == 1:
             warnings.warn("Guidance helps only if this model was trained with `caption_dropout`.", stacklevel=1)
-        guidance = [Guidance(scale, self.prompt_ids([""] * len(captions)))]
-        if (swapped := [mirror_words(str(caption)) for caption in captions]) != list(captions):
+        requests = list(map(as_request, captions))
+        guidance = [Guidance(scale, self.prompt_ids([replace(request, caption="") for request in requests]))]
+        if (swapped := [replace(one, caption=mirror_words(one.caption)) for one in requests]) != requests:
             guidance.insert(0, Guidance(_SIDE_SCALE, self.prompt_ids(swapped, drafts)))
         return guidance
 
@@ -339,7 +396,7 @@ def check_length(caption: Subject, prompt_length: int, config: Any, layout: Layo
     room = getattr(config.get_text_config(), "max_position_embeddings", None)
     reserved = (layout or Layout()).max_completion_length
     if room and prompt_length + reserved > room:
-        what = f"The caption '{caption[:60]}…'" if isinstance(caption, str) else "The motion"
+        what = f"The caption '{str(caption)[:60]}…'" if isinstance(caption, str | Request) else "The motion"
         raise InputError(
             f"{what} takes {prompt_length} tokens, but the model has room for {room - reserved}. Shorten it."
         )

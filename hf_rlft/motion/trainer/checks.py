@@ -12,7 +12,7 @@ from datasets import DatasetDict
 from transformers import AutoModelForCausalLM
 
 from hf_rlft.data.storage import read_json
-from hf_rlft.errors import InputError, suggest
+from hf_rlft.errors import InputError, prefixed, suggest
 from hf_rlft.models.adapters import base_of
 from hf_rlft.models.pretrained import lm_config, read_config
 from hf_rlft.motion.configs import TEMPLATED, RLKeys, SFTStageConfig, starting_stage
@@ -22,7 +22,7 @@ from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, tex
 from hf_rlft.motion.modeling.lm import MotionLM, check_length, find_adapter, load_reward_encoder, untrained_base
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
-from hf_rlft.motion.pipeline import check_chain_rewards
+from hf_rlft.motion.pipeline.search import check_chain_rewards
 from hf_rlft.motion.rewards import NEED_AN_ENCODER
 from hf_rlft.motion.trainer.examples import check_codes, read_records, reasoning_texts
 from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity, bertscore_layer, entailment_label
@@ -174,6 +174,9 @@ def _check_rl(name: str, settings: dict[str, Any], data: DatasetDict) -> None:
     sft = settings[str(earlier)]
     if config.task != sft.task:
         raise InputError(f"{name}.task: is {config.task}, but that of '{earlier}' is {sft.task}. Make them the same.")
+    if not (sft.start_from or starting_stage(str(earlier), settings)):
+        with prefixed(f"{name}:"):
+            config.check_layout(sft.teach_requests(sft.layout, 1.0, MAX_CODES))
     clips, needed = data["train"], config.generation_batch_size // config.num_generations
     found, what = (len(clips), "clips") if config.task == M2T else (sum(map(len, clips["captions"])), "captions")
     if found < needed:

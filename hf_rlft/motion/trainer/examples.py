@@ -7,8 +7,8 @@ import hashlib
 import logging
 import math
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,22 @@ from hf_rlft.data.jsonrows import read_json_rows
 from hf_rlft.data.storage import FORMAT_VERSION, check_version
 from hf_rlft.data.textfiles import plain_phrase
 from hf_rlft.errors import InputError, prefixed
-from hf_rlft.motion.configs import TEMPLATED, MotionSFTConfig
+from hf_rlft.motion.configs import TEMPLATED, MotionSFTConfig, RLKeys
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE, caption_pairs, iter_features
-from hf_rlft.motion.extensions import describe, reword
-from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, PLACEHOLDERS, T2M, text_token_ids
+from hf_rlft.motion.data.skeleton import skeleton_for
+from hf_rlft.motion.extensions import describe, pick_gap, reword, splice
+from hf_rlft.motion.modeling.language import (
+    END_CODES,
+    M2T,
+    MAX_CODES,
+    MIN_CODES,
+    PLACEHOLDERS,
+    START_CODES,
+    T2M,
+    Layout,
+    Request,
+    text_token_ids,
+)
 from hf_rlft.motion.modeling.lm import MotionLM
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.runs.processes import track
@@ -32,6 +44,10 @@ logger = logging.getLogger(__name__)
 
 # A draft is the reasoning less some of its sentences, so a model learns to keep what is there and add what is not.
 _KEPT_IN_A_DRAFT = 0.7
+# A gap is nearly always asked for with its duration.
+_TIMED_GAPS = 0.8
+# More would give smoother joins, but teach the model to change action only from a pose that suits.
+_SPLICE_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +58,8 @@ class Record:
         origin: Where it came from, for errors.
         score: The first that it has of `sample_weight`, `reward` and `advantage`.
         codebook: The `codebook_digest` of the VQ-VAE behind its codes, if it says.
+        is_timed: Whether its prompt states its duration.
+        start_codes, end_codes: Those before and after its codes, if its prompt gives them.
     """
 
     origin: str
@@ -50,6 +68,9 @@ class Record:
     reasoning: str = ""
     score: float | None = None
     codebook: str | None = field(default=None, compare=False)
+    is_timed: bool = False
+    start_codes: Sequence[int] = ()
+    end_codes: Sequence[int] = ()
 
 
 def read_records(path: Path, task: str) -> list[Record]:
@@ -123,10 +144,13 @@ def training_examples(model: MotionLM, clips: Dataset, config: MotionSFTConfig) 
     # A model that is made in Python may have been given its template already.
     keeps_template = model.source is None and config.prompt_template == PLACEHOLDERS[config.task]
     template = model.prompt_template if keeps_template else config.prompt_template
-    model.set_layout(replace(config.layout, text_token_ids=words), template)
+    seconds_per_code = FRAMES_PER_CODE / skeleton_for(model.vqvae.config.num_features).fps
+    layout = config.teach_requests(model.layout, seconds_per_code, max(len(record.codes) for record in records))
+    model.set_layout(replace(layout, text_token_ids=words), template)
     inherited = 1.0 if config.task == M2T else model.guidance_scale
     model.guidance_scale = inherited if config.guidance_scale is None else config.guidance_scale
 
+    records = _with_requests(records, model.vqvae.quantizer.codebook.float().cpu().numpy(), config)
     is_dropped = np.random.default_rng([config.seed, 1]).random(len(records)) < config.caption_dropout
     records = [
         replace(record, caption="") if drop else record for record, drop in zip(records, is_dropped, strict=True)
@@ -148,8 +172,14 @@ def held_out_examples(model: MotionLM, clips: Dataset, config: MotionSFTConfig) 
     return _examples(model, writable, [""] * len(writable), (reasoning_weight, config.answer_weight))
 
 
-def prompt_dataset(model: MotionLM, clips: Dataset, rewording_share: float = 0.0, seed: int = 0) -> Dataset:
-    """Return an RL prompt for each caption or, under `m2t`, for each clip, with the columns that rewards can read."""
+def prompt_dataset(
+    model: MotionLM, clips: Dataset, rewording_share: float = 0.0, seed: int = 0, shares: RLKeys | None = None
+) -> Dataset:
+    """Return an RL prompt for each caption or, under `m2t`, for each clip, with the columns that rewards can read.
+
+    Args:
+        shares: Says how many of the prompts have a duration, a start or an end.
+    """
     if model.layout.task == M2T:
         rows = zip(clips["id"], clips["captions"], model.vqvae.encode(list(iter_features(clips))), strict=True)
         return Dataset.from_list(
@@ -160,7 +190,39 @@ def prompt_dataset(model: MotionLM, clips: Dataset, rewording_share: float = 0.0
         (reword(text, generator) if generator.random() < rewording_share else text, clip)
         for text, clip in caption_pairs(clips["captions"], clips["id"])
     ]
-    return Dataset.from_list([{"prompt": model.prompt(text), "caption": text, "id": clip} for text, clip in pairs])
+    if not (shares and (shares.duration_share or shares.infill_share or shares.continuation_share)):
+        return Dataset.from_list([{"prompt": model.prompt(text), "caption": text, "id": clip} for text, clip in pairs])
+    encoded = model.vqvae.encode(list(iter_features(clips)))
+    codes = [codes for _, codes in caption_pairs(clips["captions"], encoded)]
+    requests = [
+        _random_request(model.layout, text, of_clip, encoded[generator.integers(len(encoded))], shares, generator)
+        for (text, _), of_clip in zip(pairs, codes, strict=True)
+    ]
+    return Dataset.from_list(
+        [
+            {"prompt": model.prompt(request), **asdict(request), "id": clip}
+            for request, (_, clip) in zip(requests, pairs, strict=True)
+        ]
+    )
+
+
+def _random_request(
+    layout: Layout, caption: str, codes: list[int], other: list[int], shares: RLKeys, generator: np.random.Generator
+) -> Request:
+    """Ask for a clip, for a gap in it, or for it after some codes of another clip."""
+    kind, is_timed = generator.random(), generator.random() < shares.duration_share
+    # RL samples a completion in one go, and start codes would have to follow the reasoning.
+    context = 0 if layout.max_reasoning_length else START_CODES
+    if kind < shares.infill_share and len(codes) > MIN_CODES:
+        gap = pick_gap(len(codes), generator)
+        given = min(context, gap.stop - gap.start - MIN_CODES) if gap.start else 0
+        inside = codes[gap]
+        return Request(caption, len(inside) - given, inside[:given], codes[gap.stop :][:END_CODES])
+    if kind >= 1 - shares.continuation_share:
+        start_codes = other[: generator.integers(context, len(other) + 1)][-context:]
+        num_codes = max(MIN_CODES, min(len(codes), layout.max_clip_codes - context))
+        return Request(caption, is_timed * num_codes, start_codes)
+    return Request(caption, is_timed * len(codes))
 
 
 def annotate(model: Path, clips: Dataset) -> list[dict[str, Any]]:
@@ -186,6 +248,30 @@ def reasoning_texts(splits: Iterable[Dataset], config: MotionSFTConfig) -> list[
     return (
         [record.reasoning for record in read_records(Path(config.reasoning), config.task)] if config.reasoning else []
     )
+
+
+def _with_requests(records: list[Record], codebook: np.ndarray, config: MotionSFTConfig) -> list[Record]:
+    """State some of the records' durations. Add parts of them that lead into what follows, or follow another clip."""
+    generator, added = np.random.default_rng([config.seed, 2]), []
+    long_enough = [record for record in records if len(record.codes) > MIN_CODES]
+
+    def pick(count: int) -> list[Record]:
+        return [long_enough[row] for row in generator.integers(len(long_enough) or 1, size=count)]
+
+    total = len(long_enough) / (1 - config.infill_share - config.continuation_share)
+    for record in pick(round(total * config.infill_share)):
+        gap = pick_gap(len(record.codes), generator)
+        end_codes, is_timed = record.codes[gap.stop :][:END_CODES], generator.random() < _TIMED_GAPS
+        added.append(replace(record, codes=record.codes[gap], end_codes=end_codes, is_timed=is_timed))
+    for record in pick(round(total * config.continuation_share)):
+        start_codes, codes = splice(record.codes, [other.codes for other in pick(_SPLICE_TRIES)], codebook, generator)
+        is_timed = generator.random() < config.duration_share
+        added.append(replace(record, codes=codes, start_codes=start_codes, is_timed=is_timed))
+    return [replace(record, is_timed=generator.random() < config.duration_share) for record in records] + added
+
+
+def _request(record: Record) -> Request:
+    return Request(record.caption, len(record.codes) * record.is_timed, record.start_codes, record.end_codes)
 
 
 def _from_clips(model: MotionLM, clips: Dataset, config: MotionSFTConfig, first_frame: int = 0) -> list[Record]:
@@ -231,7 +317,7 @@ def _examples(model: MotionLM, records: list[Record], drafts: list[str], weights
     regions = weights if model.layout.max_reasoning_length or weights[1] != 1 else None
     examples = Dataset.from_list(
         [
-            model.example(record.caption, record.codes, record.reasoning, draft, regions)
+            model.example(_request(record), record.codes, record.reasoning, draft, regions)
             for record, draft in zip(records, drafts, strict=True)
         ]
     )

@@ -19,7 +19,7 @@ from hf_rlft.motion.evaluation.captions import CaptionJudge
 from hf_rlft.motion.evaluation.motions import Judge, measure_vqvae
 from hf_rlft.motion.extensions import code_dropout
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
-from hf_rlft.motion.modeling.language import M2T
+from hf_rlft.motion.modeling.language import M2T, START, THINK, Request
 from hf_rlft.motion.modeling.lm import MotionLM, find_adapter, find_reward_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.trainer.examples import held_out_examples, prompt_dataset, training_examples
@@ -208,7 +208,9 @@ class MotionSFTTrainer(MotionLMTrainer, WeightedSFTTrainer):
         def share() -> float:
             return self.args.code_dropout_at(self.state.global_step / self.state.max_steps)
 
-        with code_dropout(self.motion_lm.lm, self.motion_lm.code_ids, share):
+        model = self.motion_lm
+        opening_id = model.tokenizer.convert_tokens_to_ids(THINK if model.layout.max_reasoning_length else START)
+        with code_dropout(model.lm, model.code_ids, share, opening_id):
             return super().train(*args, **kwargs)
 
 
@@ -242,13 +244,15 @@ class MotionGRPOTrainer(MotionLMTrainer, GRPOTrainer):
         args = self.args
         if args.task != model.layout.task:
             raise InputError(f"`task` is {args.task}, but the model's is {model.layout.task}. Make them the same.")
+        args.check_request_rewards(self._given_rewards)
+        args.check_layout(model.layout)
         args.max_completion_length = max(args.max_completion_length, model.grammar.max_length)
         if args.reference_adapter:
             args.reference_adapter = str(find_adapter(args.reference_adapter, args.task))
         self.decoder = rewards.SharedDecoder(model.vqvae)
         # TRL needs a training set even to evaluate.
         clips = self.eval_clips if clips is None else clips
-        prompts = prompt_dataset(model, clips, args.rewording_share, args.seed)
+        prompts = prompt_dataset(model, clips, args.rewording_share, args.seed, args)
         return {"model": model.lm, "train_dataset": prompts, "grammar": model.grammar, **self._scorers(model, clips)}
 
     def _scorers(self, model: MotionLM, clips: Dataset) -> dict[str, Any]:
@@ -267,12 +271,12 @@ class MotionGRPOTrainer(MotionLMTrainer, GRPOTrainer):
         return {"reward_funcs": functions, "costs": costs + self._given_costs}
 
     def eval_examples(self, clips: Dataset) -> Dataset:
-        prompts = prompt_dataset(self.motion_lm, clips).shuffle(0)
+        prompts = prompt_dataset(self.motion_lm, clips, shares=self.args).shuffle(0)
         return prompts.take(min(_HELD_OUT_PROMPTS, len(prompts)))
 
     def tokenize_prompts(self, prompts: list[Any]) -> list[list[int]]:
         """TRL would tokenize the column `prompt`, and take `<Motion_3>` in a caption for a code."""
-        return self.motion_lm.prompt_ids([row.get("codes") or row["caption"] for row in self.rollout_inputs])
+        return self.motion_lm.prompt_ids([row.get("codes") or Request.from_row(row) for row in self.rollout_inputs])
 
     def guard(self, name: str, scorer: Any) -> Any:
         return super().guard(name, self.decoder.serving(scorer))

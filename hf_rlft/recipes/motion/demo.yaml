@@ -42,7 +42,10 @@ stages:
     model_name_or_path: untrained
     lora_r: 32
     lora_alpha: 64
-    max_steps: 600
+    duration_share: 0.5
+    infill_share: 0.2
+    continuation_share: 0.15
+    max_steps: 800
     per_device_train_batch_size: 32
     per_device_eval_batch_size: 64
     learning_rate: 5e-3

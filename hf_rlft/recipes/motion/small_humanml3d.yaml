@@ -59,7 +59,10 @@ stages:
     final_code_dropout: 0.15
     caption_dropout: 0.1
     guidance_scale: 3.0
-    max_steps: 4000
+    duration_share: 0.5
+    infill_share: 0.2
+    continuation_share: 0.15
+    max_steps: 5000
     per_device_train_batch_size: 32
     per_device_eval_batch_size: 64
     learning_rate: 1.5e-3
@@ -76,12 +79,15 @@ stages:
   grpo:
     mirror: true
     rewording_share: 0.4
-    reward_funcs: [consistency, sides, foot]
-    reward_weights: [1.0, 1.5, 0.3]
+    duration_share: 0.4
+    infill_share: 0.15
+    continuation_share: 0.15
+    reward_funcs: [consistency, sides, foot, duration, seam]
+    reward_weights: [1.0, 1.5, 0.3, 0.5, 1.0]
     scale_rewards: batch
     num_generations: 8
     num_generations_eval: 1
-    max_steps: 450
+    max_steps: 525
     per_device_train_batch_size: 128
     per_device_eval_batch_size: 64
     learning_rate: 2e-4

@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_DIR ?= outputs/demo
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-all lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/hf-rlft run motion/demo --output_dir $(DEMO_DIR)
 	$(BIN)/hf-rlft generate $(DEMO_DIR) "a person waves with the right hand" --output $(DEMO_DIR)/wave.gif
 
 test: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not exhaustive"
+
+test-all: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 gpu-check: .venv/.installed-dev

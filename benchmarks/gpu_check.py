@@ -103,11 +103,12 @@ class Outcomes:
         yield from self.failures
 
 
-def run_tests(files: list[Path]) -> list[Row]:
+def run_tests(files: list[Path], is_quick: bool = False) -> list[Row]:
     import pytest
 
+    marks = "gpu and not exhaustive" if is_quick else "gpu"
     # The tests on two GPUs alone would take longer than all the rest.
-    options = ["-m", "gpu", "-k", "not two_gpus", "--tb=short", "-p", "no:cacheprovider"]
+    options = ["-m", marks, "-k", "not two_gpus", "--tb=short", "-p", "no:cacheprovider"]
     status = pytest.main([*options, *map(str, files)], plugins=[outcomes := Outcomes()])
     if status and not outcomes.failures:
         raise RuntimeError(f"pytest ended with status {int(status)}.")
@@ -130,11 +131,11 @@ def describe_device() -> str | None:
     return {"cpu": None, "sim": "simulated on a CPU, with tiny models: the times mean nothing"}.get(kind, kind)
 
 
-def rows_of_tests(workers: Workers) -> list[Row]:
+def rows_of_tests(workers: Workers, is_quick: bool) -> list[Row]:
     files = [path for path in sorted(grpo.ROOT.glob("tests/**/test_*.py")) if "pytest.mark.gpu" in path.read_text()]
     started = time.monotonic()
     try:
-        return workers.call(run_tests, files)
+        return workers.call(run_tests, files, is_quick)
     except Exception as error:
         return [workers.failure("the tests", error, started)]
 
@@ -174,6 +175,7 @@ def table(about: dict[str, str], rows: list[Row]) -> str:
 def main(words: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--simulated", action="store_true", help="use the simulated device; needs a C++ compiler")
+    parser.add_argument("--quick", action="store_true", help="run the demos in bf16 only")
     parser.add_argument("--output", type=Path, default=Path("outputs/gpu-check.md"), help="its log is beside it")
     args, started = parser.parse_args(words), time.monotonic()
 
@@ -182,9 +184,7 @@ def main(words: list[str] | None = None) -> int:
     context = multiprocessing.get_context("forkserver" if args.simulated else "spawn")
     if args.simulated:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        context.set_forkserver_preload(
-            ["benchmarks.grpo_worker", "deepspeed", "hf_rlft.trainers.grpo", "tests.conformance.preload"]
-        )
+        context.set_forkserver_preload(["tests.conformance.preload", "benchmarks.grpo_worker"])
     args.output.parent.mkdir(parents=True, exist_ok=True)
     workers = Workers(context, args.output.with_suffix(".log"))
     workers.log.write_text("")
@@ -192,7 +192,7 @@ def main(words: list[str] | None = None) -> int:
         parser.error("torch finds no GPU. Install a build of torch for yours, or add --simulated.")
 
     print(f"Running the tests. {workers.log} shows how far they are.", file=sys.stderr)
-    rows = rows_of_tests(workers)
+    rows = rows_of_tests(workers, args.quick)
     for number, job in enumerate(JOBS, start=1):
         print(f"Running benchmark {number} of {len(JOBS)}.", file=sys.stderr)
         rows.append(benchmark_row(workers, *job, is_tiny=args.simulated))

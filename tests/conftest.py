@@ -1,6 +1,9 @@
 import gc
 import os
 
+# Until the tests are collected, nearly every object belongs to a module and stays.
+gc.disable()
+
 # Before any library reads them: tests use no network, and two of them run at a time.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -29,9 +32,11 @@ settings.load_profile("quick")
 REAL_DATA = Path(os.environ.get("HF_RLFT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop():
     # Every trainer collects garbage as it starts, and would walk through all the imported modules each time.
     gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+# `accelerate launch`, without the quarter of its time that goes to collecting garbage.
+_LAUNCH = "import gc; gc.disable(); from accelerate.commands.launch import main; gc.freeze(); main()"
 
 
 def launch(config, module, *arguments, on_gpu=False):
@@ -41,7 +43,7 @@ def try_launching(config, module, arguments, home, on_gpu=False):
 
     def start(folder, *own_flags):
         folder.mkdir(exist_ok=True)
-        command = [sys.executable, "-m", "accelerate.commands.launch", *flags, *own_flags, "-m", module, *arguments]
+        command = [sys.executable, "-c", _LAUNCH, *flags, *own_flags, "-m", module, *arguments]
         return subprocess.run(
             list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True, timeout=400
         )

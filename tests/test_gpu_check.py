@@ -15,17 +15,21 @@ from tests.launching import ROOT
 
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="transformers would take MPS; run `make gpu-check`")
 @pytest.mark.skipif(not has_compiler(), reason="the simulated device needs a C++ compiler")
-def test_everything_passes_on_the_simulated_device(tmp_path):
+@pytest.mark.parametrize(
+    "precisions", [["bf16"], pytest.param(["fp32", "bf16"], marks=pytest.mark.exhaustive)], ids="-".join
+)
+def test_everything_passes_on_the_simulated_device(precisions, tmp_path):
     """On a machine with no accelerator, this is the one run of every test marked `gpu`."""
     output = tmp_path / "table.md"
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--simulated", "--output", output]
+    command += [] if "fp32" in precisions else ["--quick"]
 
     finished = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
 
     log = output.with_suffix(".log").read_text()
     assert finished.returncode == 0, finished.stdout + finished.stderr + log.partition("= FAILURES =")[2][:20000]
     rows = dict(re.findall(r"^\| (.*?) \| (.*?) \|", table := output.read_text(), re.MULTILINE))
-    demos = [f"{system}/demo, {precision}" for system in SYSTEMS for precision in ("fp32", "bf16")]
+    demos = [f"{system}/demo, {precision}" for system in SYSTEMS for precision in precisions]
     assert {rows[check] for check in [*demos, "tests/test_simulated_device.py", "all"]} == {"ok"}
     assert table.count("TRL's speed") == len(gpu_check.JOBS) and re.search(r"\| versions .* torch 2\.", table)
 
@@ -39,7 +43,7 @@ def test_a_failed_test_and_a_crashed_benchmark_are_rows_and_fail_the_check(tmp_p
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(multiprocessing, "get_context", lambda method, get=multiprocessing.get_context: get("fork"))
     monkeypatch.setattr(gpu_check, "describe_device", platform_name)
-    monkeypatch.setattr(gpu_check, "rows_of_tests", lambda workers: workers.call(run_tests, [tests]))
+    monkeypatch.setattr(gpu_check, "rows_of_tests", lambda workers, is_quick: workers.call(run_tests, [tests]))
     monkeypatch.setattr(gpu_check, "run_benchmark", crash)
 
     status = gpu_check.main(["--output", str(tmp_path / "table.md")])

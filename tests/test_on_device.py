@@ -54,7 +54,7 @@ class PreemptEachStage(TrainerCallback):
         self.steps.append((state.global_step, {weight.device.type for weight in model.parameters()}, args.bf16))
 
 
-@precisions
+@pytest.mark.parametrize("bf16", [pytest.param(False, marks=pytest.mark.exhaustive), True], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("name", SYSTEMS)
 def test_a_demo_runs_resumes_and_generates(name, bf16, device, tmp_path, monkeypatch, capsys):
     recipe, witness = read_recipe(f"{name}/demo"), PreemptEachStage()
@@ -65,7 +65,7 @@ def test_a_demo_runs_resumes_and_generates(name, bf16, device, tmp_path, monkeyp
         with pytest.raises(Preempted):
             hf_rlft.run(f"{name}/demo", run, **arguments)
     # The report's samples do not depend on the precision of training.
-    with few_resamples(), without_samples() if bf16 else nullcontext():
+    with few_resamples(), nullcontext() if bf16 else without_samples():
         results = hf_rlft.run(f"{name}/demo", run, **arguments)["results"]
 
     assert witness.steps == [(step, {device.type}, bf16) for _ in recipe.stages for step in (0, 1)]
@@ -76,7 +76,7 @@ def test_a_demo_runs_resumes_and_generates(name, bf16, device, tmp_path, monkeyp
     text, output = example(tmp_path) if callable(example) else example
     call("generate", run, text, "--output", tmp_path / output)
     assert (tmp_path / output).stat().st_size and callable(hf_rlft.load(run))
-    if not bf16:
+    if bf16:
         capsys.readouterr()
         with few_resamples():
             call("evaluate", run / "model")

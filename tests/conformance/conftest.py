@@ -1,5 +1,6 @@
 """What every system must do. A system joins with a `conformance_cases.py` among its tests."""
 
+import os
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from filelock import FileLock
 
 from hf_rlft.cli import main
 from tests.conformance.runs import few_resamples
@@ -33,7 +35,10 @@ class Case:
 
     @cached_property
     def unbroken(self):
-        main(self.command(folder := self.path.parent / "unbroken"))
+        folder = self.path.parent / "unbroken"
+        with FileLock(self.path.parent.with_suffix(".lock")):
+            if not (folder / "report.html").exists():
+                main(self.command(folder))
         return folder
 
     def command(self, folder, *flags):
@@ -49,12 +54,18 @@ def _few_resamples():
 
 @pytest.fixture(scope="session")
 def cases(tmp_path_factory):
+    """Each case's files and its unbroken run are made once, by whichever of xdist's workers needs them first."""
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cases"
+
     @cache
     def make(name):
         make_recipe, fixed_data, example = CASES[name]
-        recipe = make_recipe(home := tmp_path_factory.mktemp(name))
-        (home / "recipe.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
-        return Case(recipe, home / "recipe.yaml", fixed_data, example(home) if callable(example) else example)
+        (home := shared / name).mkdir(parents=True, exist_ok=True)
+        with FileLock(home.with_suffix(".lock")):
+            if not (path := home / "recipe.yaml").exists():
+                path.write_text(yaml.safe_dump(make_recipe(home), sort_keys=False))
+        return Case(yaml.safe_load(path.read_text()), path, fixed_data, example(home) if callable(example) else example)
 
     return make
 

@@ -14,7 +14,7 @@ from tests.conformance.runs import without_samples
 
 # Forked from a process that has done the imports, so that each of the many lives of a run starts at once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "tests.conformance.preload"])
+_CONTEXT.set_forkserver_preload(["tests.conformance.preload", __name__])
 
 
 def live(command, mishap, scratch):

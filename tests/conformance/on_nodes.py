@@ -3,6 +3,9 @@
 With a stage, the second node is killed in that stage of the last command, one step after a checkpoint.
 """
 
+from tests.conformance import preload  # noqa: F401
+
+# isort: split
 import json
 import os
 import signal
@@ -11,7 +14,7 @@ import sys
 from hf_rlft import cli
 from hf_rlft.runs import processes
 from hf_rlft.runs.interrupts import SaveOnSignal
-from tests.conformance.runs import few_resamples, without_samples
+from tests.conformance.runs import without_samples
 
 
 def die_in(stage):
@@ -34,5 +37,5 @@ def main():
 
 
 if __name__ == "__main__":
-    with few_resamples(), without_samples():
+    with without_samples():
         main()

@@ -8,11 +8,30 @@ from torch.testing import assert_close
 
 from hf_rlft.api import get_system
 from hf_rlft.cli import main
+from tests.conformance.conftest import CASES
 from tests.conformance.runs import final_weights, results, untimed_metrics, without_samples
 from tests.launching import ROOT, launch
 from tests.trainers import on_processes
 
 CONFIGS = ["multi_gpu", "deepspeed_zero2", "deepspeed_zero3", "fsdp2"]
+# The engines that `make test` puts each case through, beside DDP. A case that is not named here gets them all.
+ENGINES = {
+    "motion": ["deepspeed_zero3"],
+    "motion_captioning": ["fsdp2"],
+    "summarization": ["fsdp2"],
+    "text": ["deepspeed_zero2", "deepspeed_zero3"],
+    # These shard no stage, and so only have to turn the engine off.
+    "dialog": ["deepspeed_zero2"],
+    "geo": ["fsdp2"],
+    "online_dt": ["deepspeed_zero3"],
+}
+PAIRS = [
+    pytest.param(
+        name, config, marks=[] if config in ["multi_gpu", *ENGINES.get(name, CONFIGS)] else [pytest.mark.exhaustive]
+    )
+    for name in CASES
+    for config in CONFIGS
+]
 # They share the recipes' processes, which are slow to start.
 TRAINER_JOBS = {
     "multi_gpu": ["lora"],
@@ -69,18 +88,8 @@ def assert_in_step(case, run, first, second):
     assert [notes["printed"].count('"results"') for notes in (first, second)] == [1, 0]
 
 
-def is_worth_running(case, config):
-    """A system that shards no stage turns DeepSpeed off in one way for both ZeRO stages, so ZeRO-3 stands for both.
-
-    It also does for captioning, which has motion's models and trainers.
-    """
-    return config != "deepspeed_zero2" or (
-        shards(case) and (case.system != "motion" or "vqvae" in case.recipe["stages"])
-    )
-
-
 @pytest.fixture(scope="module")
-def on_two(chosen, tmp_path_factory, request):
+def on_two(cases, tmp_path_factory, request):
     """Returns the folder of a config's trainer jobs, and its runs."""
 
     started = set()
@@ -91,27 +100,31 @@ def on_two(chosen, tmp_path_factory, request):
             pytest.importorskip("deepspeed")
         assert config not in started, "its processes have failed, as an earlier test shows"
         started.add(config)
-        cases = {name: case for name, case in chosen.items() if is_worth_running(case, config)}
-        asked = [item.callspec.params for item in request.session.items if "trained_alone" in item.fixturenames]
-        jobs = [params["job"] for params in asked if params["config"] == config]
-        return (home := tmp_path_factory.mktemp(config)), run_on_two(cases, config, home, jobs)
+        asked = [item.callspec.params for item in request.session.items if "on_two" in item.fixturenames]
+        asked = [params for params in asked if params["config"] == config]
+        chosen = {params["name"]: cases(params["name"]) for params in asked if "name" in params}
+        jobs = [params["job"] for params in asked if "job" in params]
+        return (home := tmp_path_factory.mktemp(config)), run_on_two(chosen, config, home, jobs)
 
     return run
 
 
 @pytest.fixture(scope="module")
-def on_one(case, tmp_path_factory):
-    with without_samples():
-        main(case.command(folder := tmp_path_factory.mktemp("one"), *fixed_data_flags(case, 4)))
-    return folder
+def on_one(cases, tmp_path_factory):
+    @cache
+    def run(name):
+        with without_samples():
+            main(cases(name).command(folder := tmp_path_factory.mktemp("one"), *fixed_data_flags(cases(name), 4)))
+        return folder
+
+    return run
 
 
-@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize(("name", "config"), PAIRS)
 def test_two_processes_give_the_update_of_one_with_twice_the_batch_and_resume(
-    config, name, case, on_one, on_two, capsys
+    name, config, cases, on_one, on_two, capsys
 ):
-    if not is_worth_running(case, config):
-        pytest.skip("its ZeRO-3 run covers this")
+    case, alone = cases(name), on_one(name)
     (run, notes), *later_lives = on_two(config)[1][name]
 
     assert_in_step(case, run, *notes)
@@ -120,8 +133,8 @@ def test_two_processes_give_the_update_of_one_with_twice_the_batch_and_resume(
         assert noted["engine"] == (config if uses_engine else "")
         assert not noted["fallbacks"]
     for stage in case.fixed_data:
-        assert_close(final_weights(run, stage), final_weights(on_one, stage), atol=2e-5, rtol=1e-4)
-    steps = [[(line["stage"], line["step"]) for line in untimed_metrics(own)] for own in (run, on_one)]
+        assert_close(final_weights(run, stage), final_weights(alone, stage), atol=2e-5, rtol=1e-4)
+    steps = [[(line["stage"], line["step"]) for line in untimed_metrics(own)] for own in (run, alone)]
     assert steps[0] == steps[1]
     for resumed, resumed_notes in later_lives:
         # One process reloads what two saved, and counts the same examples to the same figures.

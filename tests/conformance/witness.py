@@ -3,6 +3,10 @@
 Usage: witness JSON_JOBS FOLDER [JOB_OF_ON_PROCESSES ...]
 """
 
+from tests.conformance import preload  # noqa: F401
+
+# isort: split
+import gc
 import hashlib
 import io
 import json
@@ -18,7 +22,6 @@ from transformers import TrainerCallback
 from hf_rlft import cli
 from hf_rlft.runs.run import Run
 from hf_rlft.trainers.sharding import trained_weights
-from tests.conformance import preload  # noqa: F401
 from tests.conformance.runs import without_samples
 from tests.trainers import on_processes
 
@@ -56,6 +59,9 @@ def main():
             cli.main(command)
         path = _folder(command).parent / f"notes-{os.environ['RANK']}.json"
         path.write_text(json.dumps({**notes, "printed": printed.getvalue()}))
+        # DeepSpeed collects garbage several times a stage, and need not walk through what earlier runs left.
+        gc.collect()
+        gc.freeze()
         PartialState().wait_for_everyone()
 
     on_processes.skip_deepspeeds_build()

@@ -7,21 +7,28 @@ from typing import Any
 
 from transformers import AutoModel
 
-from hf_rlft.catalog import SYSTEM_MODULES, SYSTEMS
+from hf_rlft.catalog import SYSTEM_MODULES, SYSTEMS, importing
 from hf_rlft.data.storage import MANIFEST
 from hf_rlft.data.textfiles import read_text
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.runs.folder import find_model
-from hf_rlft.runs.pipeline import run_recipe
 from hf_rlft.runs.recipe import read_recipe
-from hf_rlft.runs.system import System
+from hf_rlft.runs.system import Pipeline, System
 from hf_rlft.runs.user_code import asked_for
 
 
 def get_system(name: object) -> System:
     if (plain := str(name).lower().replace("-", "_")) not in SYSTEMS:
         raise InputError(f"There is no system '{name}'. {suggest(str(name), SYSTEMS)}")
-    return import_module(SYSTEM_MODULES[plain]).SYSTEM
+    with importing():
+        return import_module(SYSTEM_MODULES[plain]).SYSTEM
+
+
+def get_pipeline(name: str) -> Pipeline | System:
+    """Return what uses a system's models, without importing what trains them."""
+    with importing():
+        exported = getattr(import_module(f"hf_rlft.{name}"), "PIPELINE", None) if name in SYSTEMS else None
+    return exported or get_system(name)
 
 
 def _from_trl_config(config: Mapping[str, Any], source: str) -> dict[str, Any]:
@@ -48,6 +55,10 @@ def run(
     Returns:
         What `results.json` holds, or `None` if no stage makes a model.
     """
+    with importing():
+        # Here, so that `load` does not import it.
+        from hf_rlft.runs.pipeline import run_recipe
+
     resolved = read_recipe(recipe, {**(overrides or {}), **({} if data is None else {"data": data})}, _from_trl_config)
     system = get_system(resolved.system)
     resolved.system = system.name
@@ -67,4 +78,4 @@ def load(model: str | Path, revision: str | None = None) -> Any:
     if not (config.parent / MANIFEST).exists() and config.exists() and '"hf_rlft_' in read_text(config):
         return AutoModel.from_pretrained(config.parent)
     saved = find_model(model, revision)
-    return get_system(saved.system).load(saved.folder)
+    return get_pipeline(saved.system).load(saved.folder)

@@ -1,9 +1,11 @@
 """Which systems there are and what they export. It imports none of them, so `--help` is quick and needs no extra."""
 
 import ast
+import gc
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
@@ -27,6 +29,22 @@ def generate_help() -> dict[str, str]:
     return {name: (ast.get_docstring(module) or "").partition("\n\n")[2] for name, module in modules.items()}
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """Collect no garbage meanwhile. Collecting is a quarter of the time that torch and transformers take to import."""
+    was_enabled, before = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            if len(sys.modules) > before and not gc.get_freeze_count():
+                # This moves the new objects to the oldest generation without walking through them.
+                gc.freeze()
+                gc.unfreeze()
+            gc.enable()
+
+
 def lazy_exports(package: str, file: str) -> tuple[Callable[[str], Any], Callable[[], list[str]], list[str]]:
     """Return a package's `__getattr__`, `__dir__` and `__all__`, from its imports under `if TYPE_CHECKING`.
 
@@ -41,7 +59,8 @@ def lazy_exports(package: str, file: str) -> tuple[Callable[[str], Any], Callabl
             return import_module(f"{package}.{name}")
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(homes[name]), name)
+        with importing():
+            return getattr(import_module(homes[name]), name)
 
     return find, lambda: sorted(homes), sorted(homes)
 

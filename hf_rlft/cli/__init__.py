@@ -1,13 +1,16 @@
 """The `hf-rlft` command. Data goes to stdout and progress to stderr. Heavy imports wait until they are needed."""
 
 import errno
+import gc
 import logging
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from importlib import import_module
 
+from hf_rlft.catalog import importing
 from hf_rlft.cli.arguments import parse_args
 from hf_rlft.errors import Diverged, InputError, Stopped
 
@@ -20,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         # Libraries print too, and stdout is for data alone.
         with redirect_stdout(sys.stderr):
-            output = _carry_out(args)
+            output = _carry_out(args, owns_process=argv is None)
     except InputError as error:
         print(f"hf-rlft: {error}", file=sys.stderr)
         sys.exit(2)
@@ -58,14 +61,18 @@ def _set_up_logging(is_main_process: bool) -> None:
     logger.setLevel(logging.INFO if is_main_process else logging.ERROR)
 
 
-def _carry_out(args: Namespace) -> str | None:
+def _carry_out(args: Namespace, owns_process: bool) -> str | None:
     if args.command == "recipes":
         from hf_rlft.cli.recipes import show_recipes
 
         return show_recipes(args.recipe, args.output)
-    from transformers.utils.logging import set_tqdm_hook
+    with importing():
+        from transformers.utils.logging import set_tqdm_hook
 
-    from hf_rlft.cli import commands
+        commands = import_module("hf_rlft.cli.generate" if args.command == "generate" else "hf_rlft.cli.commands")
+        if owns_process:
+            # The modules stay until the end, so no collection need walk through them: not a trainer's, nor the exit's.
+            gc.freeze()
 
     # transformers draws a bar for every model that it loads or saves, however small. Downloads keep theirs.
     set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))

@@ -1,4 +1,4 @@
-"""What each command that needs torch does. Each returns the text for stdout."""
+"""What each command that needs torch does, other than `generate`. Each returns the text for stdout."""
 
 import argparse
 import json
@@ -14,9 +14,8 @@ from rich.console import Console
 from rich.table import Table
 
 from hf_rlft import api
-from hf_rlft.data.receipts import our_files
 from hf_rlft.data.splits import check_split, require_splits
-from hf_rlft.data.storage import FORMAT_VERSION, require_apart, write_output
+from hf_rlft.data.storage import FORMAT_VERSION, write_output
 from hf_rlft.errors import InputError
 from hf_rlft.models.adapters import ADAPTER_CONFIG, export_merged
 from hf_rlft.runs.configs import build_config
@@ -25,7 +24,7 @@ from hf_rlft.runs.data import prepare as prepare_data
 from hf_rlft.runs.folder import RunFolder, find_model
 from hf_rlft.runs.hub import push_data, push_model
 from hf_rlft.runs.pipeline import describe_results
-from hf_rlft.runs.recipe import Recipe, flag_value, flag_values, texts_in
+from hf_rlft.runs.recipe import Recipe, flag_values, section_values
 from hf_rlft.runs.report import compare_runs, is_report, write_report
 from hf_rlft.runs.results import tabulate
 from hf_rlft.runs.system import System
@@ -50,14 +49,14 @@ def run(args: argparse.Namespace) -> str | None:
 
 
 def prepare(args: argparse.Namespace) -> str:
-    system, settings = api.get_system(args.system), _settings(args.settings, "prepare")
+    system, settings = api.get_system(args.system), section_values(args.settings, "prepare")
     data = prepare_data(system, args.source, args.output_dir, args.skip_invalid, args.overwrite, settings)
     return json.dumps({"rows": data.splits.num_rows, "left_out": data.left_out}, indent=2)
 
 
 def evaluate(args: argparse.Namespace) -> str | None:
     """Measure a model, or all the models of a run, as `results.json` does."""
-    settings = _settings(args.settings, "evaluation")
+    settings = section_values(args.settings, "evaluation")
     reading = {
         name.removeprefix("prepare."): settings.pop(name) for name in list(settings) if name.startswith("prepare.")
     }
@@ -92,17 +91,6 @@ def _evaluation_settings(recipe: Recipe, system: System, flags: dict[str, Any]) 
             for function in filter(lambda key: ":" in str(key), value):
                 require_trust(function, flag=name)
     return saved | flags
-
-
-def generate(args: argparse.Namespace) -> str:
-    saved, settings = find_model(args.model, args.revision), _settings(args.settings, "generate")
-    if args.output is not None:
-        of_the_run = [saved.run.recipe, saved.run.results, saved.run.metrics.path] if saved.run else []
-        of_the_model = (saved.folder / name for name in our_files(saved.folder))
-        require_apart(args.output, [args.input, *(text for _, text in texts_in(settings)), *of_the_model, *of_the_run])
-    system = api.get_system(saved.system)
-    config = build_config(system.generate_config, settings, "generate", {})
-    return system.generate(saved.folder, args.input, args.output, args.seed, config)
 
 
 def export(args: argparse.Namespace) -> str:
@@ -177,11 +165,6 @@ def _open_splits(system: System, recipe: Recipe, data: str | None, needed: str) 
     splits = open_data(system, data or recipe.data, recipe.skip_invalid, recipe.prepare).splits
     require_splits(splits, {needed}, data or recipe.data)
     return splits
-
-
-def _settings(flags: dict[str, str], section: str) -> dict[str, Any]:
-    """Read `--KEY VALUE` flags as the keys of one section of a recipe."""
-    return {name.removeprefix(f"{section}.").replace("-", "_"): flag_value(text) for name, text in flags.items()}
 
 
 def _show_results(results: dict, intervals: str) -> None:

@@ -1,5 +1,6 @@
-"""Working with the embedding rows that PEFT trains for added tokens. Every workaround here is for PEFT 0.22."""
+"""Loading adapters, and the embedding rows that PEFT trains for added tokens. Every workaround is for PEFT 0.22."""
 
+import sys
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import model as lora_model
 from peft.tuners.trainable_tokens import layer as token_layer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
@@ -15,6 +17,12 @@ from hf_rlft.compat.patching import patched
 from hf_rlft.compat.sharding import is_sharded
 
 _PLACES: WeakKeyDictionary[nn.Module, dict[tuple, Any]] = WeakKeyDictionary()
+
+
+def without_importing_bitsandbytes() -> AbstractContextManager[None]:
+    """PEFT spends a second importing it to look for its layers, of which there are none until it is imported."""
+    names = [] if "bitsandbytes" in sys.modules else ["is_bnb_available", "is_bnb_4bit_available"]
+    return patched([(lora_model, name, lambda: False) for name in names])
 
 
 def has_token_rows(model: nn.Module) -> bool:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hf_rlft.dialog.evaluation.metric import AnswerMetrics
     from hf_rlft.dialog.evaluation.results import evaluate_models
     from hf_rlft.dialog.modeling.bots import DialogBots, DialogBotsConfig
-    from hf_rlft.dialog.pipeline import DialogGame, Transcript, generate, report_samples
+    from hf_rlft.dialog.pipeline import PIPELINE, DialogGame, Transcript, generate, report_samples
     from hf_rlft.dialog.rewards import (
         diversity_rewards,
         informativity_rewards,

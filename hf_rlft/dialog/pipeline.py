@@ -41,7 +41,7 @@ from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.data import open_data
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.recipe import Recipe, read_recipe
-from hf_rlft.runs.system import Samples
+from hf_rlft.runs.system import Pipeline, Samples
 
 logger = logging.getLogger(__name__)
 
@@ -252,3 +252,6 @@ def report_samples(models: dict[str, Path], dialogs: Dataset) -> Samples:
         label = f"Image {row['image_id']}: {_describe(found.regions, settings)}".rstrip(": ")
         shown.append((label, {name: str(_play_one(bots, found, GenerateConfig())) for name, bots in all_bots.items()}))
     return shown
+
+
+PIPELINE = Pipeline(GenerateConfig, load=DialogGame, generate=generate)

@@ -24,17 +24,15 @@ def rl(run: Run, config: dialog.DialogRLConfig) -> None:
 
 SYSTEM = System(
     **vars(dialog.READER),
+    **vars(dialog.PIPELINE),
     stages={
         "sft": Stage(dialog.DialogSFTConfig, sft, makes_model=True),
         "rl": Stage(dialog.DialogRLConfig, rl, needs=("sft",), makes_model=True),
     },
     evaluation_config=dialog.EvaluationConfig,
-    generate_config=dialog.GenerateConfig,
     check=dialog.check_recipe,
     evaluate=dialog.evaluate_models,
     higher_is_better={"percentile_rank": True, "repeated_questions": False},
-    load=dialog.DialogGame,
-    generate=dialog.generate,
     samples=dialog.report_samples,
     usage=(
         "from hf_rlft import load\n\n# Or a picture with its caption, or an image id with its data.\n"

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from hf_rlft.geo.evaluation.metric import GeoMetrics
     from hf_rlft.geo.evaluation.results import evaluate_models
     from hf_rlft.geo.modeling import GeoAgent, GeoAgentConfig
-    from hf_rlft.geo.pipeline import GeoSearch, Search, generate, report_samples
+    from hf_rlft.geo.pipeline import PIPELINE, GeoSearch, Search, generate, report_samples
     from hf_rlft.geo.rewards import GeoSearchEnv, dense_reward, sparse_reward
     from hf_rlft.geo.trainer import GASPTrainer, GeoPPOTrainer
 

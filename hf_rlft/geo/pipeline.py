@@ -28,7 +28,7 @@ from hf_rlft.geo.data.loading import DRAWN, FIRST_UNUSED_SEED
 from hf_rlft.geo.data.settings import GeoDataConfig
 from hf_rlft.geo.modeling import AgentPolicy, GeoAgent
 from hf_rlft.runs.configs import build_config
-from hf_rlft.runs.system import Samples
+from hf_rlft.runs.system import Pipeline, Samples
 
 logger = logging.getLogger(__name__)
 
@@ -259,3 +259,6 @@ def report_samples(models: dict[str, Path], images: Dataset) -> Samples:
         searches = {name: _search(agent, atlas, task, area, (row, column)) for name, agent in agents.items()}
         drawn.append((image["id"], {name: search.encode("PNG") for name, search in searches.items()}))
     return drawn
+
+
+PIPELINE = Pipeline(GenerateConfig, load=GeoSearch, generate=generate)

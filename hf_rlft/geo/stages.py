@@ -24,16 +24,14 @@ def ppo(run: Run, config: geo.GeoPPOConfig) -> None:
 
 SYSTEM = System(
     **vars(geo.READER),
+    **vars(geo.PIPELINE),
     stages={
         "gasp": Stage(geo.GASPConfig, gasp, makes_model=True),
         "ppo": Stage(geo.GeoPPOConfig, ppo, needs=("gasp",), makes_model=True),
     },
     evaluation_config=configs.EvaluationConfig,
-    generate_config=configs.GenerateConfig,
     check=configs.check,
     evaluate=geo.evaluate_models,
-    load=geo.GeoSearch,
-    generate=geo.generate,
     samples=geo.report_samples,
     higher_is_better={"success_ratio": True},
     usage=(

@@ -9,7 +9,7 @@ from peft import PeftConfig, PeftModel, get_peft_model_state_dict, load_peft_wei
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from hf_rlft.compat.peft import mend_token_rows
+from hf_rlft.compat.peft import mend_token_rows, without_importing_bitsandbytes
 from hf_rlft.data.storage import MANIFEST, read_json, whole_folder, write_json
 from hf_rlft.errors import InputError
 from hf_rlft.models.pretrained import load_lm
@@ -63,7 +63,8 @@ def load_with_adapter(
     if len(tokenizer) > base.get_input_embeddings().weight.size(0):
         # The adapter holds the added rows, so how they start here is of no account.
         base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    model = PeftModel.from_pretrained(base, str(folder / subfolder), is_trainable=is_trainable)
+    with without_importing_bitsandbytes():
+        model = PeftModel.from_pretrained(base, str(folder / subfolder), is_trainable=is_trainable)
     mend_token_rows(model)
     return model, tokenizer
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         MotionVQVAETrainingConfig,
         TextMotionEncoderTrainingConfig,
     )
-    from hf_rlft.motion.data.clips import with_mirrors
+    from hf_rlft.motion.data.dataset import with_mirrors
     from hf_rlft.motion.data.features import features_to_joints, joints_to_features
     from hf_rlft.motion.data.output import Motion
     from hf_rlft.motion.data.procedural import procedural_clips
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from hf_rlft.motion.modeling.lm import MotionLM, pack_reward_encoder
     from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae, load_encoder
     from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
-    from hf_rlft.motion.pipeline.command import generate_files, report_samples
+    from hf_rlft.motion.pipeline.command import PIPELINE, generate_files, report_samples
     from hf_rlft.motion.pipeline.settings import GenerateConfig
     from hf_rlft.motion.pipeline.text_to_motion import TextToMotion
     from hf_rlft.motion.rewards import (

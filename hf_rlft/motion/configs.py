@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from hf_rlft.errors import InputError
+from hf_rlft.keys import check_keys
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE
 from hf_rlft.motion.modeling.language import M2T, MAX_COMPLETION_LENGTH, PLACEHOLDERS, T2M, Layout
 from hf_rlft.motion.pipeline.settings import GUIDANCE_HELP, ChainConfig
@@ -24,7 +25,7 @@ from hf_rlft.runs.keys import (
 from hf_rlft.runs.scorers import ScorerKeys
 from hf_rlft.runs.user_scores import UserScoreKeys
 from hf_rlft.tokens.text import UNTRAINED
-from hf_rlft.trainers.configs import GRPOConfig, PPOConfig, WeightedSFTConfig, check_keys
+from hf_rlft.trainers.configs import GRPOConfig, PPOConfig, WeightedSFTConfig
 
 TEMPLATED = "templated"
 _META = "The published mean.npy and std.npy are in this folder. By default, they are sought near `pretrained`."

@@ -83,6 +83,7 @@ def grpo(run: Run, config: configs.GRPOStageConfig | configs.PPOStageConfig) -> 
 
 SYSTEM = System(
     **vars(motion.READER),
+    **vars(motion.PIPELINE),
     # A stage's place here gives it its seed, so new ones go last.
     stages={
         "vqvae": Stage(configs.VQVAEStageConfig, vqvae),
@@ -100,12 +101,9 @@ SYSTEM = System(
         },
     },
     evaluation_config=motion.EvaluationConfig,
-    generate_config=motion.GenerateConfig,
     check=motion.check_recipe,
     evaluate=motion.evaluate_models,
     finish_model=motion.pack_reward_encoder,
-    load=motion.TextToMotion,
-    generate=motion.generate_files,
     samples=motion.report_samples,
     higher_is_better={"r_precision_top1": True, "fid": False, "foot_skating": False, "cider": True, "rouge_l": True},
     usage='from hf_rlft import load\n\nmotion = load("{model}")("a person walks forward")\nmotion.save("walk.gif")',

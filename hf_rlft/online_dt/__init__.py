@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from hf_rlft.online_dt.data.sources import READER, load_data
     from hf_rlft.online_dt.evaluation import evaluate_models, measure_episodes
     from hf_rlft.online_dt.modeling import OnlineDT, OnlineDTConfig
-    from hf_rlft.online_dt.pipeline import Policy, generate, report_samples
+    from hf_rlft.online_dt.pipeline import PIPELINE, Policy, generate, report_samples
     from hf_rlft.online_dt.rewards.environment import Environment
     from hf_rlft.online_dt.rewards.episodes import Episode, best_episodes
     from hf_rlft.online_dt.trainer import OfflineDTTrainer, OnlineDTTrainer, check_recipe

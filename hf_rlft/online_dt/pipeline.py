@@ -26,7 +26,7 @@ from hf_rlft.online_dt.evaluation import Curve, load_curve
 from hf_rlft.online_dt.modeling import Actor, OnlineDT
 from hf_rlft.online_dt.rewards.environment import Environment, uses_mujoco
 from hf_rlft.online_dt.rewards.episodes import Episode, seeds_of
-from hf_rlft.runs.system import Samples
+from hf_rlft.runs.system import Pipeline, Samples
 
 logger = logging.getLogger(__name__)
 
@@ -194,3 +194,6 @@ def plot_curve(curve: Curve, environment: Environment) -> bytes:
 def _png(figure: Figure) -> bytes:
     figure.savefig(file := io.BytesIO(), format="png")
     return file.getvalue()
+
+
+PIPELINE = Pipeline(GenerateConfig, load=Policy, generate=generate)

@@ -38,19 +38,17 @@ def online(run: Run, config: online_dt.OnlineDTTrainingConfig) -> None:
 
 SYSTEM = System(
     **vars(online_dt.READER),
+    **vars(online_dt.PIPELINE),
     stages={
         "offline": Stage(configs.OfflineStageConfig, offline, makes_model=True),
         "further_offline": Stage(configs.FurtherOfflineStageConfig, further_offline, ("offline",), makes_model=True),
         "online": Stage(online_dt.OnlineDTTrainingConfig, online, ("offline",), makes_model=True),
     },
     evaluation_config=configs.EvaluationConfig,
-    generate_config=configs.GenerateConfig,
     check=online_dt.check_recipe,
     evaluate=online_dt.evaluate_models,
     # Only the next stage needs that file, so the run's final model goes without.
     finish_model=lambda copy, final_path: (copy / OfflineDTTrainer.OPTIMIZERS_NAME).unlink(missing_ok=True),
-    load=online_dt.Policy,
-    generate=online_dt.generate,
     samples=online_dt.report_samples,
     higher_is_better={"return": True},
     usage=(

@@ -10,7 +10,7 @@ import yaml
 from huggingface_hub import ModelCardData
 
 from hf_rlft.data.storage import write_json, write_text
-from hf_rlft.runs.data import HUB_ID
+from hf_rlft.runs.hub_client import HUB_ID
 from hf_rlft.runs.recipe import Recipe
 from hf_rlft.runs.results import tabulate
 from hf_rlft.runs.system import System

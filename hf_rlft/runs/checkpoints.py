@@ -16,7 +16,7 @@ from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from hf_rlft.compat.patching import patched
-from hf_rlft.compat.transformers import (
+from hf_rlft.compat.transformers_trainer import (
     restore_unlogged_loss,
     skip_remaining_steps,
     unlogged_loss,

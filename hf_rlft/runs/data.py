@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,13 @@ from hf_rlft.data.receipts import is_whole, our_files, require_unedited
 from hf_rlft.data.storage import MANIFEST, read_json, whole_folder, write_json
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
+from hf_rlft.runs.hub_client import HUB_ID
 from hf_rlft.runs.processes import track
 from hf_rlft.runs.system import Data, DataReader, System
 from hf_rlft.runs.user_code import asked_for
 
 logger = logging.getLogger(__name__)
 
-HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 _DATASET = "dataset_dict.json"
 
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainerCallback
 
 from hf_rlft.compat.patching import patched
-from hf_rlft.compat.transformers import watch_grad_norm
+from hf_rlft.compat.transformers_trainer import watch_grad_norm
 from hf_rlft.errors import BrokenModel, Diverged, InputError
 from hf_rlft.runs.checkpoints import list_checkpoints, set_aside
 

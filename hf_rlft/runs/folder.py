@@ -13,8 +13,7 @@ from hf_rlft.data.storage import MANIFEST, check_version, read_json
 from hf_rlft.data.textfiles import read_text
 from hf_rlft.data.yaml_files import parse_yaml
 from hf_rlft.errors import InputError
-from hf_rlft.runs.data import HUB_ID
-from hf_rlft.runs.hub import hub_reason
+from hf_rlft.runs.hub_client import HUB_ID, hub_reason
 from hf_rlft.runs.metrics import MetricsFile
 from hf_rlft.runs.recipe import RECIPE_VERSION, Recipe, read_recipe
 from hf_rlft.runs.system import System

@@ -30,6 +30,7 @@ from hf_rlft.errors import InputError, Stopped, first_few
 from hf_rlft.models.adapters import ADAPTER_CONFIG, BASE, adapter_config_with_base
 from hf_rlft.models.saving import require_finite_weights
 from hf_rlft.runs.card import MODEL_PLACEHOLDER
+from hf_rlft.runs.hub_client import hub_reason
 from hf_rlft.runs.recipe import texts_in
 
 logger = logging.getLogger(__name__)
@@ -205,14 +206,6 @@ def _explained(refusal: str, advice: str) -> Iterator[None]:
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (400, 401, 402, 403, 404):
             raise InputError(f"{refusal} ({hub_reason(error)}). {advice}") from None
         raise Stopped(f"The Hub is not answering ({hub_reason(error)}). Try again later.") from None
-
-
-def hub_reason(error: Exception) -> str:
-    """The client's own first line often lacks what the server said."""
-    if isinstance(error, HfHubHTTPError):
-        status = f"{error.response.status_code} {error.response.reason_phrase}"
-        return f"{status}: {' '.join(error.server_message.split())[:300]}" if error.server_message else status
-    return " ".join(str(error).split())[:300] or type(error).__name__
 
 
 def _digest(file: Path | bytes) -> str | None:

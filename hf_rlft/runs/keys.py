@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_rlft.errors import suggest
+from hf_rlft.keys import check_keys
+from hf_rlft.keys import key as key
 from hf_rlft.runs.processes import device_defaults
-from hf_rlft.trainers.configs import check_keys
-from hf_rlft.trainers.configs import key as key
 
 LOWER, HIGHER = False, True
 LOSS_TYPES = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]

@@ -170,6 +170,11 @@ def _override(content: dict[str, Any], flag: str, value: Any, keys: list[str]) -
     settings[rest[-1]] = value
 
 
+def section_values(flags: dict[str, str], section: str) -> dict[str, Any]:
+    """Read `--KEY VALUE` flags as the keys of one section of a recipe."""
+    return {name.removeprefix(f"{section}.").replace("-", "_"): flag_value(text) for name, text in flags.items()}
+
+
 def flag_values(flags: Mapping[str, str]) -> dict[str, Any]:
     """Return the overrides that a command's flags stand for."""
     as_written = ("data", "note", "hub_model_id")

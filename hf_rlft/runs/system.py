@@ -1,13 +1,16 @@
 """What a system gives the core."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-from datasets import DatasetDict
+from typing import TYPE_CHECKING, Any
 
 from hf_rlft.runs.results import Results
+
+if TYPE_CHECKING:
+    from datasets import DatasetDict
 
 Samples = list[tuple[str, dict[str, bytes | str]]]
 
@@ -62,6 +65,15 @@ class DataReader:
     columns: tuple[str, ...]
     convert: Callable[[DatasetDict, bool, Any], Data] | None = None
     read_named: Callable[[str, bool, Any], Data | None] | None = None
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The part of a `System` that uses a trained model, which is all that `load` and `generate` need."""
+
+    generate_config: type
+    load: Callable[[Path], Callable[..., Any]]
+    generate: Callable[[Path, str, Path | None, int | None, Any], str]
 
 
 @dataclass(frozen=True)

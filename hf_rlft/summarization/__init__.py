@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hf_rlft.summarization.data.reading import READER, load_data, made_up_chats
     from hf_rlft.summarization.evaluation import SummaryEvaluator, evaluate_models
     from hf_rlft.summarization.modeling import Summarizer
-    from hf_rlft.summarization.pipeline import Summarization, generate, report_samples
+    from hf_rlft.summarization.pipeline import PIPELINE, Summarization, generate, report_samples
     from hf_rlft.summarization.rewards import Answerability, make_scorer
     from hf_rlft.summarization.trainer import ConstrainedSummarizationTrainer, SummarizationSFTTrainer
 

@@ -17,7 +17,7 @@ from hf_rlft.data.storage import output_suffix, write_output
 from hf_rlft.data.textfiles import has_file_ending, is_file, looks_like_file, read_text, refuse_file_name
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
-from hf_rlft.runs.system import Samples
+from hf_rlft.runs.system import Pipeline, Samples
 from hf_rlft.summarization.configs import GenerateConfig
 from hf_rlft.summarization.data.controls import Request
 from hf_rlft.summarization.data.reading import read_documents, sample_pairs
@@ -114,3 +114,6 @@ def _documents(given: str) -> list[str]:
         return [given]
     path = Path(os.path.expanduser(given))  # noqa: PTH111
     return read_documents(path) if path.suffix.lower() in SUFFIXES else [read_text(path)]
+
+
+PIPELINE = Pipeline(GenerateConfig, load=Summarization, generate=generate)

@@ -61,6 +61,7 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
 
 SYSTEM = System(
     **vars(summarization.READER),
+    **vars(summarization.PIPELINE),
     stages={
         "sft": Stage(configs.SFTStageConfig, sft, makes_model=True, shards=True),
         "constrained": Stage(
@@ -68,11 +69,8 @@ SYSTEM = System(
         ),
     },
     evaluation_config=configs.EvaluationConfig,
-    generate_config=configs.GenerateConfig,
     check=check,
     evaluate=summarization.evaluate_models,
-    load=summarization.Summarization,
-    generate=summarization.generate,
     samples=summarization.report_samples,
     higher_is_better={"control_accuracy": True, "rouge_l": True, "repeated_trigrams": False, "fragments": False},
     usage='from hf_rlft import load\n\nprint(load("{model}")("Ada: Shall we meet at the park?\\nBen: Yes."))',

@@ -22,7 +22,7 @@ from transformers import Seq2SeqTrainer
 
 from hf_rlft.compat.trl_batches import EXTRA_PREFIX, Batch, batch_of
 from hf_rlft.data.batches import RolloutBatch
-from hf_rlft.data.splits import stream_to_dataset
+from hf_rlft.data.streaming import stream_to_dataset
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import constrained_advantages, self_critical_advantages
 from hf_rlft.rewards.cost import Cost

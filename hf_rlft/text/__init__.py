@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hf_rlft.text.data.tasks import made_up_lists
     from hf_rlft.text.evaluation import TextEvaluator, evaluate_models, report_samples
     from hf_rlft.text.modeling import forget_local_base
-    from hf_rlft.text.pipeline import TextGenerator, generate
+    from hf_rlft.text.pipeline import PIPELINE, TextGenerator, generate
     from hf_rlft.text.rewards import make_scorer
     from hf_rlft.text.trainer import TextGRPOTrainer, TextPPOTrainer, TextSFTTrainer, check_stages
 

@@ -15,6 +15,7 @@ from hf_rlft.data.storage import output_suffix, write_output
 from hf_rlft.data.textfiles import is_file, looks_like_file, read_text
 from hf_rlft.errors import InputError
 from hf_rlft.models.saving import model_folder
+from hf_rlft.runs.system import Pipeline
 from hf_rlft.text.configs import GenerateConfig
 from hf_rlft.text.data.formats import Row, Text, check_row
 from hf_rlft.text.data.reading import read_prompts
@@ -127,3 +128,6 @@ def _rows(given: str) -> tuple[list[Row], bool]:
     if (path := Path(given).expanduser()).suffix.lower() in SUFFIXES:
         return read_prompts(path), True
     return [{"prompt": read_text(path).removesuffix("\n")}], False
+
+
+PIPELINE = Pipeline(GenerateConfig, load=TextGenerator, generate=generate)

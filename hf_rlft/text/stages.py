@@ -27,17 +27,15 @@ def _needs(name: str, stages: dict[str, dict[str, Any]]) -> tuple[str, ...]:
 
 SYSTEM = System(
     **vars(text.READER),
+    **vars(text.PIPELINE),
     stages={
         name: Stage(kind.config_class, partial(train, kind), partial(_needs, name), makes_model=True, shards=True)
         for name, kind in (("sft", TextSFTTrainer), ("grpo", TextGRPOTrainer), ("ppo", TextPPOTrainer))
     },
     evaluation_config=configs.EvaluationConfig,
-    generate_config=configs.GenerateConfig,
     check=text.check_stages,
     evaluate=text.evaluate_models,
     finish_model=text.forget_local_base,
-    load=text.TextGenerator,
-    generate=text.generate,
     samples=text.report_samples,
     higher_is_better={"truncated": False, "reward_exact_match": True},
     checks=("json_format",),

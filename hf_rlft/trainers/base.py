@@ -11,7 +11,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from hf_rlft.compat.transformers import TrainerSeams, avoid_data_parallel
+from hf_rlft.compat.transformers_trainer import TrainerSeams, avoid_data_parallel
 from hf_rlft.data.storage import following_the_umask
 from hf_rlft.data.tensor_files import restore_part, save_part
 from hf_rlft.errors import InputError

@@ -1,35 +1,16 @@
 """Settings of the GRPO, PPO and weighted SFT trainers."""
 
-import copy
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass
 
 import trl
 
 from hf_rlft.compat.trl import allowing_one_generation
 from hf_rlft.errors import InputError, suggest
+from hf_rlft.keys import check_keys, key
 
 _NORMALIZATIONS = ["group", "batch", "none"]
 _SAMPLER_DTYPES = ["bfloat16", "float16"]
 _RESETS = ["never", "counters", "scores"]
-
-
-def key(default: Any, help: str, **metadata: Any) -> Any:
-    """Declare a recipe key. `choices` and `least` are checked with the recipe. `formerly` is its old name."""
-    metadata["help"] = help
-    if isinstance(default, list | dict):
-        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
-    return field(default=default, metadata=metadata)
-
-
-def check_keys(config: Any) -> None:
-    """Check the `choices` and the `least` of a config's keys, as a recipe's are."""
-    for declared in fields(config):
-        name, value, rules = declared.name, getattr(config, declared.name, None), declared.metadata
-        if "choices" in rules and isinstance(value, str) and value not in rules["choices"]:
-            raise InputError(f"`{name}` is '{value}'. Choose from {list(rules['choices'])}.")
-        if "least" in rules and isinstance(value, int | float) and value < rules["least"]:
-            raise InputError(f"`{name}` is {value}, but must be at least {rules['least']}.")
 
 
 @dataclass

@@ -89,7 +89,7 @@ def test_the_snippets_of_a_page_work(page, cases, tmp_path, monkeypatch):
         for name in set(re.findall(pattern, "".join(block for _, block in snippets))):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             make(tmp_path / name, case)
-    monkeypatch.setattr(api, "run_recipe", check_only)
+    monkeypatch.setattr("hf_rlft.runs.pipeline.run_recipe", check_only)
 
     names = {"__name__": "__main__"}
     for language, block in snippets:

@@ -8,7 +8,15 @@ from torch.testing import assert_close
 
 from hf_rlft.cli import main
 from tests.conformance import mishaps
+from tests.conformance.conftest import CASES
 from tests.conformance.runs import final_weights, results, untimed_metrics, without_samples
+
+# Captioning has motion's trainers and files, and the kills show that it resumes.
+once_for_each_system = pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.exhaustive] if name == "motion_captioning" else []) for name in CASES],
+    indirect=True,
+)
 
 
 def survive(case, mishap, scratch, statuses):
@@ -39,6 +47,7 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(case, tmp_path):
     assert len(deaths) >= 5 * len(case.recipe["stages"])
 
 
+@once_for_each_system
 def test_sigterm_and_ctrl_c_save_and_exit(case, tmp_path):
     stops = survive(case, mishaps.interrupt, tmp_path, {128 + signal.SIGTERM, 128 + signal.SIGINT})
 
@@ -46,6 +55,7 @@ def test_sigterm_and_ctrl_c_save_and_exit(case, tmp_path):
     assert all("Saved at step" in message for message in stops)
 
 
+@once_for_each_system
 def test_a_full_disk_leaves_the_last_checkpoint_good(case, tmp_path):
     stops = survive(case, mishaps.fill_disk, tmp_path, {1})
 
@@ -62,6 +72,7 @@ def test_a_busy_folder_is_refused(case, tmp_path, capsys):
     assert "busy" in capsys.readouterr().err
 
 
+@once_for_each_system
 def test_report_to_reaches_tensorboard_from_every_stage(case, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 

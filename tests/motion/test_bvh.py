@@ -8,10 +8,11 @@ from numpy.testing import assert_allclose
 
 from hf_rlft.errors import InputError
 from hf_rlft.motion.data import bvh
+from hf_rlft.motion.data.clip_file import read_clip
 from hf_rlft.motion.data.features import contact_share, features_of_every_frame, features_to_joints
 from hf_rlft.motion.data.output import to_bvh
 from hf_rlft.motion.data.skeleton import HUMANML3D, KIT, bones, skeleton_of, unit
-from hf_rlft.motion.data.sources import MotionDataConfig, read_clip
+from hf_rlft.motion.data.sources import MotionDataConfig
 from tests.motion.rigs import TURN_LEFT, WALK, WAVE_LEFT, exported, motion, renamed
 
 ARM = """HIERARCHY

@@ -15,7 +15,8 @@ import hf_rlft
 from examples.motion_rewards import hands_above_head
 from hf_rlft import Cost, Reward
 from hf_rlft.motion.configs import SFTStageConfig, earlier_stages
-from hf_rlft.motion.data.clips import iter_features, mirror_words, with_mirrors
+from hf_rlft.motion.data.clips import iter_features, mirror_words
+from hf_rlft.motion.data.dataset import with_mirrors
 from hf_rlft.motion.data.features import feature_statistics, features_to_joints, foot_skating, joints_to_features
 from hf_rlft.motion.data.output import Motion
 from hf_rlft.motion.data.procedural import procedural_clips

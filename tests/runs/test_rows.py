@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 from datasets import Features, List, Value
 
-from hf_rlft.data import splits as rows
-from hf_rlft.data.splits import stream_to_dataset
+from hf_rlft.data import streaming as rows
+from hf_rlft.data.streaming import stream_to_dataset
 
 COLUMNS = Features(numbers=List(Value("int64")))
 

@@ -13,7 +13,7 @@ import numpy as np
 from datasets import Dataset, DatasetDict, Features, LargeList, List, Value
 from torch import Tensor
 
-from hf_rlft.data.splits import stream_to_dataset
+from hf_rlft.data.streaming import stream_to_dataset
 from hf_rlft.errors import InputError
 
 # The lists have an entry for each round. What a round lacks is empty, and its `gt_index` is −1.

@@ -18,7 +18,8 @@ from PIL import Image
 from torch.nn import functional
 
 from hf_rlft.data.images import read_photo
-from hf_rlft.data.splits import SPLIT_NAMES, SPLITS, stream_to_dataset
+from hf_rlft.data.splits import SPLIT_NAMES, SPLITS
+from hf_rlft.data.streaming import stream_to_dataset
 from hf_rlft.dialog.data.dataset import COLUMNS, DRAWN, RegionSettings, drawn_dialogs, unit_regions, with_regions
 from hf_rlft.dialog.data.visdial import FEATURE_SUFFIXES, DialogFile, FeatureFile, read_annotations, read_any_json
 from hf_rlft.errors import InputError, listing, unusable

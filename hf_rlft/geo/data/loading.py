@@ -14,7 +14,8 @@ from PIL import Image
 from torch import Tensor
 
 from hf_rlft.data.images import read_raster
-from hf_rlft.data.splits import SPLITS, stream_to_dataset
+from hf_rlft.data.splits import SPLITS
+from hf_rlft.data.streaming import stream_to_dataset
 from hf_rlft.errors import InputError, first_few, listing, prefixed, unusable
 from hf_rlft.geo.data.embedding import Embedder
 from hf_rlft.geo.data.images import (

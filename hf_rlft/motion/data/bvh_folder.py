@@ -17,7 +17,8 @@ from hf_rlft.data.tables import read_table
 from hf_rlft.data.textfiles import name_key, plain_phrase
 from hf_rlft.errors import MOST_SHOWN, InputError, listing, prefixed, suggest
 from hf_rlft.motion.data.bvh import read_bvh
-from hf_rlft.motion.data.clips import mirror_joints, mirror_words, to_dataset
+from hf_rlft.motion.data.clips import mirror_joints, mirror_words
+from hf_rlft.motion.data.dataset import to_dataset
 from hf_rlft.motion.data.features import features_of_every_frame
 from hf_rlft.motion.data.joint_names import check_joint_map, read_joint_map
 from hf_rlft.motion.data.reading import MotionDataConfig, Omissions

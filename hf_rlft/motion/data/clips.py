@@ -1,31 +1,21 @@
-"""The table of captioned clips that every source becomes, its left-right mirror, and its windows and pairs."""
+"""Captioned clips: their left-right mirrors, and their windows and pairs."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from datasets import Array2D, Dataset, Features, List, Value
 from torch import Tensor
 
-from hf_rlft.data.splits import stream_to_dataset
-from hf_rlft.errors import prefixed
 from hf_rlft.motion.data.features import features_of_every_frame, features_to_joints
-from hf_rlft.motion.data.skeleton import NUM_FEATURES, skeleton_of
+from hf_rlft.motion.data.skeleton import skeleton_of
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 FRAMES_PER_CODE = 4
 
-COLUMNS = Features(
-    {
-        "id": Value("string"),
-        "captions": List(Value("string")),
-        # Each caption as `lemma/POS` words, which the published evaluator reads. Empty where the source has none.
-        "tagged_captions": List(Value("string")),
-        "features": Array2D((None, NUM_FEATURES), "float32"),
-    }
-)
 # Whole words only, so that "upright" and "bright" stay.
 _SIDED = re.compile(
     r"\b(?:(?P<side>left|right)(?=(?:wards?|most|hand(?:ed)?)?\b)|(?P<counter>(?:counter|anti)[- ]?)?clock[- ]?wise\b)",
@@ -35,16 +25,7 @@ _SIDED = re.compile(
 _SPLIT_COUNTER = re.compile(r"\b(counter|anti)/\w+ (?=clockwise/)", re.IGNORECASE)
 
 
-def to_dataset(rows: Iterable[dict[str, Any]]) -> Dataset:
-    """Make a table as wide as its first clip's features."""
-    rows = iter(rows)
-    first = list(islice(rows, 1))
-    width = np.shape(first[0]["features"])[1] if first else NUM_FEATURES
-    columns = Features({**COLUMNS, "features": Array2D((None, width), "float32")})
-    return stream_to_dataset(chain(first, rows), columns)
-
-
-def iter_features(clips: Dataset) -> Iterator[np.ndarray]:
+def iter_features(clips: "Dataset") -> Iterator[np.ndarray]:
     """Yield each clip's features `(T, D)`, cut to a whole number of codes."""
     for row in clips.select_columns("features").with_format("numpy"):
         features = np.array(row["features"], dtype=np.float32)
@@ -62,22 +43,6 @@ def mirror_features(features: np.ndarray) -> np.ndarray:
 def mirror_ids(clip_id: str) -> list[str]:
     """Return the ids, in lower case, that a clip's mirror could have."""
     return [f"m{clip_id.lower()}", *([clip_id[1:].lower()] if clip_id.lower().startswith("m") else [])]
-
-
-def with_mirrors(clips: Dataset) -> Dataset:
-    """Return the clips, each followed by its mirror unless that is among them already."""
-    listed = {clip_id.lower() for clip_id in clips["id"]}
-
-    def rows() -> Iterator[dict[str, Any]]:
-        for name, captions, row in zip(clips["id"], clips["captions"], clips.with_format("numpy"), strict=True):
-            clip = {"id": name, "captions": captions, "tagged_captions": [], "features": row["features"]}
-            yield clip
-            if listed.isdisjoint(mirror_ids(name)):
-                with prefixed(f"Clip '{name}' cannot be mirrored."):
-                    features = mirror_features(row["features"])
-                yield clip | {"id": f"M{name}", "captions": list(map(mirror_words, captions)), "features": features}
-
-    return to_dataset(rows())
 
 
 def sided_words(text: str) -> Iterator[tuple[int, int]]:

@@ -13,7 +13,8 @@ from datasets import DatasetDict
 
 from hf_rlft.data.textfiles import name_key, plain_phrase, read_lines
 from hf_rlft.errors import InputError, first_few, listing, prefixed
-from hf_rlft.motion.data.clips import mirror_features, mirror_ids, mirror_words, to_dataset
+from hf_rlft.motion.data.clips import mirror_features, mirror_ids, mirror_words
+from hf_rlft.motion.data.dataset import to_dataset
 from hf_rlft.motion.data.reading import Omissions, read_array, require_finite
 from hf_rlft.motion.data.skeleton import FPS, HUMANML3D, KIT, SKELETONS, Skeleton, skeleton_of
 from hf_rlft.runs.processes import track

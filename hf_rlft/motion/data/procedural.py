@@ -9,7 +9,7 @@ from datasets import DatasetDict
 from scipy.spatial.transform import Rotation
 
 from hf_rlft.motion.data import skeleton
-from hf_rlft.motion.data.clips import to_dataset
+from hf_rlft.motion.data.dataset import to_dataset
 from hf_rlft.motion.data.features import joints_to_features
 from hf_rlft.motion.data.skeleton import turn
 

@@ -4,12 +4,11 @@ import re
 from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from accelerate.utils import gather
-from datasets import Dataset
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, PreTrainedConfig
@@ -21,6 +20,9 @@ from hf_rlft.motion.data.features import feature_statistics
 from hf_rlft.motion.data.skeleton import NUM_FEATURES, skeleton_for
 from hf_rlft.motion.modeling.vqvae import new_config
 from hf_rlft.rewards.text_models import TextModel
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 _PADDING, _UNKNOWN = 0, 1
 _BATCH_SIZE = 256
@@ -180,7 +182,7 @@ class TextMotionEncoder(ContrastiveEncoder):
         self.post_init()
 
     @classmethod
-    def from_clips(cls, clips: Dataset, device: Any = "cpu", **config: Any) -> ContrastiveEncoder:
+    def from_clips(cls, clips: "Dataset", device: Any = "cpu", **config: Any) -> ContrastiveEncoder:
         """Return a new encoder with the words, mean and std of a split. `config` has fields of its config class.
 
         With a `text_model` among them, it is a `SentenceMotionEncoder`, whose sentence model runs on `device`.

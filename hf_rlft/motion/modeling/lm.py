@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -36,6 +35,9 @@ from hf_rlft.runs.folder import RunFolder, find_model
 from hf_rlft.tokens.codebook import add_codebook_tokens
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.text import UNTRAINED, TextTokenizer, learn_tokenizer, load_tokenizer
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 # On validation, 2 to 4 got the side right about equally often, and 2 cost the least R-precision.
 _SIDE_SCALE = 2.0
@@ -72,7 +74,7 @@ class MotionLM:
     @classmethod
     def from_clips(
         cls,
-        clips: Dataset,
+        clips: "Dataset",
         vqvae: MotionVQVAE,
         model_name_or_path: str | Path = UNTRAINED,
         peft_config: LoraConfig | None = None,

@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 from accelerate.utils import gather
-from datasets import Dataset
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
@@ -17,6 +16,9 @@ from hf_rlft.models.saving import SystemModel
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import feature_statistics
 from hf_rlft.motion.data.skeleton import NUM_FEATURES, skeleton_for
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 _BATCH_SIZE = 128
 
@@ -112,7 +114,7 @@ class MotionVQVAE(SystemModel):
         self.post_init()
 
     @classmethod
-    def from_clips(cls, clips: Dataset, feat_bias: float = 5.0, **config: Any) -> Self:
+    def from_clips(cls, clips: "Dataset", feat_bias: float = 5.0, **config: Any) -> Self:
         """Return a new model with the skeleton, mean and std of a split. `config` has fields of `MotionVQVAEConfig`.
 
         Args:

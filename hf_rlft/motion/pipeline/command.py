@@ -4,9 +4,7 @@ import logging
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
-
-from datasets import Dataset
+from typing import TYPE_CHECKING, Any
 
 from hf_rlft.data.storage import output_suffix, write_output
 from hf_rlft.errors import InputError
@@ -20,7 +18,10 @@ from hf_rlft.motion.modeling.lm import models_for, task_of
 from hf_rlft.motion.pipeline.prompts import Prompt, read_prompts
 from hf_rlft.motion.pipeline.settings import GenerateConfig
 from hf_rlft.motion.pipeline.text_to_motion import TextToMotion, is_clip, with_durations
-from hf_rlft.runs.system import Samples
+from hf_rlft.runs.system import Pipeline, Samples
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def _output_paths(output: Path | None, suffix: str, number: int) -> list[Path]:
     return paths
 
 
-def report_samples(models: dict[str, Path], clips: Dataset) -> Samples:
+def report_samples(models: dict[str, Path], clips: "Dataset") -> Samples:
     """Animate a few clips, picked at random, beside each model's motion for their captions or caption for them."""
     clips, task = clips.shuffle(0).take(min(_REPORT_SAMPLES, len(clips))), task_of([*models.values()][-1])
     captions, features = [texts[0] for texts in clips["captions"]], list(iter_features(clips))
@@ -94,3 +95,6 @@ def report_samples(models: dict[str, Path], clips: Dataset) -> Samples:
             motions = TextToMotion(folder).generate(captions, seed=0)
             columns[name] = [render_gif(motion.joints, size=240) for motion in motions]
     return [(caption, {name: column[row] for name, column in columns.items()}) for row, caption in enumerate(captions)]
+
+
+PIPELINE = Pipeline(GenerateConfig, load=TextToMotion, generate=generate_files)

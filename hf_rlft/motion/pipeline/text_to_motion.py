@@ -14,11 +14,11 @@ import torch
 from hf_rlft.data.textfiles import refuse_file_name
 from hf_rlft.errors import InputError, prefixed
 from hf_rlft.models.saving import model_folder
+from hf_rlft.motion.data.clip_file import read_clip
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE
 from hf_rlft.motion.data.features import features_of_every_frame
 from hf_rlft.motion.data.output import Motion
 from hf_rlft.motion.data.skeleton import skeleton_for
-from hf_rlft.motion.data.sources import read_clip
 from hf_rlft.motion.modeling.language import (
     M2T,
     MAX_CODES,

@@ -14,7 +14,8 @@ from hf_rlft.compat.patching import patched
 from hf_rlft.errors import InputError
 from hf_rlft.models.pretrained import turn_off_dropout
 from hf_rlft.motion import configs, rewards
-from hf_rlft.motion.data.clips import Windows, caption_pairs, iter_features, with_mirrors
+from hf_rlft.motion.data.clips import Windows, caption_pairs, iter_features
+from hf_rlft.motion.data.dataset import with_mirrors
 from hf_rlft.motion.evaluation.captions import CaptionJudge
 from hf_rlft.motion.evaluation.motions import Judge, measure_vqvae
 from hf_rlft.motion.extensions import code_dropout

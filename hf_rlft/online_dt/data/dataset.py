@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from datasets import DatasetDict
 
-from hf_rlft.data.splits import stream_to_dataset
+from hf_rlft.data.streaming import stream_to_dataset
 from hf_rlft.errors import InputError
 from hf_rlft.online_dt.rewards.environment import Environment, Part
 from hf_rlft.online_dt.rewards.episodes import ARRAYS, COLUMNS, FIRST_HELD_OUT, Episode

@@ -23,8 +23,9 @@ from hf_rlft.online_dt.modeling import Actor, OnlineDT
 from hf_rlft.online_dt.rewards.environment import Environment, EnvSource, Spaces, names_environment
 from hf_rlft.online_dt.rewards.episodes import COLUMNS, Act, Behaviour, run_episodes
 from hf_rlft.runs.configs import build_config
-from hf_rlft.runs.data import HUB_ID, load_splits
+from hf_rlft.runs.data import load_splits
 from hf_rlft.runs.folder import find_model
+from hf_rlft.runs.hub_client import HUB_ID
 from hf_rlft.runs.system import Data, DataReader
 from hf_rlft.runs.user_code import asked_for, import_function, require_trust
 

@@ -13,7 +13,8 @@ import numpy as np
 from datasets import Dataset, DatasetDict, Features, List, Value
 
 from hf_rlft.data.split_files import Located, find_splits, read_rows, split_named
-from hf_rlft.data.splits import assign_splits, check_shares, stream_to_dataset
+from hf_rlft.data.splits import assign_splits, check_shares
+from hf_rlft.data.streaming import stream_to_dataset
 from hf_rlft.data.tables import column_name
 from hf_rlft.data.textfiles import composed, plain_phrase
 from hf_rlft.errors import InputError, listing, suggest, unusable

@@ -111,8 +111,6 @@ class MotionSFTConfig(LMKeys, WeightedSFTConfig):
         self.check_request_shares()
         if (self.infill_share or self.continuation_share) and not self.duration_share:
             raise ValueError("`infill_share` and `continuation_share` need durations. Set `duration_share: 0.5`.")
-        if self.continuation_share and self.reasoning:
-            raise ValueError("`continuation_share` cannot train a model that reasons. Remove it.")
         if self.refinement_share > bool(self.reasoning):
             raise ValueError("`refinement_share` is at most 1, and needs `reasoning`.")
         if max(self.code_dropout, self.final_code_dropout or 0, self.caption_dropout) >= 1:
@@ -135,7 +133,7 @@ class MotionSFTConfig(LMKeys, WeightedSFTConfig):
             seconds_per_code=seconds_per_code,
             max_clip_codes=max_clip_codes if self.duration_share else known.max_clip_codes,
             reads_end_codes=known.reads_end_codes or bool(self.infill_share),
-            changes_actions=(known.changes_actions or bool(self.continuation_share)) and not self.reasoning,
+            changes_actions=known.changes_actions or bool(self.continuation_share),
         )
 
     def code_dropout_at(self, progress: float) -> float:

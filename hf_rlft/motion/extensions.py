@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.data.skeleton import skeleton_of
-from hf_rlft.motion.modeling.language import END_CODES, MIN_CODES, START_CODES
+from hf_rlft.motion.modeling.language import END_CODES, MAX_CODES, MIN_CODES, START_CODES
 
 # By the number of joints: the neck, then the left and the right wrist.
 _LANDMARKS = {22: (12, 20, 21), 21: (3, 10, 7)}
@@ -117,7 +117,7 @@ def splice(
     entries = codes[: min(_LATEST_ENTRY + 1, len(codes) - MIN_CODES + 1)]
     distances = np.linalg.norm(codebook[[start[-1] for start in starts], None] - codebook[entries], axis=-1)
     row, entry = np.unravel_index(distances.argmin(), distances.shape)
-    return starts[row], codes[entry:]
+    return starts[row], codes[entry:][: MAX_CODES - START_CODES]
 
 
 @contextmanager

@@ -295,6 +295,15 @@ def test_supervised_examples_state_their_true_duration_and_end(tmp_path):
     assert model.layout == replace(TAUGHT, max_clip_codes=max(map(len, CLIPS[:3])) // 4, max_caption_length=96)
 
 
+def test_after_reasoning_the_start_codes_are_read_but_not_learned():
+    model = model_with(replace(TAUGHT, max_reasoning_length=9))
+
+    example = model.example(Request(WALK, 4, [1, 2]), [3, 4, 5, 6], "so", weights=(0.5, 1.0))
+
+    weights = dict(zip(example["input_ids"], example["token_weights"], strict=True))
+    assert [weights[token] for token in model.code_ids[1:7]] == [0, 0, 1, 1, 1, 1]
+
+
 def test_code_dropout_spares_the_codes_to_arrive_at():
     lm, ids = torch.nn.Module(), torch.tensor([[1, 20, 20, 20, 5, 20, 20, 20, 20]] * 50)
     lm.get_input_embeddings = lambda: embedding
@@ -342,7 +351,6 @@ def test_rl_samples_after_the_prompts_that_its_rewards_are_told_of(tmp_path):
     [
         ("sft", {"infill_share": 0.2}, "need durations"),
         ("sft", SHARES | {"infill_share": 0.7}, "under 1"),
-        ("sft", SHARES | {"reasoning": "templated"}, "a model that reasons"),
         ("grpo", {"reward_funcs": ["seam"]}, "needs a motion to join"),
         ("grpo", {"infill_share": 0.2}, "whose supervised stage had it"),
     ],

@@ -74,13 +74,28 @@ def test_the_results_compare_grpo_with_the_best_sampler_on_validation(home):
     content = json.loads((home / "run/results.json").read_text())
     rows, [(_, *tried)] = content["results"], content["tables"].values()
 
-    assert list(rows) == ["real", "random", "vqvae", "sft", "sft_tuned", "grpo"]
+    assert list(rows) == [
+        "real",
+        "random",
+        "vqvae",
+        "sft",
+        "sft_tuned",
+        "grpo",
+        "true_duration",
+        "interpolated",
+        "filled",
+    ]
     assert [float(line[2]) for line in tried if line[-1]] == [max(float(line[2]) for line in tried)]
     top3 = {name: row["r_precision_top3"]["value"] for name, row in rows.items()}
     over_tuned = rows["grpo"]["r_precision_top3_over_sft_tuned"]["value"]
     assert over_tuned == pytest.approx(top3["grpo"] - top3["sft_tuned"], abs=1e-5)
     assert rows["real"]["instruction_accuracy"]["value"] > 0.9 > rows["random"]["instruction_accuracy"]["value"]
-    assert {own["n"] for row in rows.values() for name, own in row.items() if name == "fid"} == {13}, "no mirrors"
+    # Only the longer clips have frames on both sides of a gap of two seconds.
+    longer = sum(len(clip) >= 48 for clip in iter_features(splits()["test"].take(13)))
+    assert [row["fid"]["n"] for row in rows.values()] == [13] * 7 + [longer] * 2, "no mirrors"
+    gap_skating = rows["filled"]["gap_foot_skating"]
+    expected = gap_skating["value"] - rows["interpolated"]["gap_foot_skating"]["value"]
+    assert gap_skating["gain"]["value"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_cut_lm_is_saved_with_the_model_so_that_plain_peft_loads_it(home):
@@ -93,7 +108,7 @@ def test_a_model_samples_with_its_own_guidance_unless_it_is_given_another(home):
     def codes(**settings):
         return animate("a person jumps", seed=0, **settings).codes
 
-    assert manifest["format_version"] == 2
+    assert manifest["format_version"] == 3
     assert codes() == codes(guidance_scale=manifest["guidance_scale"]) != codes(guidance_scale=1)
 
 

@@ -275,6 +275,9 @@ class MotionLM:
             weights: Of the loss on the reasoning, and on the answer.
         """
         subject, answer = (caption, codes) if self.layout.task == T2M else (codes, str(caption))
+        # After reasoning, the start codes are in the completion, where they get no weight.
+        given = list(as_request(caption).start_codes) if self.layout.max_reasoning_length else []
+        answer = [*given, *codes] if given else answer
         [prompt], text = self.prompt_ids([subject], [draft]), self.text_tokenizer
         check_length(subject, len(prompt), self.lm.config, self.layout)
         thought, rest = text.ids(self.layout.completion(reasoning, answer, text.markup), add_special_tokens=False)
@@ -282,7 +285,8 @@ class MotionLM:
         labels = [-100] * len(prompt) + thought + rest
         example: dict[str, list[Any]] = {"input_ids": prompt + thought + rest, "labels": labels}
         if weights is not None:
-            example["token_weights"] = [0.0] * len(prompt) + [weights[0]] * len(thought) + [weights[1]] * len(rest)
+            of_answer = [0.0] * len(given) + [weights[1]] * (len(rest) - len(given))
+            example["token_weights"] = [0.0] * len(prompt) + [weights[0]] * len(thought) + of_answer
         return example
 
     def sample(

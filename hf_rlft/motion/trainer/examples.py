@@ -192,6 +192,8 @@ def prompt_dataset(
     ]
     if not (shares and (shares.duration_share or shares.infill_share or shares.continuation_share)):
         return Dataset.from_list([{"prompt": model.prompt(text), "caption": text, "id": clip} for text, clip in pairs])
+    if shares.continuation_share and model.layout.max_reasoning_length:
+        logger.warning("RL cannot give start codes to a model that reasons, so `continuation_share` is not used.")
     encoded = model.vqvae.encode(list(iter_features(clips)))
     codes = [codes for _, codes in caption_pairs(clips["captions"], encoded)]
     requests = [
@@ -218,7 +220,7 @@ def _random_request(
         given = min(context, gap.stop - gap.start - MIN_CODES) if gap.start else 0
         inside = codes[gap]
         return Request(caption, len(inside) - given, inside[:given], codes[gap.stop :][:END_CODES])
-    if kind >= 1 - shares.continuation_share:
+    if kind >= 1 - shares.continuation_share and context:
         start_codes = other[: generator.integers(context, len(other) + 1)][-context:]
         num_codes = max(MIN_CODES, min(len(codes), layout.max_clip_codes - context))
         return Request(caption, is_timed * num_codes, start_codes)

@@ -20,11 +20,14 @@ _FRAME = """<!doctype html><iframe src="{url}" width="1200" height="900" onload=
 "></iframe>"""
 
 
+def find_browser():
+    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    return browser or pytest.skip("needs Chromium or Chrome on the PATH")
+
+
 def look_at(page, scratch):
     """Return what the browser's console said of a page, and counts of what it drew."""
-    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if browser is None:
-        pytest.skip("needs Chromium or Chrome on the PATH")
+    browser = find_browser()
     (frame := scratch / "frame.html").write_text(_FRAME.format(url=page.as_uri()))
     command = [browser, *_FLAGS.split(), f"--user-data-dir={scratch / 'profile'}"]
     command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)

@@ -110,6 +110,12 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
     add("--seed", type=int, help="A random seed, which makes the output the same every time.")
     add("--revision", help=revision)
 
+    add = command("app", "Serve a web page on which to try a motion model.")
+    add("model", help=f"The motion model to try: {_MODEL}.")
+    add("--host", default="127.0.0.1", help="The address to listen on. By default, only this machine can connect.")
+    add("--port", type=int, help="The port to listen on. The default is the first free one from 7860.")
+    add("--revision", help=revision)
+
     add = command("annotate", "Write templated reasoning for captioned motion clips, as JSONL.")
     add("model", help=f"The motion model whose VQ-VAE encodes the clips: {_MODEL}.")
     add("--output", type=Path, required=True, help="The JSONL file to write.")

@@ -93,6 +93,12 @@ def _evaluation_settings(recipe: Recipe, system: System, flags: dict[str, Any]) 
     return saved | flags
 
 
+def app(args: argparse.Namespace) -> None:
+    from hf_rlft.motion import launch_app
+
+    launch_app(args.model, args.host, args.port, args.revision)
+
+
 def export(args: argparse.Namespace) -> str:
     """Merge an adapter into its base model. A trainer's checkpoint will do as well as a model of a run."""
     is_adapter = ((folder := Path(args.model).expanduser()) / ADAPTER_CONFIG).exists() and args.revision is None

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from hf_rlft.motion.modeling.lm import MotionLM, pack_reward_encoder
     from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae, load_encoder
     from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
+    from hf_rlft.motion.pipeline.app import launch_app
     from hf_rlft.motion.pipeline.command import PIPELINE, generate_files, report_samples
     from hf_rlft.motion.pipeline.settings import GenerateConfig
     from hf_rlft.motion.pipeline.text_to_motion import TextToMotion

@@ -165,8 +165,8 @@ class Decoder:
             return self.start()
         if self._capture is None:
             return self._step(tokens, moves)
-        self._captured = self._captured or self._capture(self._step)
-        return self._captured(tokens, moves)
+        self._captured = self._captured or self._capture()
+        return self._captured(self._step, tokens, moves)
 
     def _step(self, tokens: Tensor, moves: Tensor) -> Tensor:
         ids, positions, slots = tokens[:, None], self._lengths + self._counts, self._own_width + self._counts

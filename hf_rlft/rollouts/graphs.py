@@ -1,8 +1,10 @@
 """Replaying a step of decoding as a CUDA graph, which spares the host its many small launches."""
 
+import gc
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -15,31 +17,31 @@ _LATEST_GRAPHS: dict[int, torch.cuda.CUDAGraph] = {}
 
 
 class CapturedStep:
-    """Stands in for a function of tensors whose shapes, and whose other tensors' addresses, do not change.
+    """Runs one function of tensors whose shapes, and whose other tensors' addresses, do not change.
 
     The first call runs as usual, so that whatever is set up lazily is ready. The second is recorded, unless the first
-    waited for the device. A result lasts only until the next call of any `CapturedStep`, so it is copied.
+    waited for the device. It does not keep the function, whose owner and its cache would then wait for the collector.
     """
 
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        self.function = function
+    def __init__(self) -> None:
         self._inputs: list[Tensor] = []
         self._replay: Callable[[], None] | None = None
         self._waits = False
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
+    def __call__(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         if self._waits:
-            return self.function(*inputs)
+            return function(*inputs)
         if not self._inputs:
             self._inputs = [given.clone() for given in inputs]
-            output, self._waits = self.rehearse(lambda: self.function(*inputs))
+            output, self._waits = self.rehearse(lambda: function(*inputs))
             return output
         for buffer, given in zip(self._inputs, inputs, strict=True):
             buffer.copy_(given)
         if self._replay is None:
-            self._output, self._replay = self.record(lambda: self.function(*self._inputs))
+            self._output, self._replay = self.record(lambda: function(*self._inputs))
         else:
             self._replay()
+        # Another graph in the pool may use its memory.
         return self._output.clone()
 
     def rehearse(self, run: Callable[[], Tensor]) -> tuple[Tensor, bool]:
@@ -61,7 +63,7 @@ class CapturedStep:
         graph, device = torch.cuda.CUDAGraph(), self._inputs[0].device
         latest, stream = _LATEST_GRAPHS.get(device.index), _side_stream(device)
         # `torch.cuda.graph` would also empty the allocator's cache, which the update would have to fill again.
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), _without_collection():
             # Other threads, such as a data loader's, may go on using the device.
             graph.capture_begin(latest.pool() if latest else None, capture_error_mode="thread_local")
             try:
@@ -71,6 +73,18 @@ class CapturedStep:
         _LATEST_GRAPHS[device.index] = graph
         graph.replay()
         return output, graph.replay
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying an old graph, as the collector might, would spoil the one that is being recorded."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @cache

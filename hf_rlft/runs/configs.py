@@ -158,6 +158,9 @@ def _checked(kind: type, settings: dict[str, Any], prefix: str) -> dict[str, Any
             with suppress(PydanticUserError):
                 adapter: TypeAdapter[Any] = TypeAdapter(setting.type, config=ConfigDict(allow_inf_nan=False))
                 parsed = adapter.validate_python(value)
+                if value is True and type(parsed) is float:
+                    # As a flag with no value is read.
+                    raise InputError(f"{prefix}{key}: needs a number. Give one.")
                 # transformers marks step counts as floats, since they may be ratios, but needs whole ones whole.
                 values[key] = value if type(value) is int and isinstance(parsed, float) else parsed
         except ValidationError as error:

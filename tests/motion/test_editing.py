@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.transform import Rotation
 
 from hf_rlft.motion.data import editing
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.editing import join_ratio
 from hf_rlft.motion.data.features import contact_speed, features_to_joints, headings, joints_to_features, local_poses
 from hf_rlft.motion.data.foot_locking import with_locked_feet
+from hf_rlft.motion.data.rig import Animation
 from hf_rlft.motion.data.skeleton import KIT, bones, chain_bones
 from tests.motion.clips import splits
 
@@ -129,6 +131,26 @@ def test_a_loop_of_any_clip_meets_itself_in_pose_velocity_and_heading(clip, fram
     assert steps[frames - 1] <= 1.5 * steps[: frames - 1].max()
     changes = editing.largest_steps(velocities)
     assert changes[frames - 1] <= changes[: frames - 2].max()
+
+
+@given(clips, clips, st.integers(15, 40))
+def test_a_loop_of_two_unlike_actions_has_no_jump_at_its_seam_and_stays_above_the_floor(first, second, frames):
+    take = editing.eased(np.concatenate([first[10:30], second[:frames]]), [20])
+
+    joints = features_to_joints(np.tile(loop := editing.looped_whole(take), (2, 1)))
+
+    steps = editing.largest_steps(joints)
+    assert steps[len(loop) - 1] <= 1.5 * steps[: len(loop) - 1].max() and len(loop) == len(take)
+    assert joints[..., 1].min() > min(0, features_to_joints(take)[..., 1].min()) - 0.01
+
+
+@pytest.mark.parametrize("loops", [True, False])
+def test_only_a_loop_turns_towards_its_first_frame_at_a_higher_rate(loops):
+    turns = Rotation.from_euler("y", [[0], [30], [60], [30]], degrees=True)[[1, 0, 1, 2]]
+
+    faster = Animation(np.zeros((4, 1, 3)), [turns], 20).resampled(60, loops)
+
+    assert_allclose(faster.rotations[0].as_euler("yxz", degrees=True)[-3:, 0], [60, 50, 40] if loops else [60, 70, 80])
 
 
 def test_in_place_keeps_the_poses_and_the_turn_and_drops_the_travel():

@@ -192,6 +192,9 @@ def test_a_loop_in_place_starts_again_without_a_jump_on_a_model_that_learned_non
         ({"start": [1, 2]}, "`start`: must be a Motion"),
         ({"start": CLIPS[0], "loop": True}, "give it as both"),
         ({"end": CLIPS[0]}, "Retrain its `sft` stage with .* `infill_share"),
+        ({"duration": True}, "needs a number"),
+        ({"best_of": 2, "rounds": 3}, "without `rounds`"),
+        ({"best_of": 2, "top_k": 1}, "are the same"),
         ({"top_p": 0}, "top_p"),
         ({"top_p": 1.5}, "top_p"),
         ({"num_return_sequences": 0}, "at least 1"),
@@ -202,6 +205,35 @@ def test_a_loop_in_place_starts_again_without_a_jump_on_a_model_that_learned_non
 def test_a_request_that_cannot_be_met_names_its_cause(untaught, settings, message):
     with pytest.raises(InputError, match=message):
         untaught(WALK, **settings)
+
+
+@pytest.mark.parametrize("form", ["joints", "a.npy", "a.bvh", "fast z-up"])
+def test_our_own_output_comes_back_as_it_was_given(animate, form, tmp_path):
+    # As a decoder's, its bones are not quite the standard ones, and it is not quite on the floor.
+    features = CLIPS[0][:20] * np.where(np.arange(263) < 67, 1.04, 1).astype(np.float32)
+    features[:, [3, *range(5, 67, 3)]] += 0.03
+    clip, settings = motion.Motion("", [], features), {}
+    start, expected = clip.joints, clip.joints
+    if form == "fast z-up":
+        start, settings = clip.joints.repeat(2, axis=0)[..., [0, 2, 1]] * [1, -1, 1], {"clip_fps": 40, "up_axis": "z"}
+    elif form != "joints":
+        clip.save(start := tmp_path / form)
+
+    take = animate(WALK, start=start, duration=0.5, seed=np.int64(0), **settings)
+
+    assert len(take.joints) == 30
+    assert_allclose(take.joints[:20], expected, atol={"a.bvh": 0.02, "fast z-up": 0.2}.get(form, 1e-5))
+
+
+def test_a_gap_too_short_to_cross_is_said_to_be(animate, caplog):
+    still, raised = CLIPS[0][:1].repeat(8, axis=0), CLIPS[0][:1].repeat(8, axis=0)
+    still[:, :3] = raised[:, :3] = 0
+    raised[:, [3, *range(5, 67, 3)]] += 1
+
+    animate(WALK, start=still, end=raised, duration=2)
+    assert "too short" not in caplog.text
+    animate(WALK, start=still, end=raised, duration=0.1)
+    assert "too short" in caplog.text
 
 
 def test_a_clip_as_the_input_is_not_taken_for_one_to_continue(animate):
@@ -257,10 +289,21 @@ def test_the_command_takes_each_request_as_a_flag(folder, animate, tmp_path):
     assert frames(f"{WALK}; {SIT}", "d", "--durations", "[1, 0.5]", "--best_of", 2, "--top_p", 0.9) == [30]
     # `fps` is the output's, and does not change how the clips are read.
     assert frames(WALK, "e", "--start", clip, "--end", clip, "--duration", 0.6, "--fps", 40) == [2 * (9 + 12 + 9)]
+    assert frames(tmp_path / "shots.csv", "g", "--durations", "[0.25, 1]") == [5, 20]
     frames(WALK, "f", "--loop", "--in_place", "--foot_lock", "--duration", 1)
     assert_allclose(
         np.load(tmp_path / "f.npy"), animate(WALK, loop=True, in_place=True, foot_lock=True, duration=1, seed=0).joints
     )
+
+
+def test_a_rigs_joint_map_also_serves_a_clip_on_that_rig_and_no_other(folder, tmp_path):
+    motion.Motion("", [], CLIPS[0][:8]).save(ours := tmp_path / "ours.bvh")
+    (theirs := tmp_path / "theirs.bvh").write_text(ours.read_text().replace("LeftForeArm", "Odd"))
+    flags = ["--rig", theirs, "--joint_map", "{LeftForeArm: Odd}", "--start", theirs, "--end", ours, "--duration", 1]
+
+    call("generate", folder, WALK, "--output", tmp_path / "out.bvh", *flags)
+
+    assert "Frames: 36" in (written := (tmp_path / "out.bvh").read_text()) and "Odd" in written
 
 
 @given(st.integers(5, 52), st.integers(0, 99))

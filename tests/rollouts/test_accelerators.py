@@ -1,5 +1,7 @@
 """Sampling as an accelerator needs it: static shapes, no wait at each token, and steps that a graph can replay."""
 
+import weakref
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -86,6 +88,16 @@ def test_replaying_a_recorded_step_gives_the_same_completions_through_two_turns(
     assert_close(scores, expected_scores, atol=1e-4, rtol=1e-4)
     # Once in each turn, and again each time that the rows are halved.
     assert 2 <= TapedStep.recordings <= 2 * 4
+
+
+def test_a_recorded_step_does_not_keep_its_decoders_cache_until_a_collection(monkeypatch):
+    made, make = [], Sampler.decoder
+    monkeypatch.setattr(Sampler, "decoder", lambda *args: made.append(weakref.ref(new := make(*args))) or new)
+
+    with graphs._without_collection():
+        sample(lm_of("llama"), [[4, 5]], SamplingSettings(4, [99], tiny.PAD), capture=TapedStep)
+
+        assert [decoder() for decoder in made] == [None]
 
 
 def test_a_step_is_recorded_again_when_the_cache_grows(monkeypatch):

@@ -95,6 +95,7 @@ def _at(track: np.ndarray, times: np.ndarray) -> np.ndarray:
 def eased(features: np.ndarray, joins: Sequence[int]) -> np.ndarray:
     """Smooth each join at which the body moves faster than anywhere else."""
     track, is_changed = to_track(features), False
+    floor = _floor(track)
     for width in _SMOOTHINGS:
         steps = largest_steps(joints_of(track[:-1]))
         elsewhere = steps[~_near(joins, len(steps))].max(initial=0) or np.inf
@@ -106,6 +107,7 @@ def eased(features: np.ndarray, joins: Sequence[int]) -> np.ndarray:
         track, is_changed = track + weights * (gaussian_filter1d(track, width, axis=0, mode="nearest") - track), True
         # Or a limb that swings far would only be shortened, and would still flick across.
         joints_of(track)[:] = _rigid_joints(track)
+        _lift(track, floor)
     return to_features(track) if is_changed else features
 
 
@@ -115,11 +117,13 @@ def bridged(start: np.ndarray, new: np.ndarray, end: np.ndarray) -> np.ndarray:
         return new
     before, after = start[-2:], end[:2]
     track = to_track(np.concatenate([before, new, after]))
+    floor = _floor(track)
     inner = track[len(before) : len(before) + len(new)]
     if len(start):
         _bend(inner, track[1], track[1] - track[0])
     if len(end):
         _bend(inner[::-1], track[-3], track[-3] - track[-2])
+    _lift(inner, floor)
     return np.concatenate([start, to_features(track)[len(before) : len(before) + len(new)], end])
 
 
@@ -132,6 +136,15 @@ def _bend(track: np.ndarray, previous: np.ndarray, velocity: np.ndarray) -> None
     top_speed = largest_steps(joints_of(track)).max(initial=1e-3)
     length = min(len(track), max(_LEAST_BLEND, 3 * distance / top_speed))
     track += _fall(np.arange(len(track)) / length)[:, None] * offset + _nudge(len(track)) * (velocity - own_velocity)
+
+
+def _floor(track: np.ndarray) -> float:
+    return min(0.0, joints_of(track)[..., 1].min())
+
+
+def _lift(track: np.ndarray, floor: float) -> None:
+    """In place, raise each frame that an edit has pushed through the floor."""
+    joints_of(track)[..., 1] += (floor - _rigid_joints(track)[..., 1].min(axis=1, keepdims=True)).clip(min=0)
 
 
 def _fall(progress: np.ndarray) -> np.ndarray:
@@ -182,7 +195,9 @@ def best_cut(features: np.ndarray, num_frames: int | None) -> Cut:
     means_squared = cdist(sums[firsts[:, 0]], sums[lasts[0]], "sqeuclidean") / lengths**2
     spread = np.sqrt(((squares[lasts] - squares[firsts]) / lengths - means_squared).clip(min=1e-8))
     least, most = (num_frames / LOOP_STRETCH, num_frames * LOOP_STRETCH) if num_frames else ((count - 1) / 2, count)
-    costs = np.where((lasts - firsts >= least) & (lengths <= most), (mismatch + _UNSEEN) / spread, np.inf)
+    # Retiming changes the action's speed.
+    stretch = np.maximum(lengths / num_frames, num_frames / lengths) ** 3 if num_frames else 1
+    costs = np.where((lasts - firsts >= least) & (lengths <= most), stretch * (mismatch + _UNSEEN) / spread, np.inf)
     row, column = np.unravel_index(costs.argmin(), costs.shape)
     return Cut(float(costs[row, column]), int(firsts[row, 0]), int(lasts[0, column]))
 
@@ -199,13 +214,22 @@ def looped(features: np.ndarray, num_frames: int) -> np.ndarray:
     features = features.copy()
     features[:, ROOT_TURN] -= _wrap(headings(features)[-1]) / 2 / (len(features) - 1)
     track = _at(to_track(features), np.linspace(0, len(features) - 1, num_frames + 1))
-    offset = track[0] - track[-1]
+    floor, offset = _floor(track), track[0] - track[-1]
     joints_of(offset[None])[:] -= offset[:3] * _FLAT
     offset[-1] = 0
     track += np.linspace(-0.5, 0.5, len(track))[:, None] * offset
     half = (track[1] - track[0] - (track[-1] - track[-2])) / 2
     nudge = _nudge(len(track)) * half
-    return to_features(track - nudge - nudge[::-1])
+    track -= nudge + nudge[::-1]
+    _lift(track, floor)
+    return to_features(track)
+
+
+def looped_whole(features: np.ndarray) -> np.ndarray:
+    """Loop a motion whose ends may be quite unlike, by smoothing the seam as a join."""
+    half = len(features) // 2
+    smooth = np.roll(eased(np.roll(features, half, axis=0), [half]), -half, axis=0)
+    return looped(np.concatenate([smooth, smooth[:1]]), len(features))
 
 
 def without_travel(features: np.ndarray) -> np.ndarray:

@@ -18,6 +18,8 @@ ROOT_TURN, ROOT_STEP, ROOT_HEIGHT = slice(0, 1), slice(1, 3), slice(3, 4)
 _UP = np.array([0.0, 1.0, 0.0])
 _FLAT = np.array([1.0, 0.0, 1.0])
 _HEADING_SMOOTHING = 20
+# In metres: how far a decoder's bones and floor stray.
+_BONE_SLACK, _FLOOR_SLACK = 0.1, 0.2
 CONTACT_HEIGHT = 0.05
 SKATING_SPEED = 0.5
 
@@ -55,15 +57,18 @@ def pose_distance(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.linalg.norm(local_poses(first) - local_poses(second), axis=-1).mean() + 4 * travel)
 
 
-def joints_to_features(joints: np.ndarray) -> np.ndarray:
+def joints_to_features(joints: np.ndarray, keep_body: bool = False) -> np.ndarray:
     """Turn joints `(T, J, 3)`, Y up at their skeleton's frame rate, into features `(T − 1, D)`.
 
     HumanML3D's joints get its standard bone lengths. KIT-ML's keep their own, in metres, centimetres or millimetres.
+
+    Args:
+        keep_body: Whether joints that fit the skeleton already, as a generated motion's do, stay as they are.
     """
     joints = np.asarray(joints, dtype=np.float64)
     if joints.ndim != 3 or joints.shape[2] != 3 or len(joints) < 2 or not np.isfinite(joints).all():
         raise InputError(f"Joints must be finite, with shape (2 or more frames, J, 3), but have shape {joints.shape}.")
-    joints = _place(_retarget(joints))
+    joints = _place_as_is(joints) if keep_body and fits_skeleton(joints) else _place(_retarget(joints))
 
     # The hips are the wrong way round here. Published features have that quirk, so comparable ones need it.
     facing = np.cross(_UP, unit(_across(joints, "LeftUpLeg", "RightUpLeg")))
@@ -89,12 +94,12 @@ def features_of_placed(joints: np.ndarray, angles: np.ndarray) -> np.ndarray:
     return np.concatenate([column.reshape(len(joints) - 1, -1) for column in columns], axis=1).astype(np.float32)
 
 
-def features_of_every_frame(joints: np.ndarray) -> np.ndarray:
+def features_of_every_frame(joints: np.ndarray, keep_body: bool = False) -> np.ndarray:
     """As `joints_to_features`, but give the last frame a row too, by repeating the step that led to it."""
     following = 2 * joints[-1] - joints[max(len(joints) - 2, 0)]
     # A foot on its way down must not take the floor with it.
     following[:, 1] = np.maximum(following[:, 1], joints[..., 1].min())
-    return joints_to_features(np.concatenate([joints, following[None]]))
+    return joints_to_features(np.concatenate([joints, following[None]]), keep_body)
 
 
 def feature_statistics(clips: Iterable[np.ndarray], feat_bias: float = 1.0) -> tuple[np.ndarray, np.ndarray]:
@@ -136,6 +141,20 @@ def _place(joints: np.ndarray) -> np.ndarray:
     """Stand the clip on the ground, starting at the origin and facing +Z."""
     joints = joints - joints[0, 0] * _FLAT - joints[..., 1].min() * _UP
     return turn(joints, _angle_to_z(np.cross(_UP, _across(joints[0], "RightUpLeg", "LeftUpLeg"))))
+
+
+def fits_skeleton(joints: np.ndarray) -> bool:
+    """Whether joints are in metres, on the floor, and near their skeleton's bone lengths."""
+    skeleton = skeleton_of(joints)
+    errors = np.abs(np.median(np.linalg.norm(bones(joints), axis=-1), axis=0) - skeleton.bone_lengths)
+    return bool(errors.max() < _BONE_SLACK and abs(joints[..., 1].min()) < _FLOOR_SLACK)
+
+
+def _place_as_is(joints: np.ndarray) -> np.ndarray:
+    """Start at the origin. A body that faces about +Z is not turned, since a generated one never faces it exactly."""
+    angle = _angle_to_z(np.cross(_UP, _across(joints[0], "RightUpLeg", "LeftUpLeg")))
+    placed = turn(joints - joints[0, 0] * _FLAT, angle if abs(angle) > np.pi / 4 else 0.0)
+    return placed * skeleton_of(joints).units_per_metre
 
 
 def _across(joints: np.ndarray, to_hip: str, from_hip: str) -> np.ndarray:

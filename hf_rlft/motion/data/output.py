@@ -51,15 +51,17 @@ class Motion:
     Attributes:
         features: Not normalised. Shape `(T, 263)` for HumanML3D's skeleton.
         reasoning: What the model wrote before the motion, if it was trained to.
+        loops: Whether its first frame follows on from its last, which a change of frame rate then respects.
     """
 
     caption: str
     codes: list[int]
     features: np.ndarray
     reasoning: str = ""
+    loops: bool = False
 
     def __hash__(self) -> int:
-        """Its features follow from its codes, so a reward's cache can tell motions apart without them."""
+        """A sample's features follow from its codes, so a reward's cache can tell motions apart without them."""
         return hash((self.caption, tuple(self.codes), self.reasoning))
 
     def __eq__(self, other: object) -> bool:
@@ -122,31 +124,33 @@ class MotionWriter:
     def write(self, motion: Motion, path: Path) -> None:
         if self._rig is not None and path.exists() and path.samefile(self._rig):
             raise InputError(f"{path} is the rig, and would be replaced. Choose another name.")
-        write_output(path, self._encode(motion.joints, motion.caption))
+        write_output(path, self._encode(motion.joints, motion.caption, motion.loops))
 
-    def _encode(self, joints: np.ndarray, caption: str) -> bytes:
+    def _encode(self, joints: np.ndarray, caption: str, loops: bool) -> bytes:
         suffix, fps, target, skeleton = self._suffix, self._fps, self._target, skeleton_of(joints)
         if (suffix != ".npy" or fps) and not np.isfinite(joints).all():
             raise InputError("The motion holds NaN or infinity, so has no pose to write. Check its features.")
         if suffix == ".bvh":
-            return (target.to_bvh if target else to_bvh)(joints, fps).encode()
+            return (target.to_bvh if target else to_bvh)(joints, fps, loops).encode()
         if suffix == ".glb":
-            return (target.to_glb if target else to_glb)(joints, fps, caption or "motion")
+            return (target.to_glb if target else to_glb)(joints, fps, caption or "motion", loops)
         if suffix == ".npz":
-            return to_amass(joints, fps)
+            return to_amass(joints, fps, loops)
         if fps not in (None, skeleton.fps):
             # By way of rotations, since a straight line between two places of a hand would shorten the arm.
-            joints = standard_rig(skeleton).play(standard_animation(joints).resampled(fps))[0].astype(joints.dtype)
+            joints = (
+                standard_rig(skeleton).play(standard_animation(joints).resampled(fps, loops))[0].astype(joints.dtype)
+            )
         if suffix == ".npy":
             np.save(array := io.BytesIO(), joints)
             return array.getvalue()
         return (render_gif if suffix == ".gif" else render_mp4)(joints, caption, fps=fps)
 
 
-def to_glb(joints: np.ndarray, fps: float | None = None, name: str = "motion") -> bytes:
+def to_glb(joints: np.ndarray, fps: float | None = None, name: str = "motion", loops: bool = False) -> bytes:
     rig = standard_rig(skeleton_of(joints))
     found = {joint_name: joint for joint, joint_name in enumerate(rig.names)}
-    return to_figure(rig, found, standard_animation(joints).resampled(fps), name)
+    return to_figure(rig, found, standard_animation(joints).resampled(fps, loops), name)
 
 
 def render_mp4(joints: np.ndarray, title: str = "", size: int = 720, fps: float | None = None) -> bytes:
@@ -244,13 +248,13 @@ def fit_rotations(joints: np.ndarray) -> tuple[np.ndarray, list[Rotation]]:
     ]
 
 
-def to_bvh(joints: np.ndarray, fps: float | None = None) -> str:
+def to_bvh(joints: np.ndarray, fps: float | None = None, loops: bool = False) -> str:
     """Return the text of a BVH file in metres, Y up, whose zero pose is a T-pose."""
     skeleton = skeleton_of(joints)
     offsets, rotations = fit_rotations(joints)
     translations = np.tile(offsets, (len(joints), 1, 1))
     translations[:, 0] = joints[:, 0]
-    animation = Animation(translations, rotations, skeleton.fps).resampled(fps)
+    animation = Animation(translations, rotations, skeleton.fps).resampled(fps, loops)
     return format_bvh(plain_joints(skeleton.joint_names, skeleton.parents, offsets), animation)
 
 

@@ -27,16 +27,22 @@ class Animation:
     def __len__(self) -> int:
         return len(self.translations)
 
-    def resampled(self, fps: float | None) -> "Animation":
-        """Return an animation that lasts as long. Frames within the last old frame's time carry its step on."""
+    def resampled(self, fps: float | None, loops: bool = False) -> "Animation":
+        """Return an animation that lasts as long.
+
+        Frames within the last old frame's time carry its step on. If it `loops`, they turn towards the first frame.
+        """
         if fps is None or fps == self.fps:
             return self
         times = np.arange(max(1, round(len(self) * fps / self.fps))) * self.fps / fps
         before = np.minimum(times.astype(int), max(len(self) - 2, 0))
         after, share = np.minimum(before + 1, len(self) - 1), times - before
         steps = self.translations[after] - self.translations[before]
+        translations = self.translations[before] + share[:, None, None] * steps
+        if loops:
+            before, after, share = times.astype(int), (times.astype(int) + 1) % len(self), times % 1
         rotations = [slerp(rotation[before], rotation[after], share) for rotation in self.rotations]
-        return Animation(self.translations[before] + share[:, None, None] * steps, rotations, fps)
+        return Animation(translations, rotations, fps)
 
 
 @dataclass(frozen=True)

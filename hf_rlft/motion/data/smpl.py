@@ -44,12 +44,14 @@ REST_PELVIS = np.array([0, -0.24, 0.03])
 _TO_Z_UP = Rotation.from_euler("x", 90, degrees=True)
 
 
-def to_amass(joints: np.ndarray, fps: float | None = None) -> bytes:
+def to_amass(joints: np.ndarray, fps: float | None = None, loops: bool = False) -> bytes:
     """Return an `.npz` file, in metres with Z up. The fingers, the shape and the soft tissue are zero."""
     if (skeleton := skeleton_of(joints)) is not HUMANML3D:
         raise InputError(f"An .npz needs SMPL's joints, which {skeleton.name}'s are not. Write a .glb or a .bvh.")
     joints = joints.astype(np.float64)
-    animation = from_world(skeleton.parents, joints, fit_turns(joints, REST_OFFSETS), skeleton.fps).resampled(fps)
+    animation = from_world(skeleton.parents, joints, fit_turns(joints, REST_OFFSETS), skeleton.fps).resampled(
+        fps, loops
+    )
     root, *others = animation.rotations
     body = np.concatenate([rotation.as_rotvec() for rotation in (_TO_Z_UP * root, *others)], axis=1)
     np.savez(

@@ -37,17 +37,17 @@ class BvhTarget:
         travelling = {index for index in placed if np.ptp(capture.positions[:, index], axis=0).any()}
         self._body = Body(path, rig, found, travelling or placed or set(rig.children(-1)), up_axis)
 
-    def to_bvh(self, joints: np.ndarray, fps: float | None) -> str:
+    def to_bvh(self, joints: np.ndarray, fps: float | None, loops: bool = False) -> str:
         animation, turning = self._body.animate(joints)
         hierarchy = [
             joint.with_three("rotation") if index in turning else joint for index, joint in enumerate(self._joints)
         ]
         hierarchy[self._body.mover] = hierarchy[self._body.mover].with_three("position")
-        return format_bvh(hierarchy, animation.resampled(fps))
+        return format_bvh(hierarchy, animation.resampled(fps, loops))
 
-    def to_glb(self, joints: np.ndarray, fps: float | None, name: str) -> bytes:
+    def to_glb(self, joints: np.ndarray, fps: float | None, name: str, loops: bool = False) -> bytes:
         body = self._body
-        return to_figure(body.rig, body.found, body.animate(joints)[0].resampled(fps), name, body.to_y_up)
+        return to_figure(body.rig, body.found, body.animate(joints)[0].resampled(fps, loops), name, body.to_y_up)
 
 
 class GlbTarget:
@@ -66,13 +66,13 @@ class GlbTarget:
             raise InputError(f"{path}: its scales put the joints out of reach. Apply them, and export it again.")
         self._body = Body(path, self._file.rig, found, self._file.bones, "y")
 
-    def to_glb(self, joints: np.ndarray, fps: float | None, name: str) -> bytes:
+    def to_glb(self, joints: np.ndarray, fps: float | None, name: str, loops: bool = False) -> bytes:
         (animation, turning), glb = self._body.animate(joints), self._file.glb.copy()
         nodes = {joint: self._file.nodes[joint] for joint in turning}
-        glb.add_animation(name, animation.resampled(fps), nodes, [self._body.mover])
+        glb.add_animation(name, animation.resampled(fps, loops), nodes, [self._body.mover])
         return glb.to_bytes()
 
-    def to_bvh(self, joints: np.ndarray, fps: float | None) -> str:
+    def to_bvh(self, joints: np.ndarray, fps: float | None, loops: bool = False) -> str:
         """A BVH file has no scales and no rotations at rest, so the rest pose in the scene becomes its zero pose."""
         rig, root = self._body.rig, self._body.mover
         while rig.parents[root] in self._file.bones:
@@ -81,7 +81,7 @@ class GlbTarget:
         for joint, parent in enumerate(rig.parents):
             kept += [joint] if parent in kept else []
         parents = [-1, *(kept.index(rig.parents[joint]) for joint in kept[1:])]
-        (rest, rest_rotations), animation = rig.play(rig.rest), self._body.animate(joints)[0].resampled(fps)
+        (rest, rest_rotations), animation = rig.play(rig.rest), self._body.animate(joints)[0].resampled(fps, loops)
         positions, rotations = rig.play(animation)
         turns = [rotations[joint] * rest_rotations[joint].inv() for joint in kept]
         offsets = rest[0, kept] - np.array([np.zeros(3), *(rest[0, kept[parent]] for parent in parents[1:])])

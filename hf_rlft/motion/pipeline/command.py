@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from hf_rlft.data.storage import output_suffix, write_output
 from hf_rlft.errors import InputError
+from hf_rlft.motion.data.bvh import read_bvh, read_bvh_rig
 from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
+from hf_rlft.motion.data.joint_names import read_joint_map
 from hf_rlft.motion.data.output import FORMATS, MotionWriter, render_gif
 from hf_rlft.motion.modeling.language import (
     M2T,
@@ -17,7 +19,7 @@ from hf_rlft.motion.modeling.language import (
 from hf_rlft.motion.modeling.lm import models_for, task_of
 from hf_rlft.motion.pipeline.prompts import Prompt, read_prompts
 from hf_rlft.motion.pipeline.settings import GenerateConfig
-from hf_rlft.motion.pipeline.text_to_motion import TextToMotion, is_clip, with_durations
+from hf_rlft.motion.pipeline.text_to_motion import TextToMotion, is_clip
 from hf_rlft.runs.system import Pipeline, Samples
 
 if TYPE_CHECKING:
@@ -41,16 +43,21 @@ def generate_files(
         if output is not None:
             write_output(output, f"{caption}\n".encode())
         return caption
-    takes = _takes(text, config)
+    prompts = read_prompts(text)
+    if prompts == [Prompt(text)] and (config.sequence or config.durations):
+        prompts = [Prompt(part) for part in text.split(";") if part.strip()]
+        config = replace(config, sequence=True)
     suffix = output_suffix(output, FORMATS, "a motion") or _default_suffix(config.rig)
-    paths = _output_paths(output, suffix, len(takes) * (config.num_return_sequences or 1))
-    has_clip = config.start or config.end
-    # With a clip and no rig, these two describe the clip.
-    of_rig = (None, "auto") if has_clip and config.rig is None else (config.joint_map, config.up_axis)
-    writer = MotionWriter(suffix, config.fps, config.rig, *of_rig)
-    of_clips = replace(config, fps=None, **({"joint_map": None, "up_axis": "auto"} if config.rig else {}))  # type: ignore[arg-type]
+    paths = _output_paths(output, suffix, (1 if config.sequence else len(prompts)) * (config.num_return_sequences or 1))
+    # With a clip and no rig, these two describe the clip alone.
+    of_rig = (None, "auto") if (config.start or config.end) and not config.rig else (config.joint_map, config.up_axis)
+    writer, animate = MotionWriter(suffix, config.fps, config.rig, *of_rig), TextToMotion(folder)
+    start, end = (
+        animate.read_given(name, clip, _for_clip(clip, config))
+        for name, clip in (("start", config.start), ("end", config.end))
+    )
     temperature = 1.0 if config.temperature is None else config.temperature
-    motions = TextToMotion(folder).make_takes(takes, seed, temperature, of_clips, config.start, config.end)
+    motions = animate.generate(prompts, seed, temperature, replace(config, clip_fps=None), start, end)
     for motion, path in zip(motions, paths, strict=True):
         if motion.reasoning:
             logger.info("Reasoning: %s", motion.reasoning)
@@ -58,13 +65,18 @@ def generate_files(
     return "\n".join(map(str, paths))
 
 
-def _takes(text: str, config: GenerateConfig) -> list[list[Prompt]]:
-    if not (config.sequence or config.durations):
-        return [[prompt] for prompt in read_prompts(text)]
-    prompts = read_prompts(text)
-    if prompts == [Prompt(text)]:
-        prompts = [Prompt(part) for part in text.split(";") if part.strip()]
-    return [with_durations(prompts, config.durations)]
+def _for_clip(clip: str | None, config: GenerateConfig) -> GenerateConfig:
+    """A rig's `joint_map` and `up_axis` also describe a clip that has the same joints."""
+    if clip is None or config.rig is None or not (config.joint_map or config.up_axis != "auto"):
+        return config
+    if clip.lower().endswith(".bvh"):
+        names, rig = set(read_bvh(Path(clip).expanduser()).names), Path(config.rig).expanduser()
+        of_rig = (
+            read_bvh_rig(rig)[2].names if rig.suffix.lower() == ".bvh" else read_joint_map(config.joint_map).values()
+        )
+        if of_rig and names >= set(of_rig):
+            return config
+    return replace(config, joint_map=None, up_axis="auto")
 
 
 def _default_suffix(rig: str | None) -> str:

@@ -48,6 +48,7 @@ class GenerateConfig(ChainConfig, MotionDataConfig):
     durations: list[float | None] = key([], "The actions of a sequence last this many seconds each.")
     start: str | None = key(None, "The take begins with this .bvh or .npy clip, and the new motion continues it.")
     end: str | None = key(None, "The take ends with this .bvh or .npy clip, and the new motion leads into it.")
+    clip_fps: float | None = key(None, "`start` and `end` have this frame rate, if a file gives none or a wrong one.")
     loop: bool = key(False, "Whether the end of the take meets its start, in pose and velocity.")
     in_place: bool = key(False, "Whether the root stays over the origin, for a game engine that moves it.")
     foot_lock: bool = key(False, "Whether to hold planted feet still, by inverse kinematics.")
@@ -59,13 +60,18 @@ class GenerateConfig(ChainConfig, MotionDataConfig):
         for seconds in (self.duration, *self.durations):
             if seconds is not None:
                 check_duration(seconds)
+        if self.clip_fps is not None and not 1 <= self.clip_fps <= 2000:
+            raise ValueError(f"`clip_fps` must be from 1 to 2000, but is {self.clip_fps}.")
         if self.duration and self.durations:
             raise ValueError("give `duration` for every sentence, or `durations` with one for each, but not both.")
         if max(self.best_of, self.num_return_sequences or 1) > MAX_SAMPLES:
             raise ValueError(f"`best_of` and `num_return_sequences` are at most {MAX_SAMPLES}.")
         if self.best_of > 1:
-            if self.chain_of_motion and (self.rounds, self.candidates) != (1, self.best_of):
-                raise ValueError("`best_of` is `chain_of_motion` with one round. Give one of the two.")
+            search = self.chain_of_motion, self.rounds, self.candidates
+            if search not in ((False, ChainConfig.rounds, ChainConfig.candidates), (True, 1, self.best_of)):
+                raise ValueError(
+                    "`best_of` is `chain_of_motion` with one round. Give it without `rounds` and `candidates`."
+                )
             self.chain_of_motion, self.rounds, self.candidates = True, 1, self.best_of
         ChainConfig.__post_init__(self)
         MotionDataConfig.__post_init__(self)

@@ -8,7 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE
-from hf_rlft.motion.data.editing import LOOP_STRETCH, best_cut, bridged, eased, looped, retimed, without_travel
+from hf_rlft.motion.data.editing import (
+    LOOP_STRETCH,
+    best_cut,
+    bridged,
+    eased,
+    largest_steps,
+    looped,
+    looped_whole,
+    retimed,
+    without_travel,
+)
 from hf_rlft.motion.data.foot_locking import with_locked_feet
 from hf_rlft.motion.data.output import Motion
 from hf_rlft.motion.modeling.language import END_CODES, START_CODES, Request, read_codes, split_reasoning
@@ -18,6 +28,8 @@ from hf_rlft.motion.pipeline.settings import GenerateConfig
 
 # Of a given clip, the decoder reads so many codes beside the new ones.
 _DECODER_CONTEXT = 8
+# In frames. In a longer gap, a fast step may be the action itself.
+_SHORT_GAP = 10
 # A loop is cut from the best of so many drafts, which have so many frames to spare for starting and stopping.
 _LOOP_DRAFTS, _SPARE_FRAMES = 6, 40
 # So that one seed's second batch is not the next seed's first.
@@ -138,6 +150,13 @@ class Composer:
         return parts
 
 
+def is_rushed(plan: Plan, motion: Motion) -> bool:
+    """Whether a short gap between two clips is crossed much faster than either of them moves."""
+    first, stop = len(plan.start), len(motion.features) - len(plan.end)  # type: ignore[arg-type]
+    steps, gap = largest_steps(motion.joints), slice(first - 1, stop)
+    return stop - first < _SHORT_GAP and steps[gap].max() > 1.5 * np.delete(steps, gap).max()
+
+
 def _assemble(plan: Plan, parts: list[_Part], decoded: np.ndarray, first: int) -> np.ndarray:
     """Return a take's features, given those of its new codes, which begin at frame `first`, and their context."""
     joins = list(accumulate((FRAMES_PER_CODE * len(part.codes) for part in parts), initial=first))
@@ -167,7 +186,7 @@ def _finish(plan: Plan, drafts: list[Motion]) -> Motion:
         features = looped(motion.features[cut.first : cut.last + 1], frames or cut.last - cut.first)
         motion = replace(motion, codes=codes, features=features)
     elif plan.loop:
-        motion = replace(motion, features=looped(motion.features, len(motion.features)))
+        motion = replace(motion, features=looped_whole(motion.features))
 
     features, count = motion.features, len(motion.features)
     if plan.foot_lock and plan.loop:
@@ -176,4 +195,4 @@ def _finish(plan: Plan, drafts: list[Motion]) -> Motion:
     elif plan.foot_lock:
         first, after = (0 if clip is None else len(clip) for clip in (plan.start, plan.end))
         features = with_locked_feet(features, slice(first, count - after))
-    return replace(motion, features=without_travel(features) if plan.in_place else features)
+    return replace(motion, features=without_travel(features) if plan.in_place else features, loops=plan.loop)

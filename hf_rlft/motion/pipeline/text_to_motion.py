@@ -14,7 +14,7 @@ import torch
 from hf_rlft.data.textfiles import refuse_file_name
 from hf_rlft.errors import InputError, prefixed
 from hf_rlft.models.saving import model_folder
-from hf_rlft.motion.data.clip_file import read_clip
+from hf_rlft.motion.data.clip_file import from_array, read_clip
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE
 from hf_rlft.motion.data.features import features_of_every_frame
 from hf_rlft.motion.data.output import Motion
@@ -30,13 +30,13 @@ from hf_rlft.motion.modeling.lm import MotionLM, task_of
 from hf_rlft.motion.pipeline.prompts import Prompt
 from hf_rlft.motion.pipeline.search import sample_as_asked
 from hf_rlft.motion.pipeline.settings import GenerateConfig
-from hf_rlft.motion.pipeline.takes import Action, Composer, Plan
+from hf_rlft.motion.pipeline.takes import Action, Composer, Plan, is_rushed
 from hf_rlft.runs.configs import build_config
 
 logger = logging.getLogger(__name__)
 
 Clip = Path | np.ndarray | Motion
-_ONLY_FOR_MOTIONS = ("duration", "durations", "sequence", "start", "end", "loop", "in_place", "foot_lock")
+_ONLY_FOR_MOTIONS = ("duration", "durations", "sequence", "start", "end", "loop", "in_place", "foot_lock", "clip_fps")
 
 
 class TextToMotion:
@@ -80,11 +80,9 @@ class TextToMotion:
             config = replace(config, **{name: name for name, clip in clips.items() if clip is not None})  # type: ignore[arg-type]
             outputs = self.caption(inputs, seed, temperature, config)
             return outputs[0] if is_one else outputs
-        if config.fps is not None and all(clip is None for clip in clips.values()):
-            logger.warning("`fps` is not used here. Pass it to `motion.save(path, fps=...)`.")
-        prompts = with_durations(list(map(Prompt, inputs)), config.durations)
-        takes = [prompts] if config.sequence else [[prompt] for prompt in prompts]
-        outputs = self.make_takes(takes, seed, 1.0 if temperature is None else temperature, config, **clips)
+        if config.fps is not None:
+            logger.warning("`fps` is not used here. Pass it to `motion.save(path, fps=...)`, or set `clip_fps`.")
+        outputs = self.generate(inputs, seed, 1.0 if temperature is None else temperature, config, **clips)
         if size := config.num_return_sequences:
             outputs = [outputs[first : first + size] for first in range(0, len(outputs), size)]
         return outputs[0] if is_one or config.sequence else outputs
@@ -103,25 +101,18 @@ class TextToMotion:
 
     def generate(
         self,
-        captions: Sequence[str],
+        captions: Sequence[str | Prompt],
         seed: int | None = None,
         temperature: float = 1.0,
         config: GenerateConfig | None = None,
-    ) -> list[Motion]:
-        config, takes = config or GenerateConfig(), [[Prompt(caption)] for caption in captions]
-        return self.make_takes(takes, seed, temperature, config, config.start, config.end)
-
-    def make_takes(
-        self,
-        takes: Sequence[Sequence[Prompt]],
-        seed: int | None,
-        temperature: float,
-        config: GenerateConfig,
         start: Clip | str | None = None,
         end: Clip | str | None = None,
     ) -> list[Motion]:
-        """Return a motion for each list of prompts, or so many in a row as `num_return_sequences` says."""
-        captions = [prompt.caption for take in takes for prompt in take]
+        """Return a motion for each caption or for their sequence, or so many in a row as `num_return_sequences`."""
+        config = config or GenerateConfig()
+        start, end = config.start if start is None else start, config.end if end is None else end
+        prompts = _with_durations([x if isinstance(x, Prompt) else Prompt(x) for x in captions], config.durations)
+        takes, captions = [prompts] if config.sequence else [[x] for x in prompts], [x.caption for x in prompts]
         if any(map(is_clip, captions)):
             raise InputError("The list holds both sentences and clips. Pass each kind in a call of its own.")
         if not (all(takes) and all(isinstance(caption, str) and caption.strip() for caption in captions)):
@@ -133,9 +124,9 @@ class TextToMotion:
                 "This model has not learned to lead into a clip, which `end` needs. Retrain its `sft` stage with "
                 "`duration_share: 0.5` and `infill_share: 0.2`. With `start_from`, that goes on from this model."
             )
-        if (config.num_return_sequences or 1) > 1 and (temperature == 0 or config.top_k == 1):
+        if max(config.num_return_sequences or 1, config.best_of) > 1 and (temperature == 0 or config.top_k == 1):
             raise InputError("With a `temperature` of 0 or a `top_k` of 1, all variations are the same. Raise it.")
-        clips = [self._given(name, clip, config) for name, clip in (("start", start), ("end", end))]
+        clips = [self.read_given(name, clip, config) for name, clip in (("start", start), ("end", end))]
         plans = [
             Plan(self._actions(take, config), clips[0], clips[1], config.loop, config.in_place, config.foot_lock)
             for take in takes
@@ -146,7 +137,10 @@ class TextToMotion:
                 "This model has not learned durations, so its motion is cut or continued to fit. For an action that "
                 "ends on time, retrain its `sft` stage with `duration_share: 0.5`."
             )
-        return Composer(self.model, _or_random(seed), temperature, config).compose(plans)
+        motions = Composer(self.model, _or_random(seed), temperature, config).compose(plans)
+        if start is not None and end is not None and any(map(is_rushed, plans, motions)):
+            logger.warning("The gap is too short to get from `start` to `end` smoothly. Raise `duration`.")
+        return motions
 
     def _actions(self, prompts: Sequence[Prompt], config: GenerateConfig) -> list[Action]:
         fps, actions = skeleton_for(self._vqvae.config.num_features).fps, []
@@ -157,13 +151,22 @@ class TextToMotion:
             actions.append(Action(caption.strip(), frames))
         return actions
 
-    def _given(self, name: str, clip: Clip | str | None, config: GenerateConfig) -> np.ndarray | None:
+    def read_given(self, name: str, clip: Clip | str | None, config: GenerateConfig) -> np.ndarray | None:
+        """Return the features of the clip that is given as `start` or `end`."""
         if clip is None:
             return None
         with prefixed(f"`{name}`:"):
             if not isinstance(clip, str | Path | np.ndarray | Motion):
                 raise InputError(f"must be a Motion, a .bvh or .npy file, or an array, but is a {type(clip).__name__}.")
-            return _features(clip, self._vqvae.config.num_features, config, FRAMES_PER_CODE)
+            width, reading = self._vqvae.config.num_features, replace(config, fps=config.clip_fps)
+            if isinstance(clip, str | Path):
+                return read_clip(Path(clip).expanduser(), width, reading, keep_body=True).astype(np.float32)
+            features = _features(clip, width, config, FRAMES_PER_CODE)
+            return (
+                features
+                if isinstance(clip, Motion)
+                else from_array(Path(_name(clip)), clip, width, reading, True).astype(np.float32)
+            )
 
     def caption(
         self,
@@ -206,7 +209,7 @@ class TextToMotion:
         return self._models[task]
 
 
-def with_durations(prompts: list[Prompt], durations: Sequence[float | None]) -> list[Prompt]:
+def _with_durations(prompts: list[Prompt], durations: Sequence[float | None]) -> list[Prompt]:
     if not durations:
         return prompts
     if len(durations) != len(prompts):
@@ -224,7 +227,7 @@ def _as_config(settings: dict[str, Any]) -> GenerateConfig:
 
 
 def _or_random(seed: int | None) -> int:
-    return secrets.randbits(31) if seed is None else seed
+    return secrets.randbits(31) if seed is None else int(seed)
 
 
 def is_clip(given: object) -> bool:

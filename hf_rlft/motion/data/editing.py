@@ -139,7 +139,7 @@ def _bend(track: np.ndarray, previous: np.ndarray, velocity: np.ndarray) -> None
 
 
 def _floor(track: np.ndarray) -> float:
-    return min(0.0, joints_of(track)[..., 1].min())
+    return min(0.0, joints_of(track)[:-1, :, 1].min())
 
 
 def _lift(track: np.ndarray, floor: float) -> None:

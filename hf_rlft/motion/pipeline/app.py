@@ -113,7 +113,7 @@ class _Actions:
     def read(self, path: Path) -> Motion:
         if not path.is_file():
             raise InputError(f"{path.name} is no longer on the server. Drop it in again.")
-        features = read_clip(path, self.num_features, MotionDataConfig())
+        features = read_clip(path, self.num_features, MotionDataConfig(), keep_body=True)
         if (seconds := len(features) / skeleton_of(features).fps) > _MOST_CLIP_SECONDS:
             raise InputError(f"{path.name} lasts {seconds:.1f} seconds. Cut it to {_MOST_CLIP_SECONDS} or fewer.")
         return Motion("", [], features)

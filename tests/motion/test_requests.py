@@ -247,7 +247,7 @@ def test_a_clip_as_the_input_is_not_taken_for_one_to_continue(animate):
         ("a.txt", "\ufeffwalk, then sit\t2.5\r\n\r\nhop\r\n"),
         ("a.csv", 'Shots\n\nName,Prompt,Duration (s)\nx,"walk, then sit",2.5\ny,hop,\n'),
         ("a.CSV", "caption;seconds\nwalk, then sit;2,5 s\nhop;\n"),
-        ("a.tsv", "duration\ttext\n2.5\twalk, then sit\n\thop\n"),
+        ("a.tsv", "duration\ttext\n2.5E+00\twalk,\xa0then sit\n\thop\n"),
         ("a.jsonl", '{"Prompt": "walk, then sit", "duration": 2.5}\n{"prompt": "hop", "duration": null}\n'),
         ("a.json", '[{"text": "walk, then sit", "duration": "2.5"}, "hop"]'),
     ],

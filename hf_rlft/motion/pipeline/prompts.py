@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from hf_rlft.data.jsonrows import read_json_rows
 from hf_rlft.data.tables import column_name, read_table
-from hf_rlft.data.textfiles import is_file, looks_like_file, read_lines
+from hf_rlft.data.textfiles import is_file, looks_like_file, plain_phrase, read_lines
 from hf_rlft.errors import InputError, prefixed
 from hf_rlft.motion.pipeline.settings import check_duration
 
 _CAPTION = ("prompt", "caption", "text", "sentence", "description")
 _DURATION = ("duration", "duration_s", "duration_sec", "duration_seconds", "seconds", "length_s")
-_SECONDS = re.compile(r"([-+]?[0-9]*[.,]?[0-9]+) ?(?:s|secs?|seconds?)?", re.IGNORECASE)
+_SECONDS = re.compile(r"([-+]?[0-9]*[.,]?[0-9]+(?:e[-+]?[0-9]+)?) ?(?:s|secs?|seconds?)?", re.IGNORECASE)
 _LIKE_A_DURATION = re.compile("duration|length|frames|seconds|time")
 
 
@@ -50,9 +50,9 @@ def read_prompts(given: str) -> list[Prompt]:
 def _from_line(origin: str, line: str) -> Prompt:
     caption, tab, duration = line.rpartition("\t")
     if tab and _SECONDS.fullmatch(duration.strip()):
-        return Prompt(caption.strip(), _seconds(origin, duration.strip()))
+        return _prompt(origin, caption, duration)
     # HumanML3D's own lines are caption#words#start#end.
-    return Prompt(line.partition("#")[0] if line.count("#") == 3 else line)
+    return _prompt(origin, line.partition("#")[0] if line.count("#") == 3 else line)
 
 
 def _from_row(origin: str, row: Any) -> Prompt:
@@ -62,11 +62,11 @@ def _from_row(origin: str, row: Any) -> Prompt:
     caption, duration = (_only_column(origin, cells, names) for names in (_CAPTION, _DURATION))
     if caption is None:
         raise InputError(f"{origin}: no column is called `prompt`. Found {list(cells)!r:.200}; rename the sentences'.")
-    if not (isinstance(cells[caption], str) and cells[caption].strip()):
+    if not (isinstance(cells[caption], str) and any(map(str.isalnum, cells[caption]))):
         raise InputError(f"{origin}: `{caption}` must be a sentence, but is {cells[caption]!r:.60}.")
     if duration is None and (unclear := next(filter(_LIKE_A_DURATION.match, cells), None)):
         raise InputError(f"{origin}: the unit of `{unclear}` is unclear. Give seconds, in a column called `duration`.")
-    return Prompt(cells[caption].strip(), _seconds(origin, cells[duration] if duration else None))
+    return _prompt(origin, cells[caption], cells[duration] if duration else None)
 
 
 def _only_column(origin: str, columns: Iterable[str], names: Iterable[str]) -> str | None:
@@ -75,10 +75,9 @@ def _only_column(origin: str, columns: Iterable[str], names: Iterable[str]) -> s
     return found[0] if found else None
 
 
-def _seconds(origin: str, cell: Any) -> float | None:
-    if cell is None or cell == "" or (isinstance(cell, float) and math.isnan(cell)):
-        return None
-    if isinstance(cell, str) and (number := _SECONDS.fullmatch(cell.strip())):
-        cell = float(number[1].replace(",", "."))
+def _prompt(origin: str, caption: str, duration: Any = None) -> Prompt:
+    is_blank = duration in (None, "") or (isinstance(duration, float) and math.isnan(duration))
+    if isinstance(duration, str) and (number := _SECONDS.fullmatch(duration.strip())):
+        duration = float(number[1].replace(",", "."))
     with prefixed(f"{origin}:"):
-        return check_duration(cell)
+        return Prompt(plain_phrase(caption, "The sentence"), None if is_blank else check_duration(duration))

@@ -1,8 +1,14 @@
-"""ROUGE, as Google's `rouge-score` counts it, with stemming."""
+"""ROUGE, as Google's `rouge-score` counts it, with stemming, in any script."""
 
-import re
+import unicodedata
 from functools import cache, lru_cache
 from typing import Any
+
+import regex
+
+from hf_rlft.data.segmentation import MARK, words
+
+_LETTERS = regex.compile(rf"[\p{{L}}\p{{Nd}}][\p{{L}}\p{{Nd}}{MARK}]*", regex.V1)
 
 
 class _Words:
@@ -14,7 +20,8 @@ class _Words:
         self._stem = lru_cache(maxsize=2**16)(PorterStemmer().stem)
 
     def tokenize(self, text: str) -> list[str]:
-        return [self._stem(word) if len(word) > 3 else word for word in re.findall(r"[^\W_]+", text.lower())]
+        found = _LETTERS.findall(" ".join(words(unicodedata.normalize("NFC", text).lower())))
+        return [self._stem(word) if len(word) > 3 else word for word in found]
 
 
 @cache

@@ -1,7 +1,7 @@
 """Summaries whose length, entities, abstractiveness and style are as asked.
 
-INPUT is a text, a file of them, or - for stdin, to .txt or .jsonl. It takes --length N (in words), --length_bin N,
---abstractiveness N, --entities 'A, B' and --style NAME, as far as the model was trained with them.
+INPUT is a text, a file of them, or - for stdin, to .txt or .jsonl. It takes --length N (in words, or the model's own
+unit), --length_bin N, --abstractiveness N, --entities 'A, B' and --style NAME, as far as the model has those controls.
 """
 
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hf_rlft.summarization.evaluation import SummaryEvaluator, evaluate_models
     from hf_rlft.summarization.modeling import Summarizer
     from hf_rlft.summarization.pipeline import PIPELINE, Summarization, generate, report_samples
-    from hf_rlft.summarization.rewards import Answerability, make_scorer
+    from hf_rlft.summarization.rewards import Answerability, make_scorer, warn_if_only_english
     from hf_rlft.summarization.trainer import ConstrainedSummarizationTrainer, SummarizationSFTTrainer
 
 __getattr__, __dir__, __all__ = lazy_exports(__name__, __file__)

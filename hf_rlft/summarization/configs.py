@@ -12,7 +12,7 @@ from hf_rlft.models.pretrained import lm_config
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, key
 from hf_rlft.runs.scorers import ScorerKeys
 from hf_rlft.runs.user_scores import UserScoreKeys
-from hf_rlft.summarization.data.controls import LENGTH, LENGTH_BIN, NAMES, STYLE, Controls
+from hf_rlft.summarization.data.controls import LENGTH, LENGTH_BIN, NAMES, STYLE, UNITS, WORDS, Controls
 from hf_rlft.summarization.rewards import CONTROL_OF, COSTS, REWARDS
 from hf_rlft.tokens.text import UNTRAINED, load_tokenizer
 from hf_rlft.trainers.configs import GRPOConfig
@@ -24,7 +24,7 @@ _BATCH = "This many summaries are written at once."
 
 @dataclass
 class SummarizerConfig:
-    """What `Summarizer.from_data` makes. Lengths are in words, and an edge belongs to the bin below it."""
+    """What `Summarizer.from_data` makes. An edge belongs to the bin below it."""
 
     model_name_or_path: str = key("google/flan-t5-small", "The base is an encoder-decoder, a causal LM or `untrained`.")
     dtype: str = key("float32", "The model's weights have this type.", choices=["float32", "bfloat16", "float16"])
@@ -32,14 +32,20 @@ class SummarizerConfig:
     lora_alpha: int = key(32, "The adapter is scaled by this number over its rank.", least=1)
     disable_dropout: bool = key(False, "The base model's dropout is turned off if this is true.")
     controls: list[str] = key([LENGTH_BIN], f"A request can set these controls, out of {', '.join(NAMES)}.")
+    length_unit: str = key(WORDS, "Requests, bins and costs count a summary's length in this unit.", choices=UNITS)
+    prompt_template: str | None = key(
+        None, "The prompt, with {document}, and {request} or any of {length}, {abstractiveness}, {style}, {entities}."
+    )
+    system_prompt: str | None = key(None, "This is the system message of a model that has a chat template.")
+    use_chat_template: bool = key(True, "A causal LM's chat template is used, if it has one and this is true.")
     request_input: str = key(
         "countdown",
-        "A request is text in the prompt (`prefix`), or also a `countdown` of the words left in the decoder's input.",
+        "A request is text in the prompt (`prefix`), or also a `countdown` of the length left in the decoder's input.",
         choices=["countdown", "prefix"],
     )
     length_bins: int = key(4, "The training summaries are cut by length into this many equal bins.", least=2)
-    length_edges: list[int] = key([], "These numbers of words end the length bins, in place of `length_bins`.")
-    length_targets: list[int] = key([], "A countdown aims for these words in each bin. The default is its median.")
+    length_edges: list[int] = key([], "These lengths end the length bins, in place of `length_bins`.")
+    length_targets: list[int] = key([], "A countdown aims for these lengths in each bin. The default is its median.")
     abstractiveness_bins: int = key(3, "The training summaries are cut by copying into this many equal bins.", least=2)
     density_edges: list[float] = key([], "These densities of copied fragments replace `abstractiveness_bins`.")
     max_source_length: int = key(512, "A prompt has at most this many tokens. A longer document is cut.", least=32)
@@ -48,8 +54,8 @@ class SummarizerConfig:
     def __post_init__(self) -> None:
         for name in set(self.controls) - set(NAMES):
             raise InputError(f"`controls` has no control '{name}'. {suggest(name, NAMES)}")
-        if not self.controls or {LENGTH, LENGTH_BIN} <= set(self.controls):
-            raise InputError(f"name some `controls`, and of `{LENGTH}` and `{LENGTH_BIN}` only one.")
+        if {LENGTH, LENGTH_BIN} <= set(self.controls):
+            raise InputError(f"`controls` can have only one of `{LENGTH}` and `{LENGTH_BIN}`. Remove the other.")
         for edges in (self.length_edges, self.density_edges):
             if list(edges) != sorted(set(edges)) or min(edges, default=1) <= 0:
                 raise InputError(f"the edges {edges} must be above 0, and rise.")
@@ -57,6 +63,10 @@ class SummarizerConfig:
             raise InputError("small steps round away in half-precision weights. Set `lora_r`, or use `bf16: true`.")
         if self.model_name_or_path == UNTRAINED and self.lora_r:
             raise InputError("an untrained model has nothing to adapt. Set `lora_r` to 0.")
+
+    @property
+    def counts_down(self) -> bool:
+        return self.request_input == "countdown" and bool(self.controls)
 
     def check_base_model(self, section: str = "", max_completion_length: int | None = None) -> None:
         """Refuse a base model that could not work, without loading its weights. `section` begins each message."""
@@ -78,9 +88,20 @@ class SharedKeys(BestCheckpointKeys):
     validation_examples: int = key(200, "Each validation summarizes at most this many documents.", least=1)
     omit_share: float = key(0.05, "This share of requests leaves each control out, so that a user can too.", least=0)
 
-    def check_metric_applies(self: Any, controls: Controls, section: str = "") -> None:
-        if list(controls.names) == [STYLE] and "control_accuracy" in str(self.metric_for_best_model):
-            raise InputError(f"{section}metric_for_best_model: nothing measures a style. Set it to `rouge_l`.")
+    def __post_init__(self: Any) -> None:
+        self._names_metric, self._asks_for_best = bool(self.metric_for_best_model), bool(self.load_best_model_at_end)
+        super().__post_init__()
+
+    def settle_best_metric(self: Any, controls: Controls, section: str = "") -> None:
+        """A model with no control to measure has no `control_accuracy`, which is the default in RL."""
+        if set(controls.names) - {STYLE} or "control_accuracy" not in str(self.metric_for_best_model):
+            return
+        if self._names_metric:
+            raise InputError(
+                f"{section}metric_for_best_model: the model has no control that can be measured. Set it to `rouge_l`."
+            )
+        # The best ROUGE may come before the costs are met, so the last checkpoint is kept unless the user objects.
+        self.metric_for_best_model, self.load_best_model_at_end = "rouge_l", self._asks_for_best
 
 
 @dataclass
@@ -136,7 +157,7 @@ class ConstrainedSummarizationConfig(SharedKeys, ScorerKeys, GRPOConfig):
 
     def check_fits(self, controls: Controls, has_adapter: bool, documents: int, section: str = "") -> None:
         """Refuse the settings that could not work with such a model, or with so few documents."""
-        self.check_metric_applies(controls, section)
+        self.settle_best_metric(controls, section)
         for setting, reason in (
             ("frozen_layers", "PEFT thaws an adapter after each pass of its reference"),
             ("countdown_learning_rate", "an adapter's reference shares the countdown"),
@@ -145,11 +166,12 @@ class ConstrainedSummarizationConfig(SharedKeys, ScorerKeys, GRPOConfig):
                 raise InputError(f"{section}{setting}: {reason}. Set `{setting}` or `beta` to 0.")
         if (needed := self.generation_batch_size // self.num_generations) > documents:
             raise InputError(f"An RL batch needs {needed} documents, but there are {documents}. Lower the batch size.")
-        # A length bin has a length to aim for.
-        known = {None, *controls.names, LENGTH if LENGTH_BIN in controls.names else None}
         for name in self.costs:
-            if (control := CONTROL_OF.get(name)) not in known:
-                raise InputError(f"{section}costs: '{name}' needs the control `{control}`. Add it to `sft.controls`.")
+            if (control := CONTROL_OF.get(name)) and not controls.takes(control):
+                raise InputError(
+                    f"{section}costs: '{name}' needs the control `{control}`. Add it to `sft.controls`, or remove the "
+                    "cost."
+                )
 
 
 @dataclass
@@ -170,7 +192,7 @@ class EvaluationConfig(UserScoreKeys):
 
 @dataclass
 class GenerateConfig:
-    length: int | None = key(None, "The summary should have this many words.", least=1)
+    length: int | None = key(None, "The summary should be this long: in words, or the model's `length_unit`.", least=1)
     length_bin: int | None = key(None, "The summary's length should be in this bin. Bin 0 is the shortest.")
     abstractiveness: int | None = key(None, "The summary should paraphrase at this level. Level 0 copies most.")
     entities: list[str] | str = key([], "The summary should mention these names: a list, or text with commas.")

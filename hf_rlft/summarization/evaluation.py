@@ -1,6 +1,8 @@
 """Measuring summaries: obedience under requests spread over all bins, and ROUGE under the reference's own."""
 
+import logging
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +10,29 @@ import numpy as np
 from accelerate import PartialState
 from datasets import Dataset, DatasetDict
 
+from hf_rlft.data.segmentation import is_unspaced
 from hf_rlft.data.storage import MANIFEST, read_json
 from hf_rlft.rewards.rouge import rouge
 from hf_rlft.runs.processes import map_batches
 from hf_rlft.runs.results import RATE, Measure, Results, ResultsWithTables, summarize
 from hf_rlft.runs.user_scores import Scorers, mean_scores, score_rows
 from hf_rlft.summarization.configs import EvaluationConfig
-from hf_rlft.summarization.data.controls import ABSTRACTIVENESS, ENTITIES, LENGTH, LENGTH_BIN, Controls
+from hf_rlft.summarization.data.controls import (
+    ABSTRACTIVENESS,
+    ENTITIES,
+    LENGTH,
+    LENGTH_BIN,
+    SPACED_WORDS,
+    TOKENS,
+    Controls,
+)
 from hf_rlft.summarization.data.reading import sample_pairs
 from hf_rlft.summarization.data.text import count_words, fragment_density, is_finished, lead, repeated_trigram_share
 from hf_rlft.summarization.modeling import Output, Summarizer
 from hf_rlft.summarization.rewards import COSTS, breaks, make_scorer, missing_entities
+from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
 
 Table = list[list[str]]
 
@@ -71,8 +85,9 @@ class SummaryEvaluator:
             pairs = zip(like_references, self.references, strict=True)
             rates[name] = [rouge(output.text, reference, kind) for output, reference in pairs]
         amounts = {"words": [count_words(text) for text in texts]}
+        lengths = amounts[self.controls.unit_name] = [self.controls.length_of(text) for text in texts]
         if LENGTH in names:
-            amounts["length_error"] = list(abs(np.subtract(amounts["words"], self.columns["length"])))
+            amounts["length_error"] = list(abs(np.subtract(lengths, self.columns["length"])))
         return _means(rates, RATE) | _means(amounts, (0.0, math.inf))
 
     def measure_costs(self, outputs: list[Output], costs: dict[str, Any]) -> dict[str, Measure]:
@@ -98,9 +113,9 @@ class SummaryEvaluator:
         """Count, for each bin that was requested, the outputs in each bin. Those that did not end stand apart."""
         controls, tables = self.controls, {}
         if LENGTH_BIN in controls.names:
-            got = [controls.length_bin(count_words(output.text)) for output in outputs]
-            asked = self.columns[LENGTH_BIN]
-            tables[f"{row}: words requested and got"] = _confusion(controls.length_labels(), asked, got, outputs)
+            got = [controls.length_bin(controls.length_of(output.text)) for output in outputs]
+            asked, title = self.columns[LENGTH_BIN], f"{row}: {controls.unit_name} requested and got"
+            tables[title] = _confusion(controls.length_labels(), asked, got, outputs)
         if ABSTRACTIVENESS in controls.names:
             densities = map(fragment_density, self.documents, (output.text for output in outputs))
             labels = [f"bin {level}" for level in range(len(controls.density_edges) + 1)]
@@ -113,9 +128,16 @@ def evaluate_models(
     models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int
 ) -> ResultsWithTables:
     """Measure the models beside the documents' first three sentences or turns, which are not cut to any length."""
-    device, manifest = PartialState().device, read_json([*models.values()][-1] / MANIFEST)
-    controls, limits = Controls(**manifest["controls"]), manifest["settings"]["costs"]
-    pairs = sample_pairs(data[split], config.max_examples)
+    device, last = PartialState().device, [*models.values()][-1]
+    manifest, pairs = read_json(last / MANIFEST), sample_pairs(data[split], config.max_examples)
+    controls, limits = Controls.from_stored(manifest["controls"]), manifest["settings"]["costs"]
+    if controls.length_unit == TOKENS:
+        controls = replace(controls, tokenizer=TextTokenizer(load_tokenizer(last)))
+    if controls.length_unit == SPACED_WORDS and 2 * sum(map(is_unspaced, pairs["summary"])) > len(pairs):
+        logger.warning(
+            "This model counts words by the spaces between them, and these summaries are in a script without spaces, "
+            "so its lengths mean little. Train a model on this data."
+        )
     evaluator, costs = SummaryEvaluator(controls, pairs, config.batch_size, config.num_beams), {}
     for name in filter(COSTS.__contains__, limits):
         options = {key: value for key, value in limits[name].items() if key not in ("limit", "at_least", "in_training")}

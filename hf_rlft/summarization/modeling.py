@@ -3,8 +3,8 @@
 import logging
 import re
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -26,8 +26,9 @@ from hf_rlft.rollouts.settings import SamplingSettings
 from hf_rlft.rollouts.support import causal_lm
 from hf_rlft.runs.configs import build_config
 from hf_rlft.summarization.configs import SummarizerConfig
-from hf_rlft.summarization.data.controls import Controls, Prompts, Request
-from hf_rlft.summarization.extensions import Countdown
+from hf_rlft.summarization.data.controls import LATER_CONTROLS, TOKENS, Controls, Request
+from hf_rlft.summarization.data.prompts import CHAT_PROMPT, Prompts, read_chat_template
+from hf_rlft.summarization.extensions import Countdown, length_counter
 from hf_rlft.tokens.text import UNTRAINED, TextTokenizer, learn_tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,10 @@ COUNTDOWN = "countdown"
 # Tokens may part differently where a cut document meets the request.
 _SLACK = 4
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+# What the fields of `Settings` are if a model's folder leaves them out. One that has any of these, or of
+# `LATER_CONTROLS`, is of version 4.
+_LATER_SETTINGS: dict[str, Any] = {"prompt_template": None, "chat_markup": []}
+_MOST_UNKNOWN_TOKENS = 0.05
 
 
 class Output(NamedTuple):
@@ -51,6 +56,8 @@ class Settings:
     Attributes:
         countdown_scale: `None` for a model that has its request only as text.
         costs: By a cost's name, its limit, its options and its mean at the end of training.
+        chat_markup: What the chat template put around the user's message when the model was made. It is kept as text,
+            since a template may write today's date.
     """
 
     max_source_length: int
@@ -58,6 +65,8 @@ class Settings:
     countdown_scale: float | None = None
     dtype: str = "float32"
     costs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    prompt_template: str | None = None
+    chat_markup: list[str] = field(default_factory=list)
 
 
 class Summarizer(nn.Module):
@@ -69,17 +78,21 @@ class Summarizer(nn.Module):
 
     def __init__(self, lm: Any, tokenizer: PreTrainedTokenizerBase, controls: Controls, settings: Settings) -> None:
         super().__init__()
-        self.lm, self.tokenizer, self.controls, self.settings = lm, tokenizer, controls, settings
-        self.prompts = Prompts(controls, lm.config.is_encoder_decoder, settings.countdown_scale is not None)
-        self.is_as_saved = False
+        self.lm, self.tokenizer, self.settings, self.is_as_saved = lm, tokenizer, settings, False
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        self.controls = replace(controls, tokenizer=self.text_tokenizer) if controls.length_unit == TOKENS else controls
+        counts_down, layout = settings.countdown_scale is not None, (settings.prompt_template, settings.chat_markup)
+        self.prompts = Prompts(self.controls, lm.config.is_encoder_decoder, counts_down, *layout)
         base = causal_lm(lm)
         # Beams, least lengths and blocked repeats were for the checkpoint's own task.
         tokens = {name: getattr(base.generation_config, name) for name in _SPECIAL_TOKENS}
+        if settings.chat_markup:
+            tokens["eos_token_id"] = tokenizer.eos_token_id
         base.generation_config = GenerationConfig(**tokens)
         if settings.countdown_scale is not None:
             size = lm.get_input_embeddings().weight.shape
-            base.steering = Countdown(tokenizer, self.prompts, size, settings.countdown_scale)
+            count, scale = length_counter(tokenizer, self.prompts, size[0]), settings.countdown_scale
+            base.steering = Countdown(tokenizer, self.prompts, size, scale, count, controls.units_per_word)
 
     @classmethod
     def from_data(cls, train: Dataset, config: SummarizerConfig | None = None, **options: Any) -> Self:
@@ -87,14 +100,12 @@ class Summarizer(nn.Module):
         given = {setting.name: getattr(config, setting.name) for setting in fields(SummarizerConfig) if config}
         chosen: SummarizerConfig = build_config(SummarizerConfig, given | options, "SummarizerConfig", {})
         chosen.check_base_model()
-        controls, name = Controls.fit(train, chosen), chosen.model_name_or_path
-        if name == UNTRAINED:
-            write = Prompts(controls, True, True).write
-            lm, tokenizer = untrained_base(f"{write(row['document'], Request())} {row['summary']}" for row in train)
-        else:
-            lm, tokenizer = _load_base(name, chosen.dtype, chosen.disable_dropout), load_tokenizer(name)
+        (prompts, tokenizer), name = cls.plan(train, chosen), chosen.model_name_or_path
+        lm = untrained_lm(tokenizer) if name == UNTRAINED else _load_base(name, chosen.dtype, chosen.disable_dropout)
+        _report_unknown_tokens(tokenizer, name, train[:256]["summary"])
         settings = Settings(chosen.max_source_length, chosen.max_summary_length, dtype=chosen.dtype)
-        if chosen.request_input == COUNTDOWN:
+        settings.prompt_template, settings.chat_markup = prompts.template, list(prompts.chat_markup)
+        if chosen.counts_down:
             settings.countdown_scale = float(lm.get_input_embeddings().weight.detach().float().std())
         if chosen.lora_r:
             lora = LoraConfig(r=chosen.lora_r, lora_alpha=chosen.lora_alpha, target_modules="all-linear")
@@ -102,7 +113,31 @@ class Summarizer(nn.Module):
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fan_in_fan_out")
                 lm = get_peft_model(lm, lora)
-        return cls(lm, tokenizer, controls, settings)
+        return cls(lm, tokenizer, prompts.controls, settings)
+
+    @staticmethod
+    def plan(train: Dataset, config: SummarizerConfig) -> tuple[Prompts, PreTrainedTokenizerBase]:
+        """Return the prompts, with their controls, and the tokenizer that `from_data` gives. It loads no weights."""
+        name, unfitted = config.model_name_or_path, Controls(config.controls, length_unit=config.length_unit)
+        is_encoder_decoder = name == UNTRAINED or lm_config(name, encoder_decoders=True).is_encoder_decoder
+        prompts = Prompts(unfitted, is_encoder_decoder, config.counts_down, config.prompt_template)
+        if name == UNTRAINED:
+            texts = (f"{prompts.write(row['document'], Request())} {row['summary']}" for row in train)
+            tokenizer = learn_tokenizer(texts, lowercase=False)
+        else:
+            tokenizer = load_tokenizer(name)
+        if config.use_chat_template and tokenizer.chat_template and not is_encoder_decoder:
+            markup, end_of_turn = read_chat_template(tokenizer, config.system_prompt)
+            prompts = replace(prompts, template=config.prompt_template or CHAT_PROMPT, chat_markup=markup)
+            tokenizer.eos_token = end_of_turn or tokenizer.eos_token
+        elif config.system_prompt:
+            raise InputError(
+                f"`system_prompt` needs a chat template, and none is used for '{name}'. Put its text into "
+                "`prompt_template`, before {document}."
+            )
+        prompts.check()
+        counting = TextTokenizer(tokenizer) if config.length_unit == TOKENS else None
+        return replace(prompts, controls=Controls.fit(train, config, counting)), tokenizer
 
     @classmethod
     def from_pretrained(
@@ -120,7 +155,7 @@ class Summarizer(nn.Module):
             turn_off_dropout(lm)
         else:
             lm = _load_base(folder, settings.dtype, disable_dropout=True)
-        model = cls(lm, tokenizer, Controls(**manifest["controls"]), settings)
+        model = cls(lm, tokenizer, Controls.from_stored(manifest["controls"]), settings)
         if model.countdown is not None:
             restore_part(COUNTDOWN, model.countdown, folder)
         model.is_as_saved = True
@@ -146,7 +181,10 @@ class Summarizer(nn.Module):
             for weight in countdown:
                 save_part(COUNTDOWN, {"weight": weight.detach()}, folder)
         self.tokenizer.save_pretrained(folder)
-        write_manifest(folder, "summarization", controls=asdict(self.controls), settings=asdict(self.settings))
+        controls = _without(vars(replace(self.controls, tokenizer=None)), LATER_CONTROLS | {"tokenizer": None})
+        settings = _without(asdict(self.settings), _LATER_SETTINGS)
+        version = 4 if controls.keys() & LATER_CONTROLS or settings.keys() & _LATER_SETTINGS else 1
+        write_manifest(folder, "summarization", format_version=version, controls=controls, settings=settings)
 
     def stored_weights(self) -> dict[str, Tensor]:
         """Return the weights that a model folder holds, frozen or not. Tied ones have one name."""
@@ -182,14 +220,26 @@ class Summarizer(nn.Module):
         for start in range(0, len(documents), 1024):
             batch, asked = list(documents[start : start + 1024]), requests[start : start + 1024]
             tokens = self.text_tokenizer(batch, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-            taken = self.text_tokenizer.ids([self.prompts.write("", request) for request in asked])
+            taken = self.prompt_ids([self.prompts.write("", request) for request in asked])
             for document, request, spans, others in zip(batch, asked, tokens["offset_mapping"], taken, strict=True):
                 if (room := self.settings.max_source_length - len(others) - _SLACK) < 1:
-                    raise InputError(f"The request {request!r:.100} leaves no room for the document. Ask for less.")
+                    raise InputError(
+                        f"The prompt {self.prompts.write('', request)!r:.200} leaves no room for the document. Ask for "
+                        "less, or train with a higher `max_source_length`."
+                    )
                 cut += len(spans) > room
                 kept = document[: spans[room][0]].rstrip() if len(spans) > room else document
                 prompts.append(self.prompts.write(kept, request))
         return prompts, cut
+
+    def prompt_ids(self, prompts: Sequence[str]) -> list[list[int]]:
+        """Tokenize what `write_prompts` wrote. Only the chat template's own control tokens count as such."""
+        if not self.prompts.chat_markup:
+            return self.text_tokenizer.ids(prompts)
+        before, after = self.prompts.chat_markup
+        head, tail = map(self.text_tokenizer.markup, (before, after))
+        texts = [head + prompt.removeprefix(before).removesuffix(after) + tail for prompt in prompts]
+        return self.text_tokenizer.ids(texts, add_special_tokens=False)
 
     def report_cuts(self, cut: int, total: int) -> None:
         if cut:
@@ -198,8 +248,9 @@ class Summarizer(nn.Module):
             logger.warning("%s longer than the %d tokens that the model reads, so cut there.", which, limit)
 
     def completion_ids(self, summaries: Sequence[str]) -> list[list[int]]:
-        """Return the tokens to learn, with the end. A space leads, so that the first word looks like any other."""
-        texts, end = [f" {summary}" for summary in summaries], self.tokenizer.eos_token_id
+        """Return the tokens to learn, with the end. Outside a chat, a space leads, as it does any other word."""
+        space = "" if self.prompts.chat_markup else " "
+        texts, end = [space + summary for summary in summaries], self.tokenizer.eos_token_id
         rows = self.text_tokenizer.ids(texts, add_special_tokens=self.prompts.is_encoder_decoder)
         return [row if row[-1:] == [end] else [*row, end] for row in rows]
 
@@ -207,7 +258,7 @@ class Summarizer(nn.Module):
         self, prompts: Sequence[str], temperature: float = 0.0, seed: int = 0, num_beams: int = 1
     ) -> list[Output]:
         """Let the model write until it ends by itself. A temperature of 0 takes the likeliest token each time."""
-        ids, end = self.text_tokenizer.ids(prompts), self.tokenizer.eos_token_id
+        ids, end = self.prompt_ids(prompts), self.tokenizer.eos_token_id
         limit, padding = self.settings.max_summary_length, self.tokenizer.pad_token_id
         settings = SamplingSettings(limit, [end], padding, temperature > 0, temperature or 1.0)
         if num_beams > 1 and self.countdown is not None:
@@ -226,9 +277,24 @@ def _load_base(name: str | Path, dtype: str, disable_dropout: bool) -> Any:
     return load_lm(name, dtype, config)
 
 
-def untrained_base(texts: Iterable[str]) -> tuple[Any, PreTrainedTokenizerBase]:
-    """Make a two-layer T5 with random weights, and a tokenizer that has learned the words of these texts."""
-    tokenizer = learn_tokenizer(texts, lowercase=False)
+def _without(stored: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in stored.items() if name not in defaults or value != defaults[name]}
+
+
+def _report_unknown_tokens(tokenizer: PreTrainedTokenizerBase, name: str, summaries: list[str]) -> None:
+    rows = TextTokenizer(tokenizer).ids(summaries, add_special_tokens=False)
+    share = sum(row.count(tokenizer.unk_token_id) for row in rows) / max(sum(map(len, rows)), 1)
+    if share > _MOST_UNKNOWN_TOKENS:
+        logger.warning(
+            "%.0f%% of the references' tokens are unknown to '%s', so it cannot learn to write them. Set "
+            "`model_name_or_path` to a model that knows their script.",
+            100 * share,
+            name,
+        )
+
+
+def untrained_lm(tokenizer: PreTrainedTokenizerBase) -> Any:
+    """Make a two-layer T5 with random weights."""
     sizes = {"vocab_size": len(tokenizer), "d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 2, "num_heads": 4}
     ends = dict.fromkeys(_SPECIAL_TOKENS[1:], tokenizer.eos_token_id)
-    return T5ForConditionalGeneration(T5Config(**sizes, **ends, dropout_rate=0.0)), tokenizer
+    return T5ForConditionalGeneration(T5Config(**sizes, **ends, dropout_rate=0.0))

@@ -40,8 +40,8 @@ class Summarization:
 
         Args:
             seed: For the same samples every time, if `temperature` is above 0.
-            settings: `length` in words, `length_bin`, `abstractiveness`, `entities` and `style`, as far as the model
-                was trained with them; and `temperature`, `num_beams` and `batch_size`.
+            settings: `length` in the model's unit, `length_bin`, `abstractiveness`, `entities` and `style`, as far as
+                the model was trained with them; and `temperature`, `num_beams` and `batch_size`.
         """
         config = build_config(GenerateConfig, settings, "generate", {})
         documents = [text] if isinstance(text, str | Path) else list(text)

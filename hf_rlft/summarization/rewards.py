@@ -4,6 +4,7 @@ A cost is `None` where its control was not asked for. A missed length is no toke
 a model to add filler.
 """
 
+import logging
 import re
 from bisect import bisect_right
 from collections import Counter
@@ -12,10 +13,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import regex
 import torch
 from torch import Tensor
 from transformers import AutoModelForQuestionAnswering, PreTrainedTokenizerBase
 
+from hf_rlft.data.segmentation import sentences
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.rewards.reward import Reward, Scores
 from hf_rlft.rewards.rouge import rouge
@@ -25,14 +28,17 @@ from hf_rlft.summarization.data.controls import ABSTRACTIVENESS, ENTITIES, LENGT
 from hf_rlft.summarization.data.text import (
     copied_runs,
     count_mentions,
-    count_words,
+    first_words,
     fragment_density,
+    is_english,
     is_finished,
-    mention_pattern,
+    mentions,
+    placed_words,
     plain_words,
     repeated_trigram_share,
-    sentences,
 )
+
+logger = logging.getLogger(__name__)
 
 # Takes a summary and its row of the data, and gives the blame at each character. Below 0, that is credit.
 Finder = Callable[[str, Mapping[str, Any]], Mapping[int, float]]
@@ -46,12 +52,19 @@ CONTROL_OF = {
     **dict.fromkeys(["repeated_trigrams", "conjunction", "unfinished", "fragments", "filler"]),
 }
 COSTS: dict[str, tuple[str, ...]] = {**dict.fromkeys(CONTROL_OF, ()), "qa": ("model", "max_length")}
+# What knows only English unless it is given a `model`, and what to do about that.
+_ONLY_ENGLISH = {
+    "conjunction": 'It looks for the word "but", so remove it.',
+    **dict.fromkeys(["bertscore", "qa"], "Set its `model` to one that knows the language."),
+}
 _BERTSCORE_WORDS = 200
 # Less than that of a repeat, since many words share it.
 _COPYING_BLAME = 0.25
 _FEWEST_WORDS_IN_A_SENTENCE = 3
 # So many letters stand for a word in any of its forms. A shorter word tells little, unless it is a number.
 _STEM_LETTERS = 4
+# In Chinese, Japanese and Korean, a letter is a syllable or a whole word.
+_SYLLABLE, _STEM_SYLLABLES = regex.compile(r"[\p{Han}\p{Katakana}\p{Hangul}]"), 2
 _MOST_ANSWER_TOKENS = 15
 _MASK = "[MASK]"
 
@@ -73,14 +86,12 @@ def makers(controls: Controls) -> Makers:
     of_rows: dict[str, tuple[Any, ...]] = {
         "rouge_l": (rouge, "summary"),
         "length_bin": (partial(length_bin_distance, controls), "length_bin"),
-        "length": (lambda text, asked: None if asked is None else abs(count_words(text) - asked) / asked, "length"),
+        "length": (partial(length_distance, controls), "length"),
         "abstractiveness": (partial(abstractiveness_distance, controls), "document", "abstractiveness"),
         # It is 1 under three words, so that saying nothing is no way to avoid repeats.
         "repeated_trigrams": (lambda text: 1 if (share := repeated_trigram_share(text)) is None else share,),
         "missing_entities": (missing_entities, "entities"),
         "repeated_entities": (repeated_entities, "entities"),
-        # Joining two copied clauses with "but" is a cheap way to look abstractive, and often untrue.
-        "conjunction": (lambda text, summary: "but" in {*plain_words(text)} - {*plain_words(summary)}, "summary"),
         "unfinished": (lambda text: not is_finished(text),),
         # A full stop in mid-sentence is the cheapest way to meet a length.
         "fragments": (lambda text: bool(breaks(open_words, text)),),
@@ -89,6 +100,7 @@ def makers(controls: Controls) -> Makers:
     }
     return {
         **{name: partial(_row_by_row, name, function, columns) for name, (function, *columns) in of_rows.items()},
+        "conjunction": _conjunction,
         "bertscore": _bertscore,
         "qa": lambda options: Answerability(**options.of_model()),
     }
@@ -102,18 +114,56 @@ def _row_by_row(name: str, function: Callable[..., float | None], columns: list[
     return Reward(score, name=name, columns=["completions", *columns], cache_size=0)
 
 
-def _bertscore(options: Options) -> Reward:
-    model = BERTScore(**options.of_model())
+def warn_if_only_english(name: str, model: str | None, texts: Iterable[str]) -> None:
+    """Say so if a reward or cost cannot read such texts. `model` is the one that the user has named for it."""
+    if name in _ONLY_ENGLISH and model is None and not is_english(texts):
+        logger.warning("'%s' knows only English, and this text is in another language. %s", name, _ONLY_ENGLISH[name])
+
+
+class _LanguageCheck:
+    """Looks at the first batch of a scorer, which may be used with no recipe."""
+
+    def __init__(self, name: str, model: str | None) -> None:
+        self.name, self.model, self.is_done = name, model, False
+
+    def __call__(self, texts: list[str]) -> None:
+        if not self.is_done:
+            warn_if_only_english(self.name, self.model, set(texts))
+        self.is_done = True
+
+
+def _conjunction(options: Options) -> Reward:
+    """Joining two copied clauses with "but" is a cheap way to look abstractive, and often untrue."""
+    check_language = _LanguageCheck("conjunction", None)
 
     def score(completions: list[str], summary: list[str]) -> list[float]:
-        return model(*([" ".join(text.split()[:_BERTSCORE_WORDS]) for text in side] for side in (completions, summary)))
+        check_language(summary)
+        pairs = zip(completions, summary, strict=True)
+        return ["but" in {*plain_words(text)} - {*plain_words(reference)} for text, reference in pairs]
+
+    return Reward(score, name="conjunction", columns=["completions", "summary"], cache_size=0)
+
+
+def _bertscore(options: Options) -> Reward:
+    model, check_language = BERTScore(**options.of_model()), _LanguageCheck("bertscore", options.model)
+
+    def start(text: str) -> str:
+        return " ".join(first_words(text, _BERTSCORE_WORDS).split())
+
+    def score(completions: list[str], summary: list[str]) -> list[float]:
+        check_language(summary)
+        return model([*map(start, completions)], [*map(start, summary)])
 
     return Reward(score, name="bertscore", columns=["completions", "summary"])
 
 
+def length_distance(controls: Controls, text: str, asked: int | None) -> float | None:
+    return None if asked is None else abs(controls.length_of(text) - asked) / asked
+
+
 def length_bin_distance(controls: Controls, text: str, asked: int | None) -> float | None:
     bins = len(controls.length_edges) + 1
-    return None if asked is None else abs(controls.length_bin(count_words(text)) - asked) / bins
+    return None if asked is None else abs(controls.length_bin(controls.length_of(text)) - asked) / bins
 
 
 def abstractiveness_distance(controls: Controls, text: str, document: str, asked: int | None) -> float | None:
@@ -143,8 +193,10 @@ class Answerability(Reward):
     def __init__(self, model: str = DEFAULT, max_length: int = 256, device: str | None = None) -> None:
         super().__init__(name="qa", columns=["completions", "summary", "entities"])
         self.reader = TextModel(AutoModelForQuestionAnswering, model, max_length, device)
+        self._check_language = _LanguageCheck("qa", None if model == self.DEFAULT else model)
 
     def score(self, completions: list[str], summary: list[str], entities: list[list[str]]) -> Scores:  # type: ignore[override]
+        self._check_language(summary)
         mask = self.reader.text_tokenizer.markup(_MASK)
         quizzes = [cloze_questions(*pair, mask) for pair in zip(summary, entities, strict=True)]
         asked = [(question, text) for text, quiz in zip(completions, quizzes, strict=True) for question, _ in quiz]
@@ -171,9 +223,12 @@ class Answerability(Reward):
 
 def cloze_questions(reference: str, entities: Sequence[str], mask: str = _MASK) -> list[tuple[str, str]]:
     """Return each sentence of the reference with one entity masked, and that entity."""
-    pairs = ((sentence, entity) for sentence in sentences(reference) for entity in entities)
-    masked = ((mention_pattern(entity).subn(mask, sentence, count=1), entity) for sentence, entity in pairs)
-    return [(question, entity) for (question, count), entity in masked if count]
+    return [
+        (sentence[:start] + mask + sentence[end:], entity)
+        for sentence in sentences(reference)
+        for entity in entities
+        for start, end in mentions(entity, sentence)[:1]
+    ]
 
 
 def answer_f1(answer: str, truth: str) -> float:
@@ -184,7 +239,7 @@ def answer_f1(answer: str, truth: str) -> float:
 
 def repeats(summary: str) -> list[int]:
     """Return the place of each word that completes a trigram which was there before."""
-    found, seen, places = _placed_words(summary), set(), []
+    found, seen, places = placed_words(summary), set(), []
     for (first, _), (second, _), (third, place) in zip(found, found[1:], found[2:], strict=False):
         places += [place] * ((first, second, third) in seen)
         seen.add((first, second, third))
@@ -213,28 +268,30 @@ def padding(open_words: Collection[str], document: str, summary: str) -> list[in
     """
 
     def stems(words: Iterable[str]) -> set[str]:
-        telling = (word for word in words if len(word) >= _STEM_LETTERS or any(map(str.isdigit, word)))
-        return {word[:_STEM_LETTERS] for word in telling if word not in open_words}
+        return {stem for word in words if word not in open_words and (stem := _stem(word))}
 
     untold, places, end = stems(plain_words(document)), [], 0
     for number, sentence in enumerate(sentences(summary)):
         start = summary.index(sentence, end)
-        end, rest = start + len(sentence), _placed_words(sentence)[1:]
+        end, rest = start + len(sentence), placed_words(sentence)[1:]
         if number and not untold & stems(word for word, _ in rest):
             places += [start + place for _, place in rest]
         untold -= stems(plain_words(sentence))
     return places
 
 
+def _stem(word: str) -> str | None:
+    """Return what stands for a word in any of its forms, or `None` if it is too short to tell anything."""
+    if _SYLLABLE.match(word):
+        return word[:_STEM_SYLLABLES]
+    return word[:_STEM_LETTERS] if len(word) >= _STEM_LETTERS or any(map(str.isdigit, word)) else None
+
+
 def copies(document: str, summary: str) -> list[int]:
     """Return the place of each word that goes on with a run of copied words."""
-    found = _placed_words(summary)
+    found = placed_words(summary)
     runs = copied_runs(plain_words(document), [word for word, _ in found])
     return [found[number][1] for run in runs for number in run[1:]]
-
-
-def _placed_words(summary: str) -> list[tuple[str, int]]:
-    return [(plain[0], word.start()) for word in re.finditer(r"\S+", summary) if (plain := plain_words(word[0]))]
 
 
 def copying_blame(controls: Controls, text: str, row: Mapping[str, Any]) -> dict[int, float]:

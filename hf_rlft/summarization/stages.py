@@ -35,10 +35,10 @@ def constrained(run: Run, config: configs.ConstrainedSummarizationConfig) -> Non
 def check(data: DatasetDict, settings: dict[str, Any]) -> None:
     """Refuse now what would otherwise fail after a stage has trained."""
     sft, rl = settings["sft"], settings.get("constrained")
-    controls = summarization.Controls.fit(data["train"], sft)
-    sft.check_metric_applies(controls, "sft.")
     sft.check_base_model("sft.", rl and rl.max_completion_length)
-    if settings["evaluation"].num_beams > 1 and sft.request_input == "countdown":
+    controls = Summarizer.plan(data["train"], sft)[0].controls
+    sft.settle_best_metric(controls, "sft.")
+    if settings["evaluation"].num_beams > 1 and sft.counts_down:
         raise InputError(
             "evaluation.num_beams: a countdown cannot follow beams. Use 1, or `sft.request_input: prefix`."
         )
@@ -50,6 +50,7 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
         if len(getattr(rl, setting) or named.reward_funcs) != len(named.reward_funcs):
             raise InputError(f"constrained: `{setting}` needs an entry for each of `reward_funcs`.")
     for name, options in named.scorer_options():
+        summarization.warn_if_only_english(name, options.model, data["train"][:256]["summary"])
         if name == "bertscore":
             load_tokenizer(model := options.model or BERTScore.DEFAULT, "constrained.reward_options.bertscore.model")
             bertscore_layer(model, options.layer)

@@ -4,6 +4,7 @@ Each takes a `Summarizer`, and splits from `load_data`. Its `model` is then the 
 """
 
 import copy
+import inspect
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +32,7 @@ from hf_rlft.runs.results import Measure
 from hf_rlft.summarization.configs import ConstrainedSummarizationConfig, SummarizationSFTConfig
 from hf_rlft.summarization.data.controls import ENTITIES
 from hf_rlft.summarization.data.reading import sample_pairs
-from hf_rlft.summarization.data.text import count_words, focus_on, fragment_density
+from hf_rlft.summarization.data.text import focus_on, fragment_density
 from hf_rlft.summarization.evaluation import SummaryEvaluator
 from hf_rlft.summarization.modeling import COUNTDOWN, Summarizer
 from hf_rlft.summarization.rewards import fault_finders, makers, tokens_at_fault
@@ -101,7 +102,7 @@ class SummarizationSFTTrainer(SummarizerTrainer):
         **kwargs: Any,
     ) -> None:
         args = self.set_up(model, args)
-        args.check_metric_applies(model.controls)
+        args.settle_best_metric(model.controls)
         examples = train_dataset and sft_examples(model, train_dataset, args.omit_share, args.seed)
         kwargs["processing_class"] = model.tokenizer
         super().__init__(model.lm, args, data_collator or _collate, examples, eval_dataset, **kwargs)
@@ -184,7 +185,20 @@ class ConstrainedSummarizationTrainer(SummarizerTrainer, GRPOTrainer):
             reference.__dict__["steering"] = starting_countdown.to(self.accelerator.device)
 
     def tokenize_prompts(self, prompts: list[str]) -> list[list[int]]:
-        return self.summarizer.text_tokenizer.ids(prompts)
+        return self.summarizer.prompt_ids(prompts)
+
+    def guard(self, name: str, scorer: Any) -> Any:
+        """Give rewards and costs each summary as a user gets it, without the space that leads its first token."""
+        if isinstance(guarded := super().guard(name, scorer), nn.Module):
+            return guarded
+
+        def score(completions: list[str], **columns: Any) -> Any:
+            return guarded(completions=[text.strip() for text in completions], **columns)
+
+        async def score_async(**columns: Any) -> Any:
+            return await score(**columns)
+
+        return score_async if inspect.iscoroutinefunction(guarded) else score
 
     def compute_advantages(self, advantages: Tensor, extra_scores: Tensor) -> Tensor:
         if self.args.likelihood_weight:
@@ -264,7 +278,7 @@ def sft_examples(model: Summarizer, pairs: Dataset, omit_share: float, seed: int
             prompts, cut = model.write_prompts([row["document"] for row in rows], requests)
             cut_documents += cut
             completions = model.completion_ids([row["summary"] for row in rows])
-            for prompt, completion in zip(model.text_tokenizer.ids(prompts), completions, strict=True):
+            for prompt, completion in zip(model.prompt_ids(prompts), completions, strict=True):
                 cut_summaries += len(completion) > limit
                 yield {"prompt_ids": prompt, "completion_ids": completion[:limit]}
         model.report_cuts(cut_documents if warn else 0, len(pairs))
@@ -304,7 +318,7 @@ def _in_batches(model: Summarizer, pairs: Dataset, seed: int, size: int = 1024) 
             if ENTITIES in model.controls.names:
                 # A reference keeps only the sentences about its entities.
                 kept = focus_on(row["entities"], row["summary"])
-                row.update(summary=kept, length=count_words(kept), density=fragment_density(row["document"], kept))
+                row.update(summary=kept, density=fragment_density(row["document"], kept))
             row["reference_request"] = model.controls.of_reference(row, exact=True)
             row["generator"] = np.random.default_rng([seed, place])
         yield rows

@@ -11,9 +11,8 @@ from hf_rlft.rewards.text_models import BERTScore, Entailment, SentenceSimilarit
 from tests import tiny
 
 TEXTS, OTHERS = ["a cat", "the dog ran far away", "a cat", "x"], ["a cat", "dogs run", "the sea", "x y z"]
-english = st.lists(st.sampled_from(["The", "cats", "cat's", "running,", "runs", "12", "a_b", "was"]), max_size=8).map(
-    " ".join
-)
+WORDS = ["The", "cats", "cat's", "cat’s", "running,", "runs", "12", "a_b", "was", "m²", "1️⃣", "—"]
+english = st.lists(st.sampled_from(WORDS), max_size=8).map(" ".join)
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +24,26 @@ def test_rouge_l_by_hand_and_in_other_scripts():
     assert rouge("the cat lay on the mat today", "the cat sat on the mat") == pytest.approx(10 / 13)
     assert rouge("кот спит", "кот ест") == 0.5
     assert rouge("", "a cat") == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "reference", "expected"),
+    [
+        # Three words of four are shared in each.
+        ("我们明天去北京。", "我们今天去北京。", 0.75),
+        ("東京の図書館です。", "大阪の図書館です。", 0.75),
+        ("ฉันชอบกินข้าว", "เขาชอบกินข้าว", 0.75),
+        ("राम किताब पढ़ता है।", "राम अखबार पढ़ता है।", 0.75),
+        ("ذهب أحمد إلى المدرسة.", "ذهب أحمد إلى السوق.", 0.75),
+        ("Herr Müller mag Käse.", "Herr Möller mag Käse.", 0.75),
+        # These have the same consonants.
+        ("किताब", "कातिब", 0),
+        ("كَتَبَ", "كُتُب", 0),
+        ("Ka\N{COMBINING DIAERESIS}se", "KÄSE", 1),
+    ],
+)
+def test_rouge_counts_the_words_of_any_script(text, reference, expected):
+    assert rouge(text, reference) == rouge(text, reference, "rouge1") == expected
 
 
 @given(english, english, st.sampled_from(["rouge1", "rouge2", "rougeL"]))

@@ -13,7 +13,8 @@ from torch.testing import assert_close
 import hf_rlft
 from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.summarization import Controls, Request, Summarizer
-from hf_rlft.summarization.modeling import Settings, untrained_base
+from hf_rlft.summarization.modeling import Settings, untrained_lm
+from hf_rlft.tokens.text import learn_tokenizer
 from tests import tiny
 from tests.summarization.chats import TINY_RECIPE, splits, write_folder
 from tests.test_cli import call, read_metrics, refused
@@ -37,8 +38,8 @@ def home(tmp_path_factory):
 
 
 def test_the_countdown_counts_the_words_begun_and_starts_as_nothing():
-    lm, tokenizer = untrained_base(["one two"])
-    model = Summarizer(lm, tokenizer, Controls(["length"]), Settings(64, 16, countdown_scale=2.0))
+    tokenizer, controls = learn_tokenizer(["one two"], False), Controls(["length"], length_unit="spaced_words")
+    model = Summarizer(untrained_lm(tokenizer), tokenizer, controls, Settings(64, 16, countdown_scale=2.0))
     prompts = tokenizer(model.write_prompts(["Words: 9."] * 2, [Request(length=3), Request()])[0])["input_ids"]
     # "xy" is spelled in three tokens: a space and two letters.
     rows = RolloutBatch.from_lists(prompts, model.completion_ids(["one xy two one"] * 2), "cpu")
@@ -136,7 +137,7 @@ def test_a_mistake_is_refused_before_any_training(flags, message, home, tmp_path
     ],
 )
 def test_the_papers_objective_with_every_control_and_cost(base, flags, home, tmp_path, monkeypatch):
-    _, tokenizer = untrained_base(splits()["train"]["document"])
+    tokenizer = learn_tokenizer(splits()["train"]["document"], lowercase=False)
     tiny.model(base, vocab_size=len(tokenizer), pad_token_id=0).save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
     (tmp_path / f"own_{base}.py").write_text(

@@ -1,7 +1,5 @@
 """The measures of a summary, against the answers that can be worked out by hand."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import transformers
@@ -10,8 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_rlft.errors import InputError
-from hf_rlft.summarization import Answerability, Controls, Request, SummaryEvaluator, make_scorer, rewards
-from hf_rlft.summarization.data.controls import Prompts
+from hf_rlft.summarization import (
+    Answerability,
+    Controls,
+    Request,
+    SummarizerConfig,
+    SummaryEvaluator,
+    make_scorer,
+    rewards,
+)
+from hf_rlft.summarization.data.prompts import Prompts
 from hf_rlft.summarization.data.text import capitalized_names, focus_on, fragment_density, lead, sentences
 from hf_rlft.summarization.modeling import Output
 from hf_rlft.summarization.rewards import answer_f1, cloze_questions
@@ -105,10 +111,8 @@ def test_the_qa_cost_is_minus_the_mean_f1_of_the_answers(tmp_path, monkeypatch):
 
 
 def test_bins_come_from_the_training_split():
-    config = SimpleNamespace(
-        controls=["length_bin", "style"], length_edges=[], length_targets=[], length_bins=4, max_source_length=64
-    )
-    train = Dataset.from_dict({"length": list(range(1, 13)), "style": ["b", "a", ""] * 4, "summary": [""] * 12})
+    config = SummarizerConfig(controls=["length_bin", "style"], length_bins=4)
+    train = Dataset.from_dict({"style": ["b", "a", ""] * 4, "summary": [words(count) for count in range(1, 13)]})
 
     controls = Controls.fit(train, config)
 
@@ -116,7 +120,7 @@ def test_bins_come_from_the_training_split():
     assert controls.checked(Request(length=7, style="A")) == Request(2, 7, style="a")
     assert controls.checked(Request(length_bin=3)).length == 11
     with pytest.raises(InputError, match="too alike"):
-        Controls.fit(Dataset.from_dict({"length": [5] * 9 + [6]}), config)
+        Controls.fit(Dataset.from_dict({"summary": [words(5)] * 9 + [words(6)]}), config)
 
 
 def test_requests_rotate_evenly_and_are_drawn_beyond_the_references_own():

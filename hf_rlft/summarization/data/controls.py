@@ -1,24 +1,30 @@
-"""What a user can ask of a summary, how that is written in a prompt, and whether a summary obeys."""
+"""What a user can ask of a summary, and whether a summary obeys."""
 
-import re
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
+from hf_rlft.data.segmentation import count_characters, is_unspaced
 from hf_rlft.errors import InputError, suggest
-from hf_rlft.summarization.data.text import count_mentions, count_words, find_open_words, fragment_density
+from hf_rlft.summarization.data.text import count_mentions, count_words, find_open_words, first_words, fragment_density
+from hf_rlft.tokens.text import TextTokenizer
 
 NAMES = ("length_bin", "length", "abstractiveness", "entities", "style")
 LENGTH_BIN, LENGTH, ABSTRACTIVENESS, ENTITIES, STYLE = NAMES
 # A drawn request names at most this many entities.
 _MOST_ENTITIES = 3
 _REFERENCES_FOR_OPEN_WORDS = 20_000
-_ANY = "any"
+UNITS = ("words", "characters", "tokens")
+WORDS, CHARACTERS, TOKENS = UNITS
+# Whatever lies between white space. It is the unit of a model whose folder names none.
+SPACED_WORDS = "spaced_words"
+# What the fields of `Controls` are if a model's folder leaves them out, as one of version 1 does.
+LATER_CONTROLS: dict[str, Any] = {"length_unit": SPACED_WORDS, "units_per_word": 1.0}
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,7 @@ class Request:
     """What is asked of one summary. A control that is unset is left to the model.
 
     Attributes:
-        length: In words. With `length_bin`, the length within that bin to aim for.
+        length: In the model's unit. With `length_bin`, the length within that bin to aim for.
         abstractiveness: A bin: 0 copies most.
     """
 
@@ -51,6 +57,10 @@ class Controls:
         density_edges: Rising. The lowest densities are the last bin of abstractiveness.
         entity_window: Entities are drawn from this many of a document's first words, so that the model reads them.
         open_words: Those that leave a sentence hanging if it ends on them.
+        length_unit: One of `UNITS`. A model that was asked for words has `SPACED_WORDS` if its references all have
+            spaces between their words, since those can be counted token by token.
+        units_per_word: The mean over the references, which scales a countdown.
+        tokenizer: It counts a length in tokens. It is the model's, and is not stored here.
     """
 
     names: Sequence[str]
@@ -61,12 +71,20 @@ class Controls:
     styles: Sequence[str] = ()
     entity_window: int = 400
     open_words: Sequence[str] = ()
+    length_unit: str = WORDS
+    units_per_word: float = 1.0
+    tokenizer: TextTokenizer | None = field(default=None, compare=False, repr=False)
 
     @classmethod
-    def fit(cls, train: Dataset, config: Any) -> "Controls":
+    def fit(cls, train: Dataset, config: Any, tokenizer: TextTokenizer | None = None) -> "Controls":
         """Cut bins of about equal share, where `config`, a `SummarizerConfig`, gives no edges."""
-        lengths = np.array(train["length"])
-        fitted: dict[str, Any] = {}
+        unit = config.length_unit
+        if unit == WORDS and not any(map(is_unspaced, train["summary"])):
+            unit = SPACED_WORDS
+        lengths = np.array([*map(cls([], length_unit=unit, tokenizer=tokenizer).length_of, train["summary"])])
+        fitted: dict[str, Any] = {"length_unit": unit, "tokenizer": tokenizer}
+        if unit in (CHARACTERS, TOKENS):
+            fitted["units_per_word"] = float(lengths.sum() / sum(map(count_words, train["summary"])))
         if LENGTH_BIN in config.controls:
             edges = config.length_edges or _edges(lengths, config.length_bins, "length_bins")
             bins = np.searchsorted(edges, lengths)
@@ -95,8 +113,30 @@ class Controls:
             open_words=find_open_words(islice(train["summary"], _REFERENCES_FOR_OPEN_WORDS)),
         )
 
-    def length_bin(self, words: int) -> int:
-        return bisect_left(self.length_edges, words)
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Controls":
+        return cls(**{**LATER_CONTROLS, **stored})
+
+    @property
+    def unit_name(self) -> str:
+        return WORDS if self.length_unit == SPACED_WORDS else self.length_unit
+
+    def takes(self, name: str) -> bool:
+        """Whether a request can set this. A model with length bins takes a `length` too, and aims for it."""
+        return name in self.names or (name == LENGTH and LENGTH_BIN in self.names)
+
+    def length_of(self, summary: str) -> int:
+        """Count a summary in the model's unit."""
+        if self.length_unit == TOKENS:
+            if self.tokenizer is None:
+                raise InputError("A length in tokens needs the model's tokenizer. Use the `controls` of a Summarizer.")
+            return len(self.tokenizer.ids([summary.strip()], add_special_tokens=False)[0])
+        if self.length_unit == CHARACTERS:
+            return count_characters(summary.strip())
+        return count_words(summary) if self.length_unit == WORDS else len(summary.split())
+
+    def length_bin(self, length: int) -> int:
+        return bisect_left(self.length_edges, length)
 
     def abstractiveness(self, density: float) -> int:
         return len(self.density_edges) - bisect_left(self.density_edges, density)
@@ -107,23 +147,24 @@ class Controls:
 
     def of_reference(self, example: Mapping[str, Any], exact: bool = False) -> Request:
         """Return the request that an example's own summary obeys. With `exact`, a bin aims for its very length."""
+        length = self.length_of(example["summary"])
         asked = {
-            LENGTH_BIN: self.length_bin(example["length"]),
-            LENGTH: example["length"],
+            LENGTH_BIN: self.length_bin(length),
+            LENGTH: length,
             ABSTRACTIVENESS: self.abstractiveness(example["density"]),
             ENTITIES: example["entities"],
             STYLE: example["style"] if example["style"] in self.styles else None,
         }
         request = Request(**{name: asked[name] for name in self.names})
         keeps_length = exact and LENGTH_BIN in self.names
-        return replace(request, length=example["length"]) if keeps_length else self._aimed(request)
+        return replace(request, length=length) if keeps_length else self._aimed(request)
 
     def in_rotation(self, example: Mapping[str, Any], turn: int) -> Request:
         """Return a request such that consecutive turns go evenly through every combination of bins."""
         lengths, levels = len(self.length_edges) + 1, len(self.density_edges) + 1
         low, high = self.length_range
         generator = np.random.default_rng(turn)
-        start = " ".join(example["document"].split()[: self.entity_window])
+        start = first_words(example["document"], self.entity_window) if ENTITIES in self.names else ""
         candidates = [entity for entity in example["document_entities"] if count_mentions(entity, start)]
         count = min(len(candidates), int(generator.integers(1, _MOST_ENTITIES + 1)))
         asked: dict[str, Any] = {
@@ -140,11 +181,11 @@ class Controls:
         return self.in_rotation(example, int(generator.integers(2**31)))
 
     def checked(self, request: Request) -> Request:
-        """Check a user's request. A model with length bins takes a `length` too, and aims for it."""
+        """Check a user's request."""
         for name in NAMES:
-            is_known = name in self.names or (name == LENGTH and LENGTH_BIN in self.names)
-            if getattr(request, name) not in (None, (), []) and not is_known:
-                raise InputError(f"This model takes no `{name}`. It was trained with: {', '.join(self.names)}.")
+            if getattr(request, name) not in (None, (), []) and not self.takes(name):
+                known = ", ".join(self.names) or "no controls"
+                raise InputError(f"This model takes no `{name}`. It was trained with: {known}.")
         for name, count in ((LENGTH_BIN, len(self.length_edges)), (ABSTRACTIVENESS, len(self.density_edges))):
             if not 0 <= (getattr(request, name) or 0) <= count:
                 raise InputError(f"`{name}` must be from 0 to {count}, but is {getattr(request, name)}.")
@@ -161,14 +202,14 @@ class Controls:
 
     def obeyed(self, request: Request, document: str, summary: str) -> dict[str, bool]:
         """Say whether a summary meets each control that was asked for and can be measured."""
-        words, met = count_words(summary), {}
+        length, met = self.length_of(summary), {}
         if request.length_bin is not None:
-            met[LENGTH_BIN] = words > 0 and self.length_bin(words) == request.length_bin
+            met[LENGTH_BIN] = length > 0 and self.length_bin(length) == request.length_bin
         elif request.length is not None:
-            met[LENGTH] = words == request.length
+            met[LENGTH] = length == request.length
         if request.abstractiveness is not None:
             level = self.abstractiveness(fragment_density(document, summary))
-            met[ABSTRACTIVENESS] = words > 0 and level == request.abstractiveness
+            met[ABSTRACTIVENESS] = length > 0 and level == request.abstractiveness
         if request.entities:
             met[ENTITIES] = all(count_mentions(entity, summary) for entity in request.entities)
         return met
@@ -189,52 +230,3 @@ def _edges(values: np.ndarray, bins: int, setting: str) -> list[Any]:
     if len({*edges, values.max()}) < bins:
         raise InputError(f"{setting}: the training summaries are too alike to fill {bins} bins. Ask for fewer.")
     return edges
-
-
-@dataclass(frozen=True)
-class Prompts:
-    """Writes and reads one model's prompts.
-
-    The request stands at the prompt's start for an encoder-decoder, and at its end for a causal LM, with the length
-    outermost. It names every control that the model has, so a countdown cannot take words of the document for it.
-
-    Attributes:
-        counts_down: Whether a length bin is written as one length to aim for, and not as its range.
-    """
-
-    controls: Controls
-    is_encoder_decoder: bool
-    counts_down: bool
-
-    def write(self, document: str, request: Request) -> str:
-        if self.is_encoder_decoder:
-            return " ".join([*self._fields(request), "Summarize:", document])
-        return f"{document}\n" + " ".join([*reversed(self._fields(request)), "TL;DR:"])
-
-    def describe(self, request: Request) -> str:
-        """Say what is asked for, with a length bin as its range."""
-        return " ".join(replace(self, counts_down=False)._fields(request))
-
-    def _fields(self, request: Request) -> list[str]:
-        names, words = self.controls.names, str(request.length or _ANY)
-        if request.length_bin is not None and not self.counts_down:
-            words = self.controls.length_labels()[request.length_bin]
-        level = _ANY if request.abstractiveness is None else request.abstractiveness
-        fields = {
-            f"Words: {words}.": LENGTH in names or LENGTH_BIN in names,
-            f"Paraphrase: {level}.": ABSTRACTIVENESS in names,
-            f"Style: {request.style or _ANY}.": STYLE in names,
-            f"Mention: {', '.join(request.entities) or _ANY}.": ENTITIES in names,
-        }
-        return [text for text, is_control in fields.items() if is_control]
-
-    def read(self, end_of_prompt: str) -> tuple[int | None, int | None]:
-        """Return the length and the abstractiveness that the request's end of a prompt asks for."""
-
-        def value(label: str, is_control: bool) -> int | None:
-            found = re.findall(rf"{label} ?: ?(\d+|{_ANY})", end_of_prompt, re.IGNORECASE) if is_control else []
-            text = found[0 if self.is_encoder_decoder else -1] if found else _ANY
-            return None if text == _ANY else int(text)
-
-        names = self.controls.names
-        return value("Words", LENGTH in names or LENGTH_BIN in names), value("Paraphrase", ABSTRACTIVENESS in names)

@@ -1,17 +1,28 @@
-"""What can be measured in a text, and the names that it mentions. A word is whatever lies between white space."""
+"""What can be measured in a text, and the names that it mentions."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 
+import regex
+
+from hf_rlft.data import segmentation
+from hf_rlft.data.segmentation import MARK, UNSPACED, sentences, word_spans
 from hf_rlft.models.pretrained import read_config
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
-_EDGE_MARKS = re.compile(r"^[\W_]+|[\W_]+$")
-_SENTENCE_END = re.compile(
-    r"""(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bMrs\.)(?<=[.!?])\s+|(?<=[.!?]["'”’)])\s+|\s*\n\s*"""
-)
-_TURN = re.compile(r"[^:\n]{1,40}:")
+_PLAIN = regex.compile(rf"[\p{{L}}\p{{N}}](?:.*[\p{{L}}\p{{N}}])?{MARK}*", regex.V1)
+_FULL_STOP = regex.compile(r"""\p{Sentence_Terminal}["')[[\p{Pi}\p{Pf}\p{Pe}]--\p{ASCII}]]*$""", regex.V1)
+_NO_FULL_STOPS = regex.compile(r"[\p{Thai}\p{Lao}]")
+# Korean has spaces, but joins its particles to a name.
+_JOINS = regex.compile(rf"[{UNSPACED}\p{{Hangul}}]", regex.V1)
+_IN_A_WORD = regex.compile(rf"[[\p{{L}}\p{{N}}_{MARK}]--{_JOINS.pattern}]", regex.V1)
+_TURN = re.compile(r"[^:：\n]{1,40}[:：]")
+# Words that are common in English, and in few other languages.
+_ENGLISH = {"the", "and", "to", "of", "with", "for", "that", "it", "at", "by", "from", "can", "she", "they", "you"}
+_FEWEST_ENGLISH = 0.04
+_WORDS_TO_TELL_A_LANGUAGE = 50
 _FEWEST_USES = 50
 _MOST_ENDINGS = 0.02
 # The paper looks no further into a document.
@@ -27,16 +38,32 @@ _WORD = re.compile(r"[^\W\d_]+(?:-[^\W\d_]+)*")
 
 
 def count_words(text: str) -> int:
-    return len(text.split())
+    return len(segmentation.words(text))
 
 
 def plain_words(text: str) -> list[str]:
     """Return the words in lower case, without the punctuation around them."""
-    return [plain for word in text.split() if (plain := _EDGE_MARKS.sub("", word).casefold())]
+    return [plain[0].casefold() for word in segmentation.words(text) if (plain := _PLAIN.search(word))]
 
 
-def sentences(text: str) -> list[str]:
-    return [sentence for sentence in _SENTENCE_END.split(text.strip()) if sentence]
+def placed_words(text: str) -> list[tuple[str, int]]:
+    """Return each of `plain_words` with the place where it starts."""
+    found = ((_PLAIN.search(text[start:end]), start) for start, end in word_spans(text))
+    return [(plain[0].casefold(), start) for plain, start in found if plain]
+
+
+def first_words(text: str, count: int) -> str:
+    """Return the text as far as the start of the word after these."""
+    following = next(islice(word_spans(text), count, None), None)
+    return text[: following[0]] if following else text
+
+
+def is_english(texts: Iterable[str]) -> bool:
+    """Tell by the commonest words, or by the alphabet alone if there are too few words for that."""
+    found = [word for text in texts for word in plain_words(text)]
+    if len(found) < _WORDS_TO_TELL_A_LANGUAGE:
+        return 2 * sum(word.isascii() for word in found) >= len(found)
+    return sum(word in _ENGLISH for word in found) >= _FEWEST_ENGLISH * len(found)
 
 
 def lead(document: str) -> str:
@@ -47,8 +74,9 @@ def lead(document: str) -> str:
 
 
 def is_finished(summary: str) -> bool:
-    """Whether it ends as a sentence does."""
-    return re.search(r"""[.!?。！？]["'”’)]*$""", summary.strip()) is not None
+    """Whether it ends as a sentence does. Thai and Lao mark no end, so there any letter can be the last."""
+    summary = summary.strip()
+    return bool(_FULL_STOP.search(summary) or _NO_FULL_STOPS.match(summary[-1:]))
 
 
 def repeated_trigram_share(summary: str) -> float | None:
@@ -92,18 +120,27 @@ def find_open_words(references: Iterable[str]) -> list[str]:
     return sorted(word for word, n in uses.items() if n >= _FEWEST_USES and endings[word] <= _MOST_ENDINGS * n)
 
 
-def mention_pattern(entity: str) -> re.Pattern[str]:
-    """Match an entity by whole words, in any letter case."""
-    return re.compile(r"(?<!\w)" + r"\s+".join(map(re.escape, entity.split())) + r"(?!\w)", re.IGNORECASE)
+def mentions(entity: str, text: str) -> list[tuple[int, int]]:
+    """Find an entity by whole words, in any letter case. In a script without spaces, it can stand anywhere."""
+    pattern, spans, place = re.compile(r"\s+".join(map(re.escape, entity.split())), re.IGNORECASE), [], 0
+    while pattern.pattern and (found := pattern.search(text, place)):
+        start, end = found.span()
+        edges = (text[start], text[:start][-1:]), (text[end - 1], text[end : end + 1])
+        if all(_JOINS.match(inside) or not _IN_A_WORD.match(outside) for inside, outside in edges):
+            spans.append((start, end))
+            place = end
+        else:
+            place = start + 1
+    return spans
 
 
 def count_mentions(entity: str, text: str) -> int:
-    return len(mention_pattern(entity).findall(text))
+    return len(mentions(entity, text))
 
 
 def opening(document: str) -> str:
     """Return the first 400 words, with their line breaks."""
-    return re.match(rf"\s*(?:\S+\s*){{0,{_FIRST_WORDS}}}", document)[0]  # type: ignore[index]
+    return first_words(document, _FIRST_WORDS)
 
 
 def capitalized_names(text: str, context: str) -> list[str]:

@@ -14,7 +14,7 @@ from peft import AutoPeftModelForCausalLM
 
 import hf_rlft
 from hf_rlft.catalog import SYSTEMS
-from hf_rlft.cli import main
+from hf_rlft.cli import commands, main
 from hf_rlft.runs.recipe import packaged_recipes
 from tests.motion.clips import TINY_RECIPE, without_pictures_or_intervals, write_folder
 
@@ -227,3 +227,15 @@ def test_recipes_are_listed_and_copied_out_but_never_over_a_file(tmp_path, capsy
     assert (tmp_path / "mine.yaml").read_bytes() == packaged_recipes()["motion/demo"].read_bytes()
     assert "already" in refused(capsys, "recipes", "geo/demo", "--output", tmp_path / "mine.yaml")
     assert "'motion/small'" in refused(capsys, "recipes", "motion/smal")
+
+
+def test_a_narrow_terminal_gets_every_figure_whole(capsys, caplog, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    caplog.set_level("INFO", "hf_rlft")
+    cell = {"value": 0.125, "low": 0.0, "high": 1.0, "n": 2}
+    rows = {f"stage_{number}": {"r_precision_top3": cell | {"gain": cell}} for number in range(3)}
+
+    commands._show_results({"results": rows, "split": "test"}, "")
+
+    shown = capsys.readouterr().err
+    assert (shown.count(" 0.125"), shown.count("+0.125")) == (3, 3) and "…" not in shown

@@ -175,19 +175,29 @@ def _open_splits(system: System, recipe: Recipe, data: str | None, needed: str) 
 
 def _show_results(results: dict, intervals: str) -> None:
     header, *lines = tabulate(results["results"])
-    table = Table(*header, box=None)
-    for metric, *cells in lines:
-        table.add_row(metric, *(cell.split(" ")[0] for cell in cells))
+    values = [header, *([metric, *(cell.split(" ")[0] for cell in cells)] for metric, *cells in lines)]
     # Only the main process logs progress.
     if logger.isEnabledFor(logging.INFO):
         console = Console(stderr=True, markup=False)
-        console.print(table)
-        for title, (header, *lines) in results.get("tables", {}).items():
-            table = Table(*header, box=None)
-            for line in lines:
-                table.add_row(*line)
-            console.print(f"\n{title}", table)
+        for title, table in {"": values, **results.get("tables", {})}.items():
+            console.print(f"\n{title}" if title else "", end="\n" if title else "")
+            for header, *lines in _parts_that_fit(table, console.width):
+                shown = Table(*header, box=None)
+                for line in lines:
+                    shown.add_row(*line)
+                console.print(shown)
     logger.info("On the %s split; %s. %s", results["split"], intervals, results.get("note", ""))
+
+
+def _parts_that_fit(table: list[list[str]], width: int) -> list[list[tuple[str, ...]]]:
+    """Split a table by its columns, so that no number is cut short. Each part has the first column too."""
+    labels, *columns = zip(*table, strict=True)
+    parts = [[labels]]
+    for column in columns:
+        if len(parts[-1]) > 1 and sum(max(map(len, one)) + 2 for one in (*parts[-1], column)) > width:
+            parts.append([labels])
+        parts[-1].append(column)
+    return [[line for line in zip(*part, strict=True) if any(line[1:])] for part in parts]
 
 
 def _is_terminal() -> bool:

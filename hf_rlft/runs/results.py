@@ -108,10 +108,11 @@ def format_cell(result: dict[str, Any] | None, signed: bool = False) -> str:
 
 
 def tabulate(results: Results) -> list[list[str]]:
-    """Return a header and then a line for each metric, with a column for each row and for each row's gain."""
-    gainers = [name for name, row in results.items() if any("gain" in result for result in row.values())]
-    table = [["metric", *results, *(f"{name} gain" for name in gainers)]]
-    for metric in dict.fromkeys(metric for row in results.values() for metric in row):
-        gains = (format_cell(results[name].get(metric, {}).get("gain"), signed=True) for name in gainers)
-        table.append([metric, *(format_cell(row.get(metric)) for row in results.values()), *gains])
-    return table
+    """Return a header and then a line for each metric, with a column for each row, followed by one for its gain."""
+    metrics = list(dict.fromkeys(metric for row in results.values() for metric in row))
+    columns = [["metric", *metrics]]
+    for name, row in results.items():
+        columns.append([name, *(format_cell(row.get(metric)) for metric in metrics)])
+        if any("gain" in result for result in row.values()):
+            columns.append([f"{name} gain", *(format_cell(row.get(x, {}).get("gain"), signed=True) for x in metrics)])
+    return list(map(list, zip(*columns, strict=True)))

@@ -57,6 +57,7 @@ stages:
     eval_steps: 200
     validation_repeats: 3
   grpo:
+    duration_share: 0.5
     # The paper's physical reward is logged, but has no weight.
     reward_funcs: [format, consistency, foot, physical]
     reward_weights: [0.2, 1.0, 0.8, 0.0]

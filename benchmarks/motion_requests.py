@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from hf_rlft import motion
-from hf_rlft.motion.data.editing import bridged, join_ratio, largest_steps
+from hf_rlft.motion.data.editing import bridged, join_ratio
 from hf_rlft.motion.data.features import contact_speed, features_to_joints, foot_skating, pose_distance
 from hf_rlft.motion.data.foot_locking import with_locked_feet
 from hf_rlft.motion.data.skeleton import skeleton_of
@@ -20,6 +20,7 @@ from hf_rlft.motion.evaluation.motions import Judge
 from hf_rlft.motion.evaluation.requests import compose_rounds, fill_plan, measure_gaps, middle_gap
 from hf_rlft.motion.modeling.language import Request, read_codes
 from hf_rlft.motion.pipeline.takes import Action, Plan
+from hf_rlft.rollouts.settings import SamplingSettings
 from hf_rlft.runs.results import Measure, format_cell, summarize
 
 TOP_3 = "r_precision_top3"
@@ -47,8 +48,21 @@ class Bench:
         rows = {"3 s, cut": [clip[: actions[0].num_frames] for clip in untold]}
         rows["3 s, told"] = self.make(Plan([action]) for action in actions)
         for name, clips in rows.items():
-            final = [largest_steps(features_to_joints(clip))[-3:].mean() * self.fps for clip in clips]
-            show(name, top_3=self.top_3(clips), final_speed=final)
+            show(name, top_3=self.top_3(clips))
+        # Left free to stop, so that the grammar's part is taken away.
+        lengths = np.random.default_rng(0).integers(
+            self.model.layout.max_clip_codes // 4, self.model.layout.max_clip_codes, len(actions)
+        )
+        for name, told in {"stops, told when": lengths, "stops, not told": 0 * lengths}.items():
+            prompts, end = (
+                self.model.prompt_ids(list(map(Request, self.captions, told.tolist()))),
+                self.model.tokenizer.eos_token_id,
+            )
+            written = self.model.rollouts.sample(
+                prompts, SamplingSettings(self.model.grammar.max_length, [end], end), 0
+            )
+            found = [len(read_codes(text)) for text in self.model.tokenizer.batch_decode(written)]
+            show(name, seconds_off=np.abs(found - lengths) * self.model.layout.seconds_per_code)
         locked = list(map(with_locked_feet, untold))
         for name, clips in {"as sampled": untold, "foot_lock": locked}.items():
             joints = list(map(features_to_joints, clips))

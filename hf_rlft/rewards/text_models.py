@@ -96,6 +96,36 @@ class Entailment(TextModel):
         return probabilities.tolist()
 
 
+class Support(Entailment):
+    """The probability that a document entails a sentence: the highest over windows that cover the document."""
+
+    def __init__(
+        self, model: str = Entailment.DEFAULT, max_length: int = 512, device: str | torch.device | None = None
+    ) -> None:
+        load_tokenizer(model, needs_offsets=True)
+        super().__init__(model, max_length, device)
+        # A quarter is left for the sentence and the special tokens.
+        self.window = self.max_length * 3 // 4
+
+    def __call__(self, premises: Sequence[str], hypotheses: Sequence[str]) -> list[float]:
+        windows = {document: self.windows(document) for document in set(premises)}
+        asked = [[(part, text) for part in windows[whole]] for whole, text in zip(premises, hypotheses, strict=True)]
+        # The samples of a group share many of their sentences.
+        pairs = list(dict.fromkeys(pair for of_row in asked for pair in of_row))
+        scores = super().__call__([part for part, _ in pairs], [text for _, text in pairs])
+        by_pair = dict(zip(pairs, scores, strict=True))
+        return [max(by_pair[pair] for pair in of_row) for of_row in asked]
+
+    def windows(self, document: str) -> list[str]:
+        """Return parts that overlap by at least a third, so that a short passage is whole in one of them."""
+        tokens = self.text_tokenizer([document], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        spans = tokens["offset_mapping"][0]
+        if (last := len(spans) - self.window) <= 0:
+            return [document]
+        starts = [*range(0, last, self.window * 2 // 3), last]
+        return [document[spans[start][0] : spans[start + self.window - 1][1]] for start in starts]
+
+
 class BERTScore(TextModel):
     """BERTScore's F1 with no idf, rescaled so that `baseline` is 0. An empty text has an F1 of 0.
 

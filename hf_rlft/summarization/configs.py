@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from transformers import Seq2SeqTrainingArguments
@@ -9,6 +10,7 @@ from transformers import Seq2SeqTrainingArguments
 from hf_rlft.compat.trl import allowing_one_generation
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.models.pretrained import lm_config
+from hf_rlft.rewards.text_models import entailment_label
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, key
 from hf_rlft.runs.scorers import ScorerKeys
 from hf_rlft.runs.user_scores import UserScoreKeys
@@ -17,7 +19,7 @@ from hf_rlft.summarization.rewards import CONTROL_OF, COSTS, REWARDS
 from hf_rlft.tokens.text import UNTRAINED, load_tokenizer
 from hf_rlft.trainers.configs import GRPOConfig
 
-_OF_SUMMARIES = {"control_accuracy": HIGHER, "rouge_l": HIGHER, "repeated_trigrams": LOWER}
+_OF_SUMMARIES = {"control_accuracy": HIGHER, "rouge_l": HIGHER, "repeated_trigrams": LOWER, "filler": LOWER}
 _BEAMS = "Beam search keeps this many beams. A model with a countdown takes only 1."
 _BATCH = "This many summaries are written at once."
 
@@ -188,6 +190,21 @@ class EvaluationConfig(UserScoreKeys):
     max_examples: int | None = key(None, "Only this many documents are measured, picked at random.", least=1)
     num_beams: int = key(1, _BEAMS, least=1)
     batch_size: int = key(32, _BATCH, least=1)
+    unsupported_model: str | None = key(
+        None, "This NLI model gives the metric `unsupported`. It must not be the model of the cost of that name."
+    )
+
+    def check_judge(self, cost_model: str | None) -> None:
+        """Refuse a model that cannot measure `unsupported`. `cost_model` is that of the cost, if there is the cost."""
+        if (name := self.unsupported_model) is None:
+            return
+        load_tokenizer(name, "evaluation.unsupported_model", needs_offsets=True)
+        entailment_label(name)
+        if cost_model is not None and Path(name).resolve() == Path(cost_model).resolve():
+            raise InputError(
+                f"evaluation.unsupported_model: '{name}' is also the model of the cost `unsupported`, so the policy "
+                "may learn its blind spots. Name another NLI model. The metric `cost_unsupported` gives this one's."
+            )
 
 
 @dataclass

@@ -25,11 +25,12 @@ from hf_rlft.summarization.data.controls import (
     SPACED_WORDS,
     TOKENS,
     Controls,
+    Request,
 )
 from hf_rlft.summarization.data.reading import sample_pairs
 from hf_rlft.summarization.data.text import count_words, fragment_density, is_finished, lead, repeated_trigram_share
 from hf_rlft.summarization.modeling import Output, Summarizer
-from hf_rlft.summarization.rewards import COSTS, breaks, make_scorer, missing_entities
+from hf_rlft.summarization.rewards import COSTS, Unsupported, breaks, make_scorer, missing_entities, padding
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -38,10 +39,21 @@ Table = list[list[str]]
 
 
 class SummaryEvaluator:
-    """Measures a model on a split. Each document has two requests: the next in a rotation, and its reference's."""
+    """Measures a model on a split. Each document has two requests: the next in a rotation, and its reference's.
 
-    def __init__(self, controls: Controls, pairs: Dataset, batch_size: int = 32, num_beams: int = 1) -> None:
-        self.controls, self.batch_size, self.num_beams = controls, batch_size, num_beams
+    Args:
+        judge: Gives the metric `unsupported`.
+    """
+
+    def __init__(
+        self,
+        controls: Controls,
+        pairs: Dataset,
+        batch_size: int = 32,
+        num_beams: int = 1,
+        judge: Unsupported | None = None,
+    ) -> None:
+        self.controls, self.batch_size, self.num_beams, self.judge = controls, batch_size, num_beams, judge
         self.documents, self.references = list(pairs["document"]), list(pairs["summary"])
         self.requests = [controls.in_rotation(row, turn) for turn, row in enumerate(pairs)]
         self.reference_requests = [controls.of_reference(row) for row in pairs]
@@ -64,9 +76,17 @@ class SummaryEvaluator:
         outputs = [*map(dict(zip(distinct, written, strict=True)).__getitem__, prompts)]
         return outputs[: len(self.documents)], outputs[len(self.documents) :]
 
-    def measure(self, outputs: list[Output], like_references: list[Output]) -> dict[str, Measure]:
-        texts, names = [output.text for output in outputs], self.controls.names
-        met = map(self.controls.obeyed, self.requests, self.documents, texts)
+    def measure_references(self) -> dict[str, Measure]:
+        """Measure the references as a model's summaries, each under the request that it obeys."""
+        outputs = [Output(reference, True) for reference in self.references]
+        return self.measure(outputs, outputs, self.reference_requests)
+
+    def measure(
+        self, outputs: list[Output], like_references: list[Output], requests: list[Request] | None = None
+    ) -> dict[str, Measure]:
+        """`requests` are those of `outputs`, if they are not the rotation's."""
+        texts, names, requests = [output.text for output in outputs], self.controls.names, requests or self.requests
+        met = map(self.controls.obeyed, requests, self.documents, texts)
         obeyed = [
             {name: is_met and output.has_ended for name, is_met in row.items()}
             for row, output in zip(met, outputs, strict=True)
@@ -75,19 +95,22 @@ class SummaryEvaluator:
         if len(names) > 1:
             rates |= {f"{name}_accuracy": [row.get(name) for row in obeyed] for name in names}
         if ENTITIES in names:
-            missing = map(missing_entities, texts, self.columns["entities"])
+            missing = map(missing_entities, texts, (list(request.entities) for request in requests))
             rates["entity_coverage"] = [None if share is None else 1 - share for share in missing]
         rates["repeated_trigrams"] = [bool(repeated_trigram_share(text)) for text in texts]
         rates["finished"] = [output.has_ended and is_finished(output.text) for output in outputs]
         open_words = set(self.controls.open_words)
         rates["fragments"] = [bool(breaks(open_words, text)) for text in texts]
+        rates["filler"] = [bool(padding(open_words, *pair)) for pair in zip(self.documents, texts, strict=True)]
+        if self.judge is not None:
+            rates["unsupported"] = self.judge(self.documents, texts, document=self.documents)
         for name, kind in (("rouge_1", "rouge1"), ("rouge_2", "rouge2"), ("rouge_l", "rougeL")):
             pairs = zip(like_references, self.references, strict=True)
             rates[name] = [rouge(output.text, reference, kind) for output, reference in pairs]
         amounts = {"words": [count_words(text) for text in texts]}
         lengths = amounts[self.controls.unit_name] = [self.controls.length_of(text) for text in texts]
         if LENGTH in names:
-            amounts["length_error"] = list(abs(np.subtract(lengths, self.columns["length"])))
+            amounts["length_error"] = list(abs(np.subtract(lengths, [request.length or 0 for request in requests])))
         return _means(rates, RATE) | _means(amounts, (0.0, math.inf))
 
     def measure_costs(self, outputs: list[Output], costs: dict[str, Any]) -> dict[str, Measure]:
@@ -127,7 +150,7 @@ class SummaryEvaluator:
 def evaluate_models(
     models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int
 ) -> ResultsWithTables:
-    """Measure the models beside the documents' first three sentences or turns, which are not cut to any length."""
+    """Measure the models beside the references, and the documents' first three sentences or turns, uncut."""
     device, last = PartialState().device, [*models.values()][-1]
     manifest, pairs = read_json(last / MANIFEST), sample_pairs(data[split], config.max_examples)
     controls, limits = Controls.from_stored(manifest["controls"]), manifest["settings"]["costs"]
@@ -138,14 +161,17 @@ def evaluate_models(
             "This model counts words by the spaces between them, and these summaries are in a script without spaces, "
             "so its lengths mean little. Train a model on this data."
         )
-    evaluator, costs = SummaryEvaluator(controls, pairs, config.batch_size, config.num_beams), {}
+    config.check_judge(limits["unsupported"].get("model", Unsupported.DEFAULT) if "unsupported" in limits else None)
+    judge = Unsupported(config.unsupported_model, device=str(device)) if config.unsupported_model else None
+    evaluator, costs = SummaryEvaluator(controls, pairs, config.batch_size, config.num_beams, judge), {}
     for name in filter(COSTS.__contains__, limits):
         options = {key: value for key, value in limits[name].items() if key not in ("limit", "at_least", "in_training")}
         costs[name] = make_scorer(name, controls, **options, device=str(device))
     user_scorers = config.user_scorers(models)
 
     leads = [Output(lead(document), True) for document in evaluator.documents]
-    results, start = {"lead": summarize(evaluator.measure(leads, leads))}, None
+    baselines, start = {"reference": evaluator.measure_references(), "lead": evaluator.measure(leads, leads)}, None
+    results = {name: summarize(measures) for name, measures in baselines.items()}
     tables: dict[str, Table] = {}
     for name, folder in models.items():
         model = Summarizer.from_pretrained(folder).to(device)

@@ -22,7 +22,7 @@ from hf_rlft.data.segmentation import sentences
 from hf_rlft.errors import InputError, suggest
 from hf_rlft.rewards.reward import Reward, Scores
 from hf_rlft.rewards.rouge import rouge
-from hf_rlft.rewards.text_models import BERTScore, TextModel
+from hf_rlft.rewards.text_models import BERTScore, Support, TextModel
 from hf_rlft.runs.scorers import Makers, Options, build_scorer
 from hf_rlft.summarization.data.controls import ABSTRACTIVENESS, ENTITIES, LENGTH, LENGTH_BIN, Controls
 from hf_rlft.summarization.data.text import (
@@ -49,13 +49,14 @@ REWARDS: dict[str, tuple[str, ...]] = {"rouge_l": (), "bertscore": ("model", "la
 CONTROL_OF = {
     **{control: control for control in (LENGTH_BIN, LENGTH, ABSTRACTIVENESS)},
     **dict.fromkeys(["missing_entities", "repeated_entities", "qa"], ENTITIES),
-    **dict.fromkeys(["repeated_trigrams", "conjunction", "unfinished", "fragments", "filler"]),
+    **dict.fromkeys(["repeated_trigrams", "conjunction", "unfinished", "fragments", "filler", "unsupported"]),
 }
-COSTS: dict[str, tuple[str, ...]] = {**dict.fromkeys(CONTROL_OF, ()), "qa": ("model", "max_length")}
+COSTS: dict[str, tuple[str, ...]] = dict.fromkeys(CONTROL_OF, ())
+COSTS |= dict.fromkeys(["qa", "unsupported"], ("model", "max_length"))
 # What knows only English unless it is given a `model`, and what to do about that.
 _ONLY_ENGLISH = {
     "conjunction": 'It looks for the word "but", so remove it.',
-    **dict.fromkeys(["bertscore", "qa"], "Set its `model` to one that knows the language."),
+    **dict.fromkeys(["bertscore", "qa", "unsupported"], "Set its `model` to one that knows the language."),
 }
 _BERTSCORE_WORDS = 200
 # Less than that of a repeat, since many words share it.
@@ -67,6 +68,7 @@ _STEM_LETTERS = 4
 _SYLLABLE, _STEM_SYLLABLES = regex.compile(r"[\p{Han}\p{Katakana}\p{Hangul}]"), 2
 _MOST_ANSWER_TOKENS = 15
 _MASK = "[MASK]"
+_ENTAILED = 0.5
 
 
 def make_scorer(name: str, controls: Controls, **options: Any) -> Callable[..., Scores]:
@@ -103,6 +105,7 @@ def makers(controls: Controls) -> Makers:
         "conjunction": _conjunction,
         "bertscore": _bertscore,
         "qa": lambda options: Answerability(**options.of_model()),
+        "unsupported": lambda options: Unsupported(**options.of_model()),
     }
 
 
@@ -180,6 +183,27 @@ def repeated_entities(text: str, entities: list[str]) -> float | None:
     """The share of sentences that name one of the entities twice."""
     twice = [any(count_mentions(entity, sentence) > 1 for entity in entities) for sentence in sentences(text)]
     return sum(twice) / max(len(twice), 1) if entities else None
+
+
+class Unsupported(Reward):
+    """The cost `unsupported`: the share of a summary's sentences that an NLI model does not find in the document.
+
+    It is 1 for an empty summary, so that saying nothing is no way to avoid it.
+    """
+
+    DEFAULT = Support.DEFAULT
+
+    def __init__(self, model: str = DEFAULT, max_length: int = 512, device: str | None = None) -> None:
+        super().__init__(name="unsupported", columns=["completions", "document"])
+        self.support = Support(model, max_length, device)
+        self._check_language = _LanguageCheck("unsupported", None if model == self.DEFAULT else model)
+
+    def score(self, completions: list[str], document: list[str]) -> Scores:  # type: ignore[override]
+        self._check_language(document)
+        claims = list(map(sentences, completions))
+        premises = [whole for whole, of_row in zip(document, claims, strict=True) for _ in of_row]
+        entailed = iter(self.support(premises, [claim for of_row in claims for claim in of_row]))
+        return [float(np.mean([next(entailed) < _ENTAILED for _ in of_row])) if of_row else 1.0 for of_row in claims]
 
 
 class Answerability(Reward):

@@ -7,7 +7,7 @@ from datasets import DatasetDict
 from hf_rlft import summarization
 from hf_rlft.errors import InputError
 from hf_rlft.models.pretrained import read_config
-from hf_rlft.rewards.text_models import BERTScore, bertscore_layer
+from hf_rlft.rewards.text_models import BERTScore, bertscore_layer, entailment_label
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
 from hf_rlft.summarization import ConstrainedSummarizationTrainer, SummarizationSFTTrainer, Summarizer, configs
@@ -42,6 +42,7 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
         raise InputError(
             "evaluation.num_beams: a countdown cannot follow beams. Use 1, or `sft.request_input: prefix`."
         )
+    settings["evaluation"].check_judge(None)
     if rl is None:
         return
     rl.check_fits(controls, bool(sft.lora_r), len(data["train"]), "constrained.")
@@ -58,6 +59,11 @@ def check(data: DatasetDict, settings: dict[str, Any]) -> None:
             model = options.model or summarization.Answerability.DEFAULT
             load_tokenizer(model, "constrained.costs.qa.model", needs_offsets=True)
             read_config(model)
+        elif name == "unsupported":
+            model = options.model or summarization.Unsupported.DEFAULT
+            load_tokenizer(model, "constrained.costs.unsupported.model", needs_offsets=True)
+            entailment_label(model)
+            settings["evaluation"].check_judge(model)
 
 
 SYSTEM = System(
@@ -73,6 +79,7 @@ SYSTEM = System(
     check=check,
     evaluate=summarization.evaluate_models,
     samples=summarization.report_samples,
-    higher_is_better={"control_accuracy": True, "rouge_l": True, "repeated_trigrams": False, "fragments": False},
+    higher_is_better={"control_accuracy": True, "rouge_l": True}
+    | dict.fromkeys(["repeated_trigrams", "fragments", "filler", "unsupported"], False),
     usage='from hf_rlft import load\n\nprint(load("{model}")("Ada: Shall we meet at the park?\\nBen: Yes."))',
 )

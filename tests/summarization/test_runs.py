@@ -55,8 +55,10 @@ def test_results_have_their_rows_gains_and_tables(home, capsys):
     content = json.loads((home / "run/results.json").read_text())
     rows, tables = content["results"], content["tables"]
 
-    assert list(rows) == ["lead", "sft", "constrained"]
-    assert all(row.keys() >= {"control_accuracy", "repeated_trigrams", "rouge_l"} for row in rows.values())
+    assert list(rows) == ["reference", "lead", "sft", "constrained"]
+    assert all(row.keys() >= {"control_accuracy", "repeated_trigrams", "rouge_l", "filler"} for row in rows.values())
+    assert [rows["reference"][name]["value"] for name in ("control_accuracy", "rouge_l", "filler")] == [1, 1, 0]
+    assert "unsupported" not in rows["sft"], "it needs a model, so must be asked for"
     assert all("gain" in cell and cell["n"] == 8 for cell in rows["constrained"].values())
     assert [sum(map(int, line[1:])) for line in tables["sft: words requested and got"][1:]] == [4, 4]
     assert [line[:2] for line in tables["Each cost beside its limit"][1:]] == [

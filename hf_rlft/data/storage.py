@@ -17,8 +17,8 @@ from hf_rlft.errors import InputError
 # Says which system a model folder or a folder of prepared data belongs to.
 MANIFEST = "hf_rlft.json"
 # Version 2 adds a motion model's `guidance_scale`, and a local base in `base/`. Version 3 adds a motion model whose
-# prompts hold durations. Version 4 adds a summarizer's unit of length and its prompt. A folder has the lowest version
-# that describes it.
+# prompts hold durations. Version 4 adds a summarizer's unit of length, its prompt and its supported lengths. A folder
+# has the lowest version that describes it.
 MANIFEST_VERSION = 4
 
 

@@ -48,6 +48,9 @@ class SummarizerConfig:
     length_bins: int = key(4, "The training summaries are cut by length into this many equal bins.", least=2)
     length_edges: list[int] = key([], "These lengths end the length bins, in place of `length_bins`.")
     length_targets: list[int] = key([], "A countdown aims for these lengths in each bin. The default is its median.")
+    supported_length_quantile: float | None = key(
+        None, "No document is asked for more than this quantile of the lengths of references to documents of its size."
+    )
     abstractiveness_bins: int = key(3, "The training summaries are cut by copying into this many equal bins.", least=2)
     density_edges: list[float] = key([], "These densities of copied fragments replace `abstractiveness_bins`.")
     max_source_length: int = key(512, "A prompt has at most this many tokens. A longer document is cut.", least=32)
@@ -58,6 +61,13 @@ class SummarizerConfig:
             raise InputError(f"`controls` has no control '{name}'. {suggest(name, NAMES)}")
         if {LENGTH, LENGTH_BIN} <= set(self.controls):
             raise InputError(f"`controls` can have only one of `{LENGTH}` and `{LENGTH_BIN}`. Remove the other.")
+        if self.supported_length_quantile is not None:
+            if not 0 < self.supported_length_quantile <= 1:
+                raise InputError("`supported_length_quantile` must be above 0 and at most 1. Try 0.9.")
+            if not {LENGTH, LENGTH_BIN} & set(self.controls):
+                raise InputError(
+                    f"`supported_length_quantile` needs the control `{LENGTH}` or `{LENGTH_BIN}`. Add one."
+                )
         for edges in (self.length_edges, self.density_edges):
             if list(edges) != sorted(set(edges)) or min(edges, default=1) <= 0:
                 raise InputError(f"the edges {edges} must be above 0, and rise.")

@@ -36,6 +36,8 @@ from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 logger = logging.getLogger(__name__)
 
 Table = list[list[str]]
+# What is also measured under lengths that take no notice of the document, if a model's own do.
+_OF_ANY_LENGTH = ("control_accuracy", "repeated_trigrams", "filler", "unsupported")
 
 
 class SummaryEvaluator:
@@ -66,14 +68,20 @@ class SummaryEvaluator:
         """Return each metric by its name. `value` is its mean."""
         return self.measure(*self.summarize(model.eval()))
 
-    def summarize(self, model: Summarizer) -> tuple[list[Output], list[Output]]:
-        """Return the greedy summaries under both requests. Nothing is cut, forced to stop or kept from repeating."""
+    def summarize(self, model: Summarizer, known: dict[str, Output] | None = None) -> tuple[list[Output], list[Output]]:
+        """Return the greedy summaries under both requests. Nothing is cut, forced to stop or kept from repeating.
+
+        Args:
+            known: What this model has already written, by its prompt. New summaries are added to it.
+        """
         prompts, _ = model.write_prompts(self.documents * 2, self.requests + self.reference_requests)
-        distinct = sorted(set(prompts), key=lambda prompt: (len(prompt), prompt))
+        known = {} if known is None else known
+        distinct = sorted(set(prompts) - known.keys(), key=lambda prompt: (len(prompt), prompt))
         written = map_batches(
             lambda batch, _: model.decode(batch, num_beams=self.num_beams), distinct, self.batch_size, model.lm
         )
-        outputs = [*map(dict(zip(distinct, written, strict=True)).__getitem__, prompts)]
+        known.update(zip(distinct, written, strict=True))
+        outputs = [known[prompt] for prompt in prompts]
         return outputs[: len(self.documents)], outputs[len(self.documents) :]
 
     def measure_references(self) -> dict[str, Measure]:
@@ -167,6 +175,9 @@ def evaluate_models(
     for name in filter(COSTS.__contains__, limits):
         options = {key: value for key, value in limits[name].items() if key not in ("limit", "at_least", "in_training")}
         costs[name] = make_scorer(name, controls, **options, device=str(device))
+    any_length = None
+    if controls.supported_lengths:
+        any_length = SummaryEvaluator(controls.for_any_length(), pairs, config.batch_size, config.num_beams, judge)
     user_scorers = config.user_scorers(models)
 
     leads = [Output(lead(document), True) for document in evaluator.documents]
@@ -177,9 +188,13 @@ def evaluate_models(
         model = Summarizer.from_pretrained(folder).to(device)
         if start is None:
             model.report_cuts(model.write_prompts(evaluator.documents, evaluator.requests)[1], len(evaluator.documents))
-        outputs, like_references = evaluator.summarize(model)
+        written: dict[str, Output] = {}
+        outputs, like_references = evaluator.summarize(model, written)
         measures = evaluator.measure(outputs, like_references) | evaluator.measure_costs(outputs, costs)
         measures |= evaluator.measure_user_scores(model, outputs, user_scorers)
+        if any_length is not None:
+            others = any_length.measure(*any_length.summarize(model, written))
+            measures |= {f"{metric}_any_length": others[metric] for metric in _OF_ANY_LENGTH if metric in others}
         results[name], start = summarize(measures, start), measures
         tables |= evaluator.confusions(name, outputs)
     if limits:

@@ -19,7 +19,7 @@ from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.system import Pipeline, Samples
 from hf_rlft.summarization.configs import GenerateConfig
-from hf_rlft.summarization.data.controls import Request
+from hf_rlft.summarization.data.controls import Controls, Request
 from hf_rlft.summarization.data.reading import read_documents, sample_pairs
 from hf_rlft.summarization.modeling import Summarizer
 
@@ -68,6 +68,7 @@ class Summarization:
                 refuse_file_name(entity, "entities")
         prompts, cut = model.write_prompts(texts, [request] * len(texts))
         model.report_cuts(cut, len(texts))
+        _report_long_request(model.controls, request.length or 0, texts)
         outputs = []
         for start in range(0, len(prompts), config.batch_size):
             batch = prompts[start : start + config.batch_size]
@@ -102,6 +103,18 @@ def report_samples(models: dict[str, Path], pairs: Dataset) -> Samples:
         columns[name] = [output.text for output in model.decode(model.write_prompts(columns["document"], requests)[0])]
     labels = [model.prompts.describe(request) for request in requests]
     return [(label, {name: column[row] for name, column in columns.items()}) for row, label in enumerate(labels)]
+
+
+def _report_long_request(controls: Controls, length: int, documents: list[str]) -> None:
+    if short := [most for most in map(controls.supported_length, documents) if most < length]:
+        which = "this document" if len(documents) == 1 else f"{len(short)} of the {len(documents)} documents"
+        logger.warning(
+            "%d %s is more than %s can support, so a summary may be padded, made up or too short. Ask for at most %d.",
+            length,
+            controls.unit_name,
+            which,
+            min(short),
+        )
 
 
 def _documents(given: str) -> list[str]:

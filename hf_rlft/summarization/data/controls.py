@@ -1,6 +1,7 @@
 """What a user can ask of a summary, and whether a summary obeys."""
 
-from bisect import bisect_left
+import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
@@ -25,6 +26,8 @@ WORDS, CHARACTERS, TOKENS = UNITS
 SPACED_WORDS = "spaced_words"
 # What the fields of `Controls` are if a model's folder leaves them out, as one of version 1 does.
 LATER_CONTROLS: dict[str, Any] = {"length_unit": SPACED_WORDS, "units_per_word": 1.0}
+LATER_CONTROLS |= {"document_sizes": (), "supported_lengths": ()}
+_MOST_SIZES, _FEWEST_DOCUMENTS_OF_A_SIZE = 16, 50
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Controls:
         length_unit: One of `UNITS`. A model that was asked for words has `SPACED_WORDS` if its references all have
             spaces between their words, since those can be counted token by token.
         units_per_word: The mean over the references, which scales a countdown.
+        document_sizes: In words, rising. Empty if any document can be asked for any length.
+        supported_lengths: The most that a document of each of those sizes is asked for.
         tokenizer: It counts a length in tokens. It is the model's, and is not stored here.
     """
 
@@ -73,6 +78,8 @@ class Controls:
     open_words: Sequence[str] = ()
     length_unit: str = WORDS
     units_per_word: float = 1.0
+    document_sizes: Sequence[int] = ()
+    supported_lengths: Sequence[int] = ()
     tokenizer: TextTokenizer | None = field(default=None, compare=False, repr=False)
 
     @classmethod
@@ -85,6 +92,9 @@ class Controls:
         fitted: dict[str, Any] = {"length_unit": unit, "tokenizer": tokenizer}
         if unit in (CHARACTERS, TOKENS):
             fitted["units_per_word"] = float(lengths.sum() / sum(map(count_words, train["summary"])))
+        if config.supported_length_quantile is not None:
+            sizes = np.array([*map(count_words, train["document"])])
+            fitted |= _support(sizes, lengths, config.supported_length_quantile)
         if LENGTH_BIN in config.controls:
             edges = config.length_edges or _edges(lengths, config.length_bins, "length_bins")
             bins = np.searchsorted(edges, lengths)
@@ -135,6 +145,17 @@ class Controls:
             return count_characters(summary.strip())
         return count_words(summary) if self.length_unit == WORDS else len(summary.split())
 
+    def supported_length(self, document: str) -> float:
+        """Return the most that a document is asked for. The shortest request is always allowed."""
+        if not self.supported_lengths:
+            return math.inf
+        shortest = self.length_targets[0] if LENGTH_BIN in self.names else self.length_range[0]
+        return max(shortest, int(np.interp(count_words(document), self.document_sizes, self.supported_lengths)))
+
+    def for_any_length(self) -> "Controls":
+        """Return controls that draw lengths with no regard to the document."""
+        return replace(self, document_sizes=(), supported_lengths=())
+
     def length_bin(self, length: int) -> int:
         return bisect_left(self.length_edges, length)
 
@@ -160,7 +181,10 @@ class Controls:
         return replace(request, length=length) if keeps_length else self._aimed(request)
 
     def in_rotation(self, example: Mapping[str, Any], turn: int) -> Request:
-        """Return a request such that consecutive turns go evenly through every combination of bins."""
+        """Return a request such that consecutive turns go evenly through every combination of bins.
+
+        A length that the document does not support gives way to one that it does, drawn evenly.
+        """
         lengths, levels = len(self.length_edges) + 1, len(self.density_edges) + 1
         low, high = self.length_range
         generator = np.random.default_rng(turn)
@@ -173,11 +197,16 @@ class Controls:
             ABSTRACTIVENESS: turn // lengths % levels,
             ENTITIES: [candidates[n] for n in sorted(generator.choice(len(candidates), count, replace=False))],
         }
+        most = self.supported_length(example["document"])
+        if LENGTH_BIN in self.names and self.length_targets[asked[LENGTH_BIN]] > most:
+            asked[LENGTH_BIN] = int(generator.integers(bisect_right(self.length_targets, most)))
+        elif LENGTH in self.names and asked[LENGTH] > most:
+            asked[LENGTH] = int(generator.integers(low, int(most) + 1))
         # No cost can tell a style, so it stays the reference's.
         return self._aimed(replace(self.of_reference(example), **{n: asked[n] for n in self.names if n != STYLE}))
 
     def at_random(self, example: Mapping[str, Any], generator: np.random.Generator) -> Request:
-        """Draw any request. A model that never meets a long one for a short document falls short of it later."""
+        """Draw a request. A model that never meets a long one for a short document falls short of it later."""
         return self.in_rotation(example, int(generator.integers(2**31)))
 
     def checked(self, request: Request) -> Request:
@@ -223,6 +252,16 @@ class Controls:
     def _aimed(self, request: Request) -> Request:
         asked = request.length_bin
         return request if asked is None else replace(request, length=self.length_targets[asked])
+
+
+def _support(sizes: np.ndarray, lengths: np.ndarray, quantile: float) -> dict[str, list[int]]:
+    """Group the documents by size, and take a quantile of each group's reference lengths, which may never fall."""
+    count = min(max(len(sizes) // _FEWEST_DOCUMENTS_OF_A_SIZE, 1), _MOST_SIZES)
+    # By edges, so that documents of one size stay together.
+    bins = np.searchsorted(np.quantile(sizes, np.arange(1, count) / count, method="lower"), sizes)
+    groups = [bins == number for number in np.unique(bins)]
+    most = np.maximum.accumulate([np.quantile(lengths[rows], quantile, method="lower") for rows in groups])
+    return {"document_sizes": [int(np.median(sizes[rows])) for rows in groups], "supported_lengths": most.tolist()}
 
 
 def _edges(values: np.ndarray, bins: int, setting: str) -> list[Any]:

@@ -57,7 +57,9 @@ def test_results_have_their_rows_gains_and_tables(home, capsys):
 
     assert list(rows) == ["reference", "lead", "sft", "constrained"]
     assert all(row.keys() >= {"control_accuracy", "repeated_trigrams", "rouge_l", "filler"} for row in rows.values())
-    assert [rows["reference"][name]["value"] for name in ("control_accuracy", "rouge_l", "filler")] == [1, 1, 0]
+    # A sentence whose only news is a word of three letters counts as filler.
+    filler = sum(any(word in text for word in ("two.", "six.", "bus.")) for text in splits()["test"]["summary"]) / 8
+    assert [rows["reference"][name]["value"] for name in ("control_accuracy", "rouge_l", "filler")] == [1, 1, filler]
     assert "unsupported" not in rows["sft"], "it needs a model, so must be asked for"
     assert all("gain" in cell and cell["n"] == 8 for cell in rows["constrained"].values())
     assert [sum(map(int, line[1:])) for line in tables["sft: words requested and got"][1:]] == [4, 4]

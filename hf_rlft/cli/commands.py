@@ -180,10 +180,11 @@ def _show_results(results: dict, intervals: str) -> None:
     if logger.isEnabledFor(logging.INFO):
         console = Console(stderr=True, markup=False)
         for title, table in {"": values, **results.get("tables", {})}.items():
-            console.print(f"\n{title}" if title else "", end="\n" if title else "")
-            for header, *lines in _parts_that_fit(table, console.width):
-                shown = Table(*header, box=None)
-                for line in lines:
+            if title:
+                console.print(f"\n{title}")
+            for part in _parts_that_fit(table, console.width):
+                shown = Table(*part[0], box=None)
+                for line in part[1:]:
                     shown.add_row(*line)
                 console.print(shown)
     logger.info("On the %s split; %s. %s", results["split"], intervals, results.get("note", ""))

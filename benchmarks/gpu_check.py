@@ -151,6 +151,9 @@ def benchmark_row(workers: Workers, model: str, prompt: int, completion: int, is
         # Ours first, so that its figures are kept on a card that is too small for TRL.
         for name, trainer in (("hf_rlft", "ours"), ("TRL", "default")):
             measured[name] = workers.call(run_benchmark, grpo.worker_settings(args, job, trainer))
+        if not is_tiny and sys.platform != "darwin":
+            with_graphs = grpo.worker_settings(args, job | {"cuda_graphs": True}, "ours")
+            measured["hf_rlft with cuda_graphs"] = workers.call(run_benchmark, with_graphs)
         ratio = grpo.speedup(measured["TRL"], measured["hf_rlft"])
     except Exception as error:
         row = workers.failure(check, error, started)

@@ -85,7 +85,7 @@ def parse_args(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--beta", type=float, default=0.0)
     parser.add_argument("--checkpointing", action="store_true", help="turn activation checkpointing on in both")
     parser.add_argument("--sampler_dtype", help="for our trainer only")
-    parser.add_argument("--no_cuda_graphs", action="store_true", help="for our trainer only")
+    parser.add_argument("--cuda_graphs", action="store_true", help="for our trainer only")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
     parser.add_argument(
         "--trl", nargs="*", choices=TRL_SETTINGS, default=["default"], help="settings to try; the fastest is the peer"

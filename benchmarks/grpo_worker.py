@@ -167,7 +167,7 @@ def make_trainer(job: SimpleNamespace, folder: str) -> Any:
         if job.trainer == "json":
             extras["grammar"] = hf_rlft.Grammar.from_json_schema(tokenizer, endless_schema(completion))
             settings = {"max_completion_length": completion}
-        settings |= {"sampler_dtype": job.sampler_dtype, "cuda_graphs": not job.no_cuda_graphs}
+        settings |= {"sampler_dtype": job.sampler_dtype, "cuda_graphs": job.cuda_graphs}
 
     def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
         job.tokens += sum(len(row) - (row[-1] == end) for row in completion_ids)

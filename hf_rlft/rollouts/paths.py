@@ -54,7 +54,7 @@ class Rollouts:
         self._checked = False
         self.sharing = scoring.Sharing()
         self.regions: Regions | None = None
-        self.cuda_graphs = True
+        self.cuda_graphs = False
         self.gathered: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def fall_back(self, reason: str | None, jobs: Sequence[str] = _JOBS) -> None:

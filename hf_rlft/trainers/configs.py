@@ -43,7 +43,7 @@ class GRPOConfig(trl.GRPOConfig):
         "A lower precision in which an fp32 model samples. The loss corrects for it as TRL does for vLLM.",
         choices=_SAMPLER_DTYPES,
     )
-    cuda_graphs: bool = key(True, "Whether, on CUDA, to replay each step of sampling as a graph.")
+    cuda_graphs: bool = key(False, "Whether, on CUDA, to replay each step of sampling as a graph.")
 
     def __post_init__(self) -> None:
         for kind in set(self.reward_normalization or []) - set(_NORMALIZATIONS):

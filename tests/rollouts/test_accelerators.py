@@ -9,10 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from hf_rlft import Grammar
+from hf_rlft.compat.patching import patched
 from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts import graphs
 from hf_rlft.rollouts.decoding import History
 from hf_rlft.rollouts.graphs import CapturedStep
+from hf_rlft.rollouts.layers import decoding_layers
 from hf_rlft.rollouts.sampling import Sampler, Turn
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings
 from hf_rlft.rollouts.support import causal_lm
@@ -164,6 +166,22 @@ def test_sampling_waits_for_the_device_at_most_once_in_16_tokens(name, device, h
     count_waits(2)
     extra = count_waits(35) - count_waits(3)
     assert extra.total() <= 32 / 16, extra
+
+
+@pytest.mark.gpu
+def test_a_bf16_lora_layer_samples_as_pefts_does_in_fewer_operations(device):
+    lm = causal_lm(tiny.with_lora(tiny.model().bfloat16())).to(device).eval()
+    layer, rows = lm.model.layers[0].mlp.up_proj, torch.randn(4, 1, 32).to(device, torch.bfloat16)
+    torch.nn.init.normal_(layer.lora_B["default"].weight)
+
+    with torch.no_grad():
+        with Tape() as pefts:
+            expected = layer(rows)
+        with patched(decoding_layers(lm, fold_adapters=False)), Tape() as ours:
+            found = layer(rows)
+
+        assert (found - expected).float().norm() < 0.02 * (expected - layer.base_layer(rows)).float().norm()
+    assert sum(not call[0].is_view for call in ours.calls) < sum(not call[0].is_view for call in pefts.calls)
 
 
 @pytest.mark.gpu

@@ -24,6 +24,7 @@ from hf_rlft.rollouts.settings import SamplingSettings
 from hf_rlft.runs.results import Measure, format_cell, summarize
 
 TOP_3 = "r_precision_top3"
+JUMPS = ("someone jumps up", "he jumps ahead")
 
 
 class Bench:
@@ -69,6 +70,19 @@ class Bench:
             skating, speeds = list(map(foot_skating, joints)), list(map(contact_speed, joints))
             show(name, top_3=self.top_3(clips), foot_skating=skating, contact_speed=speeds)
         show("best_of 8", top_3=self.top_3(self.make((Plan([Action(text)]) for text in self.captions), best_of=8)))
+
+    def endings(self):
+        """How often a jump of 2 or 3 seconds ends in the air."""
+        actions = [Action(text, seconds * round(self.fps)) for text in JUMPS for seconds in (2, 3)] * 32
+        untold = self.make(Plan([Action(action.caption)]) for action in actions)
+        rows = {
+            "jump, any length": untold,
+            "jump, cut": [clip[: action.num_frames] for clip, action in zip(untold, actions, strict=True)],
+            "jump, told": self.make(Plan([action], settles=False) for action in actions),
+            "jump, told and settled": self.make(Plan([action]) for action in actions),
+        }
+        for name, clips in rows.items():
+            show(name, in_the_air=[float(features_to_joints(clip)[-1, :, 1].min() > 0.12) for clip in clips])
 
     def sequences(self):
         """The second action of two, beside that action alone."""
@@ -124,7 +138,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--split", default="validation")
-    parts = ["durations", "sequences", "loops", "fills"]
+    parts = ["durations", "endings", "sequences", "loops", "fills"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     args = parser.parse_args()
     bench = Bench(motion.TextToMotion(args.model).model, motion.load_data(args.data)[args.split])

@@ -100,6 +100,14 @@ def test_a_bridge_takes_up_the_speed_of_both_clips():
     assert_allclose(speeds[[3, 4, 18, 32, 33]], [0.1, 0.1, 0, 0.05, 0.05], atol=0.03)
 
 
+def test_an_ending_in_the_air_is_dropped_but_a_steady_walk_is_kept_whole():
+    taking_off = gliding(0, 60)
+    taking_off[52:, [3, *range(5, 67, 3)]] += 0.3
+
+    assert editing.settled_length(taking_off) == 52
+    assert editing.settled_length(walk := clip_of("walk")[:36]) == len(walk)
+
+
 def test_interpolation_is_a_straight_line_over_the_gap_alone():
     walk = clip_of("walk")
 

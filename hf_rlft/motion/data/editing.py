@@ -12,6 +12,7 @@ from scipy.ndimage import gaussian_filter1d
 from scipy.spatial.distance import cdist
 
 from hf_rlft.motion.data.features import (
+    CONTACT_HEIGHT,
     ROOT_STEP,
     ROOT_TURN,
     features_of_placed,
@@ -27,6 +28,9 @@ JOIN_REACH = 3
 # A join is smoothed over more and more frames, until its steps are at most so many times the largest elsewhere.
 _SMOOTHINGS, _JOIN_LIMIT = (1, 1, 1.5, 1.5, 2, 2, 3, 3, 4, 4), 1.1
 _LEAST_BLEND = 8
+# An ending is judged by its speed over so many frames, in the action's mean speeds, plus the two costs below.
+_SETTLING_FRAMES, _MOST_DROPPED = 10, 24
+_PER_METRE_ALOFT, _PER_SHARE_DROPPED = 30, 3
 # A loop's cut may be this many times longer or shorter than asked for, and is sought among so many frames at each end.
 LOOP_STRETCH, _LOOP_SEARCH = 1.25, 200
 # In metres: what a radian of heading counts for at a seam, and a mismatch that nobody sees.
@@ -90,6 +94,20 @@ def retimed(features: np.ndarray, edges: Sequence[int], new_edges: Sequence[int]
 def _at(track: np.ndarray, times: np.ndarray) -> np.ndarray:
     before = np.minimum(times.astype(int), len(track) - 2)
     return track[before] + (times - before)[:, None] * (track[before + 1] - track[before])
+
+
+def settled_length(features: np.ndarray) -> int:
+    """Return how many frames to keep, so that an action does not end in the air or on its way into another burst.
+
+    A steady walk is as restless at every frame, so it keeps them all.
+    """
+    if (count := len(features)) < 2 * _SETTLING_FRAMES:
+        return count
+    joints, lengths = features_to_joints(features), np.arange(count, count - min(count // 4, _MOST_DROPPED) - 1, -1)
+    steps, heights = largest_steps(joints), joints[..., 1].min(axis=1)
+    speeds = np.array([steps[: length - 1][-_SETTLING_FRAMES:].mean() for length in lengths]) / (steps.mean() + _UNSEEN)
+    in_the_air = (heights[lengths - 1] - max(0, heights.min()) - 2 * CONTACT_HEIGHT).clip(min=0)
+    return int(lengths[(speeds + _PER_METRE_ALOFT * in_the_air + _PER_SHARE_DROPPED * (1 - lengths / count)).argmin()])
 
 
 def eased(features: np.ndarray, joins: Sequence[int]) -> np.ndarray:

@@ -17,6 +17,7 @@ from hf_rlft.motion.data.editing import (
     looped,
     looped_whole,
     retimed,
+    settled_length,
     without_travel,
 )
 from hf_rlft.motion.data.foot_locking import with_locked_feet
@@ -45,7 +46,11 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """One take: its actions in order, between the features of two given clips, either of which may be missing."""
+    """One take: its actions in order, between the features of two given clips, either of which may be missing.
+
+    Attributes:
+        settles: Whether a take of a given duration may lose its last frames, and be slowed, so as to end at rest.
+    """
 
     actions: Sequence[Action]
     start: np.ndarray | None = None
@@ -53,6 +58,7 @@ class Plan:
     loop: bool = False
     in_place: bool = False
     foot_lock: bool = False
+    settles: bool = True
 
     @property
     def seeks_loop(self) -> bool:
@@ -167,14 +173,17 @@ def _assemble(plan: Plan, parts: list[_Part], decoded: np.ndarray, first: int) -
         for number in range(len(plan.actions))
     ]
     wanted = [action.num_frames or frames for action, frames in zip(plan.actions, written, strict=True)]
-    new = retimed(decoded[first : joins[-1]], [0, *accumulate(written)], [0, *accumulate(wanted)])
+    if plan.actions[-1].num_frames and plan.end is None and plan.settles and not plan.loop:
+        # The model reads the clock, but a small one does not plan by it.
+        written[-1] = settled_length(decoded[joins[-1] - written[-1] : joins[-1]])
+    new = retimed(decoded[first : first + sum(written)], [0, *accumulate(written)], [0, *accumulate(wanted)])
     return bridged(new[:0] if plan.start is None else plan.start, new, new[:0] if plan.end is None else plan.end)
 
 
 def _as_draft(loop: Plan) -> Plan:
     [(caption, frames)] = loop.actions
     codes = frames and round((frames * LOOP_STRETCH + _SPARE_FRAMES) / FRAMES_PER_CODE)
-    return Plan([Action(caption, codes and codes * FRAMES_PER_CODE)])
+    return Plan([Action(caption, codes and codes * FRAMES_PER_CODE)], settles=False)
 
 
 def _finish(plan: Plan, drafts: list[Motion]) -> Motion:

@@ -100,7 +100,7 @@ class Bench:
         show("3 s loop", top_3=self.top_3(loops), join_ratio=ratios)
 
     def fills(self):
-        """Beside a model that is not told the end, and is bent to it all the same."""
+        """Beside one try that is bent to the end, and the best of several tries that are not shown the end."""
         rows = [row for row, clip in enumerate(self.judge.clips) if middle_gap(clip).start >= 4]
         judge = Judge(self.judge.evaluator, self.clips.select(rows), 1, 0, 256)
         plans = list(map(fill_plan, judge.rounds[0], judge.clips))
@@ -109,6 +109,10 @@ class Bench:
             "filled": self.make(plans),
             "continued, then bent": [bridged(plan.start, take[len(plan.start) :], plan.end) for take, plan in onwards],
         }
+        layout, template = self.model.layout, self.model.prompt_template
+        self.model.set_layout(replace(layout, reads_end_codes=False), template)
+        takes["filled, end not shown"] = self.make(plans)
+        self.model.set_layout(layout, template)
         for name, clips in takes.items():
             measures, pairs = measure_gaps(judge, [clips]), zip(clips, map(middle_gap, clips), strict=True)
             ratios = [join_ratio(features_to_joints(clip), [gap.start, gap.stop], gap) for clip, gap in pairs]

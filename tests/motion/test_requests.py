@@ -67,7 +67,7 @@ def test_a_prompt_states_the_duration_of_all_codes_after_the_tag_and_puts_the_en
     request = Request("Hop.", 10, start_codes=[1, 2], end_codes=[7])
 
     assert TAUGHT.prompt("Do: {caption}", request) == "Do: Hop.\n 2.4<Motion_7><Motion><Motion_1><Motion_2>"
-    assert Layout().prompt("{caption}", replace(request, end_codes=())) == "Hop.<Motion><Motion_1><Motion_2>"
+    assert Layout().prompt("{caption}", request) == "Hop.<Motion><Motion_1><Motion_2>"
     assert replace(TAUGHT, max_reasoning_length=9).prompt("{caption}", request) == "Hop.\n 2.4<Motion_7><think>"
 
 
@@ -191,7 +191,6 @@ def test_a_loop_in_place_starts_again_without_a_jump_on_a_model_that_learned_non
         ({"start": features_to_joints(CLIPS[0])[:0]}, "`start`: The clip"),
         ({"start": [1, 2]}, "`start`: must be a Motion"),
         ({"start": CLIPS[0], "loop": True}, "give it as both"),
-        ({"end": CLIPS[0]}, "Retrain its `sft` stage with .* `infill_share"),
         ({"duration": True}, "needs a number"),
         ({"best_of": 2, "rounds": 3}, "without `rounds`"),
         ({"best_of": 2, "top_k": 1}, "are the same"),
@@ -223,6 +222,14 @@ def test_our_own_output_comes_back_as_it_was_given(animate, form, tmp_path):
 
     assert len(take.joints) == 30
     assert_allclose(take.joints[:20], expected, atol={"a.bvh": 0.02, "fast z-up": 0.2}.get(form, 1e-5))
+
+
+def test_a_model_that_learned_no_request_fills_a_gap_and_says_what_to_retrain(untaught, caplog):
+    take = untaught(WALK, start=CLIPS[0][:8], end=CLIPS[1][:8], duration=12, seed=0)
+
+    assert_array_equal(take.features[8 + 240 :], CLIPS[1][:8])
+    assert join_ratio(take.joints, [8, 248], slice(8, 248)) <= 1.5
+    assert "retrain its `sft` stage with `duration_share: 0.5`" in caplog.text
 
 
 def test_a_gap_too_short_to_cross_is_said_to_be(animate, caplog):

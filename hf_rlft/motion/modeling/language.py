@@ -116,7 +116,7 @@ class Layout:
         text_token_ids: Those that reasoning and captions may use. `None` is all of the base model's.
         seconds_per_code: Prompts state durations by this. It is 0 for a model that has not learned to read them.
         max_clip_codes: The longest duration that it has learned, in codes.
-        reads_end_codes: Whether it has learned to lead into a given motion.
+        reads_end_codes: Whether it has learned to lead into a given motion. If not, it is not shown that motion.
         changes_actions: Whether it has learned to follow its caption after the codes of another action.
     """
 
@@ -156,7 +156,8 @@ class Layout:
         if self.seconds_per_code and request.num_codes:
             text += f"\n {(len(request.start_codes) + request.num_codes) * self.seconds_per_code:.1f}"
         opening = START + spell_codes(request.start_codes) if self.task == T2M else ANSWER
-        return text + markup(spell_codes(request.end_codes) + (THINK if self.max_reasoning_length else opening))
+        ending = spell_codes(request.end_codes) if self.reads_end_codes else ""
+        return text + markup(ending + (THINK if self.max_reasoning_length else opening))
 
     def completion(self, reasoning: str, answer: str | Sequence[int], markup: Markup = str) -> tuple[str, str]:
         """Return a completion in its two regions: up to and with the answer's opening tags, and the rest."""

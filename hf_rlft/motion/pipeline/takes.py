@@ -140,7 +140,7 @@ class Composer:
                     # It would go on with the last action. So this one starts afresh, and the join is smoothed.
                     start_codes = ()
                 room = layout.max_clip_codes - len(start_codes)
-                if not layout.seconds_per_code:
+                if not (layout.seconds_per_code or end_codes):
                     # Such a model is at its best when it ends where it likes.
                     request, kept = Request(action.caption, 0, start_codes), missing
                 elif missing <= room:
@@ -176,7 +176,10 @@ def _assemble(plan: Plan, parts: list[_Part], decoded: np.ndarray, first: int) -
     if plan.actions[-1].num_frames and plan.end is None and plan.settles and not plan.loop:
         # The model reads the clock, but a small one does not plan by it.
         written[-1] = settled_length(decoded[joins[-1] - written[-1] : joins[-1]])
-    new = retimed(decoded[first : first + sum(written)], [0, *accumulate(written)], [0, *accumulate(wanted)])
+    edges, new_edges = [0, *accumulate(written)], [0, *accumulate(wanted)]
+    new = retimed(decoded[first : first + edges[-1]], edges, new_edges)
+    # Retiming has changed which steps are the largest.
+    new = eased(new, new_edges[1:-1]) if len(plan.actions) > 1 else new
     return bridged(new[:0] if plan.start is None else plan.start, new, new[:0] if plan.end is None else plan.end)
 
 
@@ -194,7 +197,7 @@ def _finish(plan: Plan, drafts: list[Motion]) -> Motion:
         codes = motion.codes[cut.first // FRAMES_PER_CODE : cut.last // FRAMES_PER_CODE + 1]
         features = looped(motion.features[cut.first : cut.last + 1], frames or cut.last - cut.first)
         motion = replace(motion, codes=codes, features=features)
-    elif plan.loop:
+    if plan.loop:
         motion = replace(motion, features=looped_whole(motion.features))
 
     features, count = motion.features, len(motion.features)

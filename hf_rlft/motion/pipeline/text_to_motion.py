@@ -119,11 +119,6 @@ class TextToMotion:
             raise InputError("The text is empty. Describe a motion, such as 'a person walks forward'.")
         if config.loop and (start is not None or end is not None):
             raise InputError("A `loop` would change the frames of `start` or `end`. To loop a clip, give it as both.")
-        if end is not None and not self.model.layout.reads_end_codes:
-            raise InputError(
-                "This model has not learned to lead into a clip, which `end` needs. Retrain its `sft` stage with "
-                "`duration_share: 0.5` and `infill_share: 0.2`. With `start_from`, that goes on from this model."
-            )
         if max(config.num_return_sequences or 1, config.best_of) > 1 and (temperature == 0 or config.top_k == 1):
             raise InputError("With a `temperature` of 0 or a `top_k` of 1, all variations are the same. Raise it.")
         clips = [self.read_given(name, clip, config) for name, clip in (("start", start), ("end", end))]

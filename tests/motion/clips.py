@@ -69,8 +69,6 @@ def conformance_recipe(home):
         settings.update(max_steps=5, logging_steps=2, save_steps=3, eval_steps=3, per_device_train_batch_size=14)
     recipe["stages"]["evaluator"].update(eval_strategy="epoch")
     recipe["stages"]["sft"].update(lora_dropout=0.1)
-    for name in ("sft", "grpo"):
-        recipe["stages"][name].update(duration_share=0.5, infill_share=0.2, continuation_share=0.2)
     recipe["stages"]["grpo"].update(steps_per_generation=2, num_iterations=2, per_device_train_batch_size=2)
     return recipe
 

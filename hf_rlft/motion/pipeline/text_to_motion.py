@@ -129,8 +129,8 @@ class TextToMotion:
         ]
         if not self.model.layout.seconds_per_code and any(x.num_frames for plan in plans for x in plan.actions):
             logger.warning(
-                "This model has not learned durations, so its motion is cut or continued to fit. For an action that "
-                "ends on time, retrain its `sft` stage with `duration_share: 0.5`."
+                "This model has not learned durations, so its motion is cut or continued to fit. To tell it how long "
+                "it has, retrain its `sft` stage with `duration_share: 0.5`."
             )
         motions = Composer(self.model, _or_random(seed), temperature, config).compose(plans)
         if start is not None and end is not None and any(map(is_rushed, plans, motions)):

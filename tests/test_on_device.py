@@ -16,7 +16,7 @@ from hf_rlft.catalog import SYSTEMS
 from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.runs.recipe import read_recipe
-from hf_rlft.summarization.extensions import Countdown
+from hf_rlft.summarization.extensions.countdown import Countdown
 from hf_rlft.trainers import base
 from tests import tiny
 from tests.conformance.conftest import CASES

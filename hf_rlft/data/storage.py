@@ -17,9 +17,9 @@ from hf_rlft.errors import InputError
 # Says which system a model folder or a folder of prepared data belongs to.
 MANIFEST = "hf_rlft.json"
 # Version 2 adds a motion model's `guidance_scale`, and a local base in `base/`. Version 3 adds a motion model whose
-# prompts hold durations. Version 4 adds a summarizer's unit of length, its prompt and its supported lengths. A folder
-# has the lowest version that describes it.
-MANIFEST_VERSION = 4
+# prompts hold durations. Version 4 adds a summarizer's unit of length, its prompt and its supported lengths. Version 5
+# adds its copy gate, and references with no full stop. A folder has the lowest version that describes it.
+MANIFEST_VERSION = 5
 
 
 def partial_path(path: Path) -> Path:

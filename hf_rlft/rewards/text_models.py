@@ -12,6 +12,8 @@ from hf_rlft.models.pretrained import read_config
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 _BATCH_SIZE = 64
+# A CPU gains nothing from larger batches, and long texts would be padded more and fill its memory.
+_CHARACTERS_ON_A_CPU = 8192
 # By a model's name: the layer that BERTScore's authors chose (arXiv 1904.09675).
 _BERTSCORE_LAYERS = {"bert-base-uncased": 9, "distilbert-base-uncased": 5, "roberta-base": 10, "roberta-large": 17}
 
@@ -51,8 +53,12 @@ class TextModel:
     def batches(self, *sides: Sequence[str]) -> Iterator[tuple[list[int], Any]]:
         """Yield rows of like length, as their places and their tokens. Two sides make pairs."""
         order = sorted(range(len(sides[0])), key=lambda row: sum(len(side[row]) for side in sides))
-        for start in range(0, len(order), _BATCH_SIZE):
-            rows = order[start : start + _BATCH_SIZE]
+        size = _BATCH_SIZE
+        if self.model.device.type == "cpu":
+            longest = max((sum(len(side[row]) for side in sides) for row in order[-1:]), default=0)
+            size = min(size, max(1, _CHARACTERS_ON_A_CPU // max(longest, 1)))
+        for start in range(0, len(order), size):
+            rows = order[start : start + size]
             texts = ([side[row] for row in rows] for side in sides)
             tokens = self.text_tokenizer(
                 *texts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt"

@@ -1,7 +1,8 @@
 """The one hook by which a model adds something of its own to the embedding of each completion token.
 
 Such a model has a module `steering`. It takes a `RolloutBatch` and returns shape `(B, C, D)`, where position `t`
-depends only on the prompt and on the completion up to and with token `t`. For any other model, nothing here has effect.
+depends only on the prompt and on the completion up to and with token `t`. If it returns `(B, C, 2 · D)`, the second
+half is added to the decoder's last state there, which the head reads. For any other model, nothing here has effect.
 """
 
 from collections.abc import Callable, Iterator
@@ -65,15 +66,21 @@ def _adding(lm: Any, addition: Callable[[Tensor], Tensor | None]) -> Iterator[No
     if not has_input_hook(lm):
         yield
         return
-    decoder = lm.get_decoder()
+    decoder, for_the_head = lm.get_decoder(), list[Tensor]()
 
     def embed(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
         ids = args[0] if args else kwargs["input_ids"]
         if (added := addition(ids)) is None:
             return None
         embeddings = decoder.get_input_embeddings()(ids)
+        added, *second_half = added.split(embeddings.size(2), dim=2)
+        for_the_head[:] = second_half
         args, kwargs = ((None, *args[1:]), kwargs) if args else (args, {**kwargs, "input_ids": None})
         return args, {**kwargs, "inputs_embeds": embeddings + added.to(embeddings.dtype)}
 
-    with decoder.register_forward_pre_hook(embed, with_kwargs=True):
+    def shift(module: nn.Module, args: tuple, output: Any) -> None:
+        if for_the_head:
+            output["last_hidden_state"] = output[0] + for_the_head.pop().to(output[0].dtype)
+
+    with decoder.register_forward_pre_hook(embed, with_kwargs=True), decoder.register_forward_hook(shift):
         yield

@@ -72,7 +72,7 @@ class StageProgress(ProgressCallback):
         super().on_train_begin(*args, **kwargs)
         if self.training_bar is not None:
             self.training_bar.set_description(self.stage)
-            if not self.training_bar.fp.isatty():
+            if not self.training_bar.disable and not self.training_bar.fp.isatty():
                 self.training_bar.mininterval = self.training_bar.maxinterval = SECONDS_BETWEEN_LOGGED_BARS
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hf_rlft.summarization.evaluation import SummaryEvaluator, evaluate_models
     from hf_rlft.summarization.modeling import Summarizer
     from hf_rlft.summarization.pipeline import PIPELINE, Summarization, generate, report_samples
-    from hf_rlft.summarization.rewards import Answerability, Unsupported, make_scorer, warn_if_only_english
+    from hf_rlft.summarization.rewards.scorers import Answerability, Unsupported, make_scorer, warn_if_only_english
     from hf_rlft.summarization.trainer import ConstrainedSummarizationTrainer, SummarizationSFTTrainer
 
 __getattr__, __dir__, __all__ = lazy_exports(__name__, __file__)

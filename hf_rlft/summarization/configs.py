@@ -14,8 +14,18 @@ from hf_rlft.rewards.text_models import entailment_label
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, key
 from hf_rlft.runs.scorers import ScorerKeys
 from hf_rlft.runs.user_scores import UserScoreKeys
-from hf_rlft.summarization.data.controls import LENGTH, LENGTH_BIN, NAMES, STYLE, UNITS, WORDS, Controls
-from hf_rlft.summarization.rewards import CONTROL_OF, COSTS, REWARDS
+from hf_rlft.summarization.data.controls import (
+    ABSTRACTIVENESS,
+    ENTITIES,
+    LENGTH,
+    LENGTH_BIN,
+    NAMES,
+    STYLE,
+    UNITS,
+    WORDS,
+    Controls,
+)
+from hf_rlft.summarization.rewards.scorers import CONTROL_OF, COSTS, REWARDS
 from hf_rlft.tokens.text import UNTRAINED, load_tokenizer
 from hf_rlft.trainers.configs import GRPOConfig
 
@@ -53,6 +63,9 @@ class SummarizerConfig:
     )
     abstractiveness_bins: int = key(3, "The training summaries are cut by copying into this many equal bins.", least=2)
     density_edges: list[float] = key([], "These densities of copied fragments replace `abstractiveness_bins`.")
+    copy_gate: bool = key(
+        False, "A learned gate steers abstractiveness and entities. It freezes the head."
+    )
     max_source_length: int = key(512, "A prompt has at most this many tokens. A longer document is cut.", least=32)
     max_summary_length: int = key(128, "A summary has at most this many tokens. A longer reference is cut.", least=4)
 
@@ -68,6 +81,10 @@ class SummarizerConfig:
                 raise InputError(
                     f"`supported_length_quantile` needs the control `{LENGTH}` or `{LENGTH_BIN}`. Add one."
                 )
+        if self.copy_gate and not (self.counts_down and {ABSTRACTIVENESS, ENTITIES} & set(self.controls)):
+            raise InputError(
+                f"`copy_gate` needs `request_input: countdown`, and the control `{ABSTRACTIVENESS}` or `{ENTITIES}`."
+            )
         for edges in (self.length_edges, self.density_edges):
             if list(edges) != sorted(set(edges)) or min(edges, default=1) <= 0:
                 raise InputError(f"the edges {edges} must be above 0, and rise.")
@@ -95,7 +112,11 @@ class SummarizerConfig:
 @dataclass
 class SharedKeys(BestCheckpointKeys):
     freeze_embeddings: bool = key(False, "The token embeddings and the head are frozen if this is true.")
+    freeze_encoder: bool = key(False, "An encoder-decoder's whole encoder is frozen if this is true.")
     frozen_layers: int = key(0, "This many of the lowest layers of each stack are frozen.", least=0)
+    content_weight: float = key(
+        1.0, "In a reference's loss, a word that tells something more of the document weighs this much.", least=0
+    )
     countdown_learning_rate: float = key(0.03, "The countdown starts from zero, and learns at this rate.", least=0)
     validation_examples: int = key(200, "Each validation summarizes at most this many documents.", least=1)
     omit_share: float = key(0.05, "This share of requests leaves each control out, so that a user can too.", least=0)
@@ -202,6 +223,9 @@ class EvaluationConfig(UserScoreKeys):
     batch_size: int = key(32, _BATCH, least=1)
     unsupported_model: str | None = key(
         None, "This NLI model gives the metric `unsupported`. It must not be the model of the cost of that name."
+    )
+    unsupported_words: int | None = key(
+        None, "That model reads about this many words for a row, so only some documents, picked at random.", least=1
     )
 
     def check_judge(self, cost_model: str | None) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from accelerate import PartialState
 from datasets import Dataset, DatasetDict
 
-from hf_rlft.data.segmentation import is_unspaced
+from hf_rlft.data.segmentation import is_unspaced, sentences
 from hf_rlft.data.storage import MANIFEST, read_json
 from hf_rlft.rewards.rouge import rouge
 from hf_rlft.runs.processes import map_batches
@@ -30,7 +30,8 @@ from hf_rlft.summarization.data.controls import (
 from hf_rlft.summarization.data.reading import sample_pairs
 from hf_rlft.summarization.data.text import count_words, fragment_density, is_finished, lead, repeated_trigram_share
 from hf_rlft.summarization.modeling import Output, Summarizer
-from hf_rlft.summarization.rewards import COSTS, Unsupported, breaks, make_scorer, missing_entities, padding
+from hf_rlft.summarization.rewards.faults import breaks, missing_entities, padding, stutters
+from hf_rlft.summarization.rewards.scorers import COSTS, Unsupported, make_scorer
 from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class SummaryEvaluator:
 
     Args:
         judge: Gives the metric `unsupported`.
+        judged_words: The judge reads only as many documents as take about this many words, the same ones every time.
     """
 
     def __init__(
@@ -54,9 +56,11 @@ class SummaryEvaluator:
         batch_size: int = 32,
         num_beams: int = 1,
         judge: Unsupported | None = None,
+        judged_words: int | None = None,
     ) -> None:
         self.controls, self.batch_size, self.num_beams, self.judge = controls, batch_size, num_beams, judge
         self.documents, self.references = list(pairs["document"]), list(pairs["summary"])
+        self.judged = _rows_within(judged_words, self.documents, self.references)
         self.requests = [controls.in_rotation(row, turn) for turn, row in enumerate(pairs)]
         self.reference_requests = [controls.of_reference(row) for row in pairs]
         asked = [request.columns() for request in self.requests]
@@ -108,10 +112,12 @@ class SummaryEvaluator:
         rates["repeated_trigrams"] = [bool(repeated_trigram_share(text)) for text in texts]
         rates["finished"] = [output.has_ended and is_finished(output.text) for output in outputs]
         open_words = set(self.controls.open_words)
-        rates["fragments"] = [bool(breaks(open_words, text)) for text in texts]
+        rates["fragments"] = [bool(breaks(open_words, text, self.controls.needs_full_stop)) for text in texts]
+        rates["repeated_words"] = [bool(stutters(open_words, text)) for text in texts]
         rates["filler"] = [bool(padding(open_words, *pair)) for pair in zip(self.documents, texts, strict=True)]
         if self.judge is not None:
-            rates["unsupported"] = self.judge(self.documents, texts, document=self.documents)
+            documents, summaries = ([column[row] for row in self.judged] for column in (self.documents, texts))
+            rates["unsupported"] = self.judge(documents, summaries, document=documents)
         for name, kind in (("rouge_1", "rouge1"), ("rouge_2", "rouge2"), ("rouge_l", "rougeL")):
             pairs = zip(like_references, self.references, strict=True)
             rates[name] = [rouge(output.text, reference, kind) for output, reference in pairs]
@@ -171,13 +177,12 @@ def evaluate_models(
         )
     config.check_judge(limits["unsupported"].get("model", Unsupported.DEFAULT) if "unsupported" in limits else None)
     judge = Unsupported(config.unsupported_model, device=str(device)) if config.unsupported_model else None
-    evaluator, costs = SummaryEvaluator(controls, pairs, config.batch_size, config.num_beams, judge), {}
+    how = pairs, config.batch_size, config.num_beams, judge, config.unsupported_words
+    evaluator, costs = SummaryEvaluator(controls, *how), {}
     for name in filter(COSTS.__contains__, limits):
         options = {key: value for key, value in limits[name].items() if key not in ("limit", "at_least", "in_training")}
         costs[name] = make_scorer(name, controls, **options, device=str(device))
-    any_length = None
-    if controls.supported_lengths:
-        any_length = SummaryEvaluator(controls.for_any_length(), pairs, config.batch_size, config.num_beams, judge)
+    any_length = SummaryEvaluator(controls.for_any_length(), *how) if controls.supported_lengths else None
     user_scorers = config.user_scorers(models)
 
     leads = [Output(lead(document), True) for document in evaluator.documents]
@@ -200,6 +205,17 @@ def evaluate_models(
     if limits:
         tables["Each cost beside its limit"] = _cost_table(limits, {name: results[name] for name in models})
     return ResultsWithTables(results, tables)
+
+
+def _rows_within(words: int | None, documents: list[str], references: list[str]) -> list[int]:
+    """Pick rows at random until an NLI model would have read so many words: a document again for each sentence."""
+    rows, read = [], 0
+    for row in np.random.default_rng(0).permutation(len(documents)).tolist():
+        if words is not None and read >= words:
+            break
+        rows.append(row)
+        read += count_words(documents[row]) * len(sentences(references[row]))
+    return rows
 
 
 def _cost_table(limits: dict[str, dict[str, Any]], results: Results) -> Table:

@@ -28,7 +28,8 @@ from hf_rlft.runs.configs import build_config
 from hf_rlft.summarization.configs import SummarizerConfig
 from hf_rlft.summarization.data.controls import LATER_CONTROLS, TOKENS, Controls, Request
 from hf_rlft.summarization.data.prompts import CHAT_PROMPT, Prompts, read_chat_template
-from hf_rlft.summarization.extensions import Countdown, length_counter
+from hf_rlft.summarization.extensions.copy_gate import CopyGate
+from hf_rlft.summarization.extensions.countdown import Countdown, length_counter
 from hf_rlft.tokens.text import UNTRAINED, TextTokenizer, learn_tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -38,8 +39,9 @@ COUNTDOWN = "countdown"
 _SLACK = 4
 _SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 # What the fields of `Settings` are if a model's folder leaves them out. One that has any of these, or of
-# `LATER_CONTROLS`, is of version 4.
-_LATER_SETTINGS: dict[str, Any] = {"prompt_template": None, "chat_markup": []}
+# `LATER_CONTROLS`, is of version 4 or later.
+_LATER_SETTINGS: dict[str, Any] = {"prompt_template": None, "chat_markup": [], "copy_gate": False}
+_OF_VERSION_5 = {"copy_gate", "needs_full_stop"}
 _MOST_UNKNOWN_TOKENS = 0.05
 
 
@@ -67,6 +69,7 @@ class Settings:
     costs: dict[str, dict[str, Any]] = field(default_factory=dict)
     prompt_template: str | None = None
     chat_markup: list[str] = field(default_factory=list)
+    copy_gate: bool = False
 
 
 class Summarizer(nn.Module):
@@ -92,7 +95,9 @@ class Summarizer(nn.Module):
         if settings.countdown_scale is not None:
             size = lm.get_input_embeddings().weight.shape
             count, scale = length_counter(tokenizer, self.prompts, size[0]), settings.countdown_scale
-            base.steering = Countdown(tokenizer, self.prompts, size, scale, count, controls.units_per_word)
+            gate = CopyGate(base, tokenizer, self.prompts) if settings.copy_gate else None
+            base.steering = Countdown(tokenizer, self.prompts, size, scale, count, controls.units_per_word, gate)
+            self.freeze(embeddings=settings.copy_gate, layers=0)
 
     @classmethod
     def from_data(cls, train: Dataset, config: SummarizerConfig | None = None, **options: Any) -> Self:
@@ -106,6 +111,7 @@ class Summarizer(nn.Module):
         settings = Settings(chosen.max_source_length, chosen.max_summary_length, dtype=chosen.dtype)
         settings.prompt_template, settings.chat_markup = prompts.template, list(prompts.chat_markup)
         if chosen.counts_down:
+            settings.copy_gate = chosen.copy_gate
             settings.countdown_scale = float(lm.get_input_embeddings().weight.detach().float().std())
         if chosen.lora_r:
             lora = LoraConfig(r=chosen.lora_r, lora_alpha=chosen.lora_alpha, target_modules="all-linear")
@@ -135,7 +141,7 @@ class Summarizer(nn.Module):
                 f"`system_prompt` needs a chat template, and none is used for '{name}'. Put its text into "
                 "`prompt_template`, before {document}."
             )
-        prompts.check()
+        prompts.check(config.copy_gate)
         counting = TextTokenizer(tokenizer) if config.length_unit == TOKENS else None
         return replace(prompts, controls=Controls.fit(train, config, counting)), tokenizer
 
@@ -172,18 +178,21 @@ class Summarizer(nn.Module):
         if not is_main_process:
             return
         folder, weights = Path(save_directory), dict(state_dict or self.stored_weights())
-        countdown = [weights.pop(name) for name in list(weights) if "steering." in name]
+        countdown = {
+            name.partition("steering.")[2]: weights.pop(name).detach() for name in [*weights] if "steering." in name
+        }
         if isinstance(self.lm, PeftModel):
             options["selected_adapters"] = ["default"]
         # PEFT would write an empty model card, or edit a user's.
         with following_the_umask(folder), patched([(self.lm, "create_or_update_model_card", lambda folder: None)]):
             self.lm.save_pretrained(str(folder), state_dict=weights, **options)
-            for weight in countdown:
-                save_part(COUNTDOWN, {"weight": weight.detach()}, folder)
+            if countdown:
+                save_part(COUNTDOWN, countdown, folder)
         self.tokenizer.save_pretrained(folder)
         controls = _without(vars(replace(self.controls, tokenizer=None)), LATER_CONTROLS | {"tokenizer": None})
         settings = _without(asdict(self.settings), _LATER_SETTINGS)
-        version = 4 if controls.keys() & LATER_CONTROLS or settings.keys() & _LATER_SETTINGS else 1
+        later = {*controls.keys() & LATER_CONTROLS, *settings.keys() & _LATER_SETTINGS}
+        version = 5 if later & _OF_VERSION_5 else 4 if later else 1
         write_manifest(folder, "summarization", format_version=version, controls=controls, settings=settings)
 
     def stored_weights(self) -> dict[str, Tensor]:
@@ -193,8 +202,13 @@ class Summarizer(nn.Module):
         stored = self.lm.state_dict()
         return {name: x for name, x in [*self.lm.named_parameters(), *self.lm.named_buffers()] if name in stored}
 
-    def freeze(self, embeddings: bool, layers: int) -> None:
-        """Freeze the token embeddings with the head, and the lowest layers of each stack."""
+    def freeze(self, embeddings: bool, layers: int, encoder: bool = False) -> None:
+        """Freeze the token embeddings with the head, the lowest layers of each stack, and the encoder if it has one."""
+        if encoder and self.lm.config.is_encoder_decoder:
+            # The decoder reads the same table of embeddings.
+            table = self.lm.get_input_embeddings().weight
+            for weight in self.lm.get_encoder().parameters():
+                weight.requires_grad_(weight.requires_grad and weight is table)
         for module in (self.lm.get_input_embeddings(), self.lm.get_output_embeddings()) if embeddings else ():
             module.requires_grad_(False)
         for name, weight in self.lm.named_parameters():

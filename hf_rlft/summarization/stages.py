@@ -8,14 +8,19 @@ from hf_rlft import summarization
 from hf_rlft.errors import InputError
 from hf_rlft.models.pretrained import read_config
 from hf_rlft.rewards.text_models import BERTScore, bertscore_layer, entailment_label
+from hf_rlft.runs.checkpoints import list_checkpoints
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
 from hf_rlft.summarization import ConstrainedSummarizationTrainer, SummarizationSFTTrainer, Summarizer, configs
+from hf_rlft.summarization.trainer import CHAT_MARKUP
 from hf_rlft.tokens.text import load_tokenizer
 
 
 def sft(run: Run, config: configs.SFTStageConfig) -> None:
     """Teach a model each reference, with the request taken from that reference."""
+    # The first release used no chat template, and a run goes on with the prompts that it began with.
+    if (begun := list_checkpoints(run.folder.path / run.stage)) and not any((x / CHAT_MARKUP).exists() for x in begun):
+        config.use_chat_template = False
     model = Summarizer.from_data(run.data["train"], config)
     trainer = SummarizationSFTTrainer(
         model, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"]
@@ -80,6 +85,6 @@ SYSTEM = System(
     evaluate=summarization.evaluate_models,
     samples=summarization.report_samples,
     higher_is_better={"control_accuracy": True, "rouge_l": True}
-    | dict.fromkeys(["repeated_trigrams", "fragments", "filler", "unsupported"], False),
+    | dict.fromkeys(["repeated_trigrams", "repeated_words", "fragments", "filler", "unsupported"], False),
     usage='from hf_rlft import load\n\nprint(load("{model}")("Ada: Shall we meet at the park?\\nBen: Yes."))',
 )

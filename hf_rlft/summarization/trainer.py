@@ -23,6 +23,7 @@ from transformers import Seq2SeqTrainer
 
 from hf_rlft.compat.trl_batches import EXTRA_PREFIX, Batch, batch_of
 from hf_rlft.data.batches import RolloutBatch
+from hf_rlft.data.storage import write_json
 from hf_rlft.data.streaming import stream_to_dataset
 from hf_rlft.errors import InputError
 from hf_rlft.objectives.advantages import constrained_advantages, self_critical_advantages
@@ -35,7 +36,8 @@ from hf_rlft.summarization.data.reading import sample_pairs
 from hf_rlft.summarization.data.text import focus_on, fragment_density
 from hf_rlft.summarization.evaluation import SummaryEvaluator
 from hf_rlft.summarization.modeling import COUNTDOWN, Summarizer
-from hf_rlft.summarization.rewards import fault_finders, makers, tokens_at_fault
+from hf_rlft.summarization.rewards.blame import content_finder, fault_finders, tokens_at_fault
+from hf_rlft.summarization.rewards.scorers import makers
 from hf_rlft.trainers.base import BaseTrainer, ExtraPart, as_list
 from hf_rlft.trainers.checks import set_up_fast_path
 from hf_rlft.trainers.grpo import GRPOTrainer
@@ -43,6 +45,8 @@ from hf_rlft.trainers.sharding import whole_copies
 
 logger = logging.getLogger(__name__)
 
+# In a checkpoint of SFT, it shows that the prompts had a chat template.
+CHAT_MARKUP = "chat_markup.json"
 _REFERENCE_KEYS = [f"{EXTRA_PREFIX}reference_{name}" for name in RolloutBatch._fields]
 _REFERENCE_TOKENS = f"{EXTRA_PREFIX}reference_tokens"
 # TRL's own evaluation gives the held-out rewards and costs of samples, for which a few prompts are enough.
@@ -63,13 +67,23 @@ class SummarizerTrainer(BaseTrainer):
         if not isinstance(model, Summarizer):
             raise InputError(f"`model` must be a `Summarizer`, but is a {type(model).__name__}.")
         self.summarizer, args = model, self.checked_args(args)
-        model.freeze(args.freeze_embeddings, args.frozen_layers)
+        model.freeze(args.freeze_embeddings, args.frozen_layers, args.freeze_encoder)
         return args
 
     def negative_log_likelihood(self, model: nn.Module, rows: RolloutBatch) -> Tensor:
         with self.accelerator.autocast():
             scores = self.rollouts.score(model, self.accelerator.unwrap_model(model), rows, ScoringSettings())
-        return -scores.log_probs.sum()
+        return -(scores.log_probs * self._token_weights(rows)).sum()
+
+    def _token_weights(self, rows: RolloutBatch) -> Tensor | float:
+        """Greedy decoding prefers a stock phrase to any one of the facts that could follow. Weights offset that."""
+        if (weight := self.args.content_weight) == 1:
+            return 1.0
+        tokenizer = self.summarizer.tokenizer
+        read = [{"document": text} for text in tokenizer.batch_decode(rows.prompts(), skip_special_tokens=True)]
+        finder = content_finder(self.summarizer.controls)
+        is_content = tokens_at_fault(tokenizer, rows.completion_ids, rows.completion_mask, read, [finder])[..., 0]
+        return 1 + (weight - 1) * is_content
 
     def measure(self) -> dict[str, Measure]:
         return SummaryEvaluator(self.summarizer.controls, self._validated)(self.summarizer)
@@ -110,6 +124,11 @@ class SummarizationSFTTrainer(SummarizerTrainer):
         set_up_fast_path(self, self.rollouts)
         if args.generation_config is not None:
             self.model.generation_config = Seq2SeqTrainer.load_generation_config(args.generation_config)
+
+    def save_extra_state(self, checkpoint: Path) -> None:
+        super().save_extra_state(checkpoint)
+        if self.args.should_save and (markup := self.summarizer.settings.chat_markup):
+            write_json(checkpoint / CHAT_MARKUP, {"chat_markup": markup})
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Batch], Tensor]:
         batches, _ = super().get_batch_samples(*args, **kwargs)

@@ -24,9 +24,9 @@ LONG = [*PROMPTS, [7, 8] * 20, [7, 8] * 20, *([number, 7] for number in range(10
 class RunningSum(nn.Module):
     """Depends on the prompt and on every token so far, so a row or a position that is mixed up shows."""
 
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(32, generator=torch.Generator().manual_seed(0)))
+        self.weight = nn.Parameter(torch.randn(width, generator=torch.Generator().manual_seed(0)))
 
     def forward(self, rows):
         total = (rows.prompt_ids * rows.prompt_mask).sum(dim=1, keepdim=True) + rows.completion_ids.cumsum(dim=1)
@@ -38,11 +38,11 @@ def make(name):
     kind, *extras = name.split("+")
     model = tiny.with_lora(tiny.model(kind)) if "lora" in extras else tiny.model(kind)
     if "steering" in extras:
-        causal_lm(model).steering = RunningSum()
+        causal_lm(model).steering = RunningSum(64 if "head" in extras else 32)
     return model
 
 
-MODELS = [*tiny.SEQ2SEQ, "t5+lora+steering", "bart+steering", "gpt2+steering", "llama+lora+steering"]
+MODELS = [*tiny.SEQ2SEQ, "t5+lora+steering", "bart+steering+head", "gpt2+steering+head", "llama+lora+steering"]
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,8 +1,12 @@
 import io
+from functools import partial
 
 import pytest
+from tqdm import tqdm
+from transformers import TrainerState
 
 from hf_rlft.runs import processes as progress
+from hf_rlft.runs.metrics import StageProgress
 
 
 class Terminal(io.StringIO):
@@ -18,3 +22,12 @@ def test_only_the_first_process_shows_a_bar_and_only_for_a_long_step(rank, delay
 
     assert list(progress.track("abc", "Reading")) == ["a", "b", "c"]
     assert ("Reading" in terminal.getvalue() and "0/3" in terminal.getvalue()) == is_shown
+
+
+def test_a_stage_starts_where_bars_are_turned_off(monkeypatch):
+    """As with `TQDM_DISABLE=1`, under which a bar has no file."""
+    monkeypatch.setattr("transformers.trainer_callback.tqdm", partial(tqdm, disable=True))
+
+    (bar := StageProgress("sft")).on_train_begin(None, TrainerState(max_steps=1), None)
+
+    assert bar.training_bar.disable

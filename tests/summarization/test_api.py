@@ -10,9 +10,13 @@ from transformers import EarlyStoppingCallback, TrainingArguments
 import hf_rlft
 from hf_rlft import Cost, InputError
 from hf_rlft.compat.trl_batches import batch_of
+from hf_rlft.data.batches import RolloutBatch
+from hf_rlft.rollouts import plain
+from hf_rlft.rollouts.settings import ScoringSettings
 from hf_rlft.summarization import (
     ConstrainedSummarizationConfig,
     ConstrainedSummarizationTrainer,
+    Request,
     Summarization,
     SummarizationSFTConfig,
     SummarizationSFTTrainer,
@@ -156,3 +160,27 @@ def test_each_summary_is_blamed_by_its_own_row_of_the_data(model, tmp_path, monk
     batch = batch_of(trainer.rollout_batch)
     sampled_from = [ids[mask.bool()].tolist() for ids, mask in zip(batch.prompt_ids, batch.prompt_mask, strict=True)]
     assert sampled_from == blamed_by != sampled_from[::-1]
+
+
+def test_content_weight_scales_the_loss_of_the_words_that_tell_something_more(model, tmp_path):
+    prompts = model.prompt_ids(model.write_prompts(["Ada: I will bring cake."], [Request()])[0])
+    [completion] = model.completion_ids(["Ada will bring cake and cake"])
+    rows = RolloutBatch.from_lists(prompts, [completion], "cpu")
+    each = -plain.score(model.lm, rows, None, ScoringSettings()).log_probs[0]
+    trainer = SummarizationSFTTrainer(model, SummarizationSFTConfig(tmp_path, content_weight=3, **BRIEF))
+
+    loss = trainer.negative_log_likelihood(model.lm, rows)
+
+    # A word's first token holds the choice of that word.
+    starts = [len(model.completion_ids([text])[0]) - 1 for text in ("Ada", "Ada will", "Ada will bring")]
+    assert_close(loss, each.sum() + 2 * each[starts].sum())
+
+
+def test_a_frozen_encoder_stays_as_it_is_and_the_shared_embeddings_learn(model, tmp_path):
+    before = copy.deepcopy(dict(model.lm.named_parameters()))
+    args = SummarizationSFTConfig(tmp_path, freeze_encoder=True, save_strategy="no", **BRIEF)
+
+    SummarizationSFTTrainer(model, args, train_dataset=splits()["train"]).train()
+
+    moved = {name.partition(".")[0] for name, x in model.lm.named_parameters() if not torch.equal(x, before[name])}
+    assert moved == {"shared", "decoder", "steering"}

@@ -1,3 +1,4 @@
+import json
 from functools import partial
 
 import pytest
@@ -5,18 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hf_rlft.summarization import Controls, make_scorer
+from hf_rlft.summarization import Controls, Summarizer, make_scorer
 from hf_rlft.summarization.data.text import find_open_words, repeated_trigram_share
-from hf_rlft.summarization.rewards import (
-    breaks,
-    copies,
-    copying_blame,
-    fault_finders,
-    padding,
-    repeats,
-    tokens_at_fault,
-)
+from hf_rlft.summarization.rewards.blame import copying_blame, fault_finders, tokens_at_fault
+from hf_rlft.summarization.rewards.faults import breaks, content_words, copies, padding, repeats, strays, stutters
 from hf_rlft.tokens.text import learn_tokenizer
+from tests.summarization.chats import splits
 
 CHAT = "Ada: I will be hiking at 5.\nBenjamin: Take water!"
 padded = partial(padding, {"will"}, CHAT)
@@ -42,6 +37,14 @@ def test_open_words_are_the_common_ones_that_never_end_a_sentence():
         ("come will Ada", partial(copies, "ada will come")),
         ("^", partial(breaks, {"the"})),
         ("Nothing here is so.", padded),
+        ("Storm hits the coast", partial(breaks, {"the"}, needs_full_stop=False)),
+        ("Storm hits the^", partial(breaks, {"the"}, needs_full_stop=False)),
+        ("^", partial(breaks, {"the"}, needs_full_stop=False)),
+        ("Ada will go to Rome and will go by bus to ^Rome. Rome is far.", partial(stutters, {"will"})),
+        ("Ada will be ^hiking at ^5, hiking. Water is for ^Benjamin.", partial(content_words, {"will"}, CHAT)),
+        ("Benjamin's water is for hiking. Ada will go ^skiing.", partial(strays, {"will"}, CHAT)),
+        ("Water is for ^hiking. Hiking is at 5.", partial(strays, set(), "hiking at 5" + " so" * 31 + " water")),
+        ("Water is for hiking.", partial(strays, set(), "hiking" + " so" * 30 + " water")),
         ("Ada is hiking. Benjamin ^will ^be ^glad.", padded),
         ("Ada is hiking. She ^is ^HIKING. She takes a bottle.", padded),
         ("Ada is hiking. It is at 5. It ^is ^at ^5.", padded),
@@ -99,3 +102,41 @@ def test_a_copied_phrase_earns_no_credit_once_it_is_a_repeat():
     controls, row = Controls(["abstractiveness"], density_edges=[9]), {"document": "a b c", "abstractiveness": 0}
 
     assert sorted(copying_blame(controls, "a b c a b c", row)) == [2, 4, 8]
+
+
+@pytest.mark.parametrize(
+    ("cost", "asked", "marked", "amounts"),
+    [
+        # The bins are up to 4 words, 5 to 8, and over 8.
+        ("length_bin", 1, "Ada is hiking^.^", [1, 0.7]),
+        ("length_bin", 1, "Ada is hiking^", [0.7]),
+        ("length_bin", 0, "Ada is hiking.", []),
+        ("length_bin", None, "Ada is hiking.", []),
+        ("length_bin", 0, "Ada is hiking. ^She takes water. It is at 5.", [1]),
+        ("length_bin", 0, "Ada is hiking at 5.", []),
+        ("filler", 1, "Ada is hiking^. She ^is ^glad.", [2, 1, 1]),
+        ("filler", 0, "Ada is hiking. ^She ^is ^glad.", [2, 1, 1]),
+        ("filler", None, "Ada is hiking. She ^is ^glad.", [1, 1]),
+        ("filler", 1, "Ada is hiking. She takes water.", []),
+    ],
+)
+def test_the_choice_to_stop_or_to_go_on_is_blamed(cost, asked, marked, amounts):
+    controls, text = Controls(["length_bin"], length_edges=[4, 8]), marked.replace("^", "")
+    row = {"document": CHAT, "length_bin": asked}
+    marks = [place for place, character in enumerate(marked) if character == "^"]
+
+    blame = fault_finders(controls, [cost, "filler"])[0](text, row)
+
+    assert blame == {place - n: amount for n, (place, amount) in enumerate(zip(marks, amounts, strict=True))}
+    assert cost == "filler" or not fault_finders(controls, [cost])[0](text, row), "going on is blamed only with filler"
+
+
+def test_a_model_of_headlines_needs_no_full_stop(tmp_path):
+    train = splits()["train"].map(lambda row: {"summary": row["summary"].rstrip(".")})
+    Summarizer.from_data(train, model_name_or_path="untrained", controls=[]).save_pretrained(tmp_path)
+
+    cost = make_scorer("fragments", Summarizer.from_pretrained(tmp_path).controls)
+
+    assert cost([""], ["Storm hits the coast"]) == [0]
+    assert make_scorer("fragments", Controls([]))([""], ["Storm hits the coast"]) == [1]
+    assert json.loads((tmp_path / "hf_rlft.json").read_text())["format_version"] == 5

@@ -179,3 +179,19 @@ def test_a_run_needs_no_controls(tmp_path, monkeypatch):
     assert summarize.model.countdown is None and isinstance(summarize("Ada: Hello."), str)
     with pytest.raises(InputError, match="trained with: no controls"):
         summarize("Ada: Hello.", length=3)
+
+
+@pytest.mark.parametrize("began_with_template", [False, True])
+def test_a_stopped_sft_goes_on_with_the_prompts_that_it_began_with(began_with_template, instruct, tmp_path):
+    sft = TINY_RECIPE["stages"]["sft"] | {"model_name_or_path": instruct, "max_steps": 1, "eval_strategy": "no"}
+    recipe = {"system": "summarization", "stages": {"sft": sft}, "evaluation": {"max_examples": 1}}
+    data, run = write_folder(tmp_path / "chats"), tmp_path / "run"
+    with pytest.MonkeyPatch.context() as patch:
+        # The first release read no chat template, and had no key for it.
+        if not began_with_template:
+            patch.setattr("hf_rlft.summarization.modeling.read_chat_template", lambda *args: ([], None))
+        hf_rlft.run(recipe, run, data)
+
+    hf_rlft.run(recipe, run, data, overrides={"sft.max_steps": 2})
+
+    assert bool(hf_rlft.load(run).model.settings.chat_markup) == began_with_template

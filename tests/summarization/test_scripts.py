@@ -14,7 +14,7 @@ from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.data.segmentation import sentences, words
 from hf_rlft.summarization import Controls, Request, Summarizer, make_scorer
 from hf_rlft.summarization.data.text import count_mentions, fragment_density, is_finished, lead
-from hf_rlft.summarization.rewards import padding, repeats
+from hf_rlft.summarization.rewards.faults import padding, repeats
 from tests import tiny
 from tests.summarization.chats import splits
 

@@ -20,7 +20,7 @@ from hf_rlft.summarization import (
 from hf_rlft.summarization.data.prompts import Prompts
 from hf_rlft.summarization.data.text import capitalized_names, focus_on, fragment_density, lead, sentences
 from hf_rlft.summarization.modeling import Output
-from hf_rlft.summarization.rewards import answer_f1, cloze_questions
+from hf_rlft.summarization.rewards.scorers import answer_f1, cloze_questions
 from tests import tiny
 from tests.summarization.chats import splits
 

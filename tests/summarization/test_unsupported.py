@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from hf_rlft.rewards.text_models import Entailment, Support
+from hf_rlft.runs.results import summarize
 from hf_rlft.summarization import Controls, SummaryEvaluator, Unsupported, make_scorer
 from hf_rlft.summarization.modeling import Output
 from tests import tiny
@@ -82,3 +83,16 @@ def test_a_run_trains_against_one_model_and_is_judged_by_another(nli, tmp_path, 
     assert all("unsupported" in row for row in rows.values()) and "gain" in rows["constrained"]["cost_unsupported"]
     assert any("costs/unsupported/mean" in line for line in read_metrics(tmp_path / "run"))
     assert "Name another NLI model" in refused(capsys, "evaluate", tmp_path / "run", "--unsupported_model", nli)
+
+
+def test_the_judge_reads_the_same_few_documents_for_every_row(nli, asked):
+    pairs = splits()["test"].map(lambda row, n: {"document": f"a b c d {n}", "summary": "A b. C d."}, with_indices=True)
+    outputs = [Output("a b.", True)] * 8
+
+    # A document takes 5 words for each of its reference's 2 sentences.
+    evaluator = SummaryEvaluator(Controls([]), pairs, judge=Unsupported(nli), judged_words=25)
+    of_model, of_references = evaluator.measure(outputs, outputs), evaluator.measure_references()
+
+    assert len({premise for premise, _ in asked}) == 3
+    assert [summarize(row)["unsupported"]["n"] for row in (of_model, of_references)] == [3, 3]
+    assert summarize(of_model)["filler"]["n"] == 8

@@ -7,33 +7,35 @@ stages:
   sft:
     model_name_or_path: google/flan-t5-small
     controls: [abstractiveness]
+    copy_gate: true
     max_source_length: 192
     max_summary_length: 80
-    freeze_embeddings: true
-    frozen_layers: 4
+    freeze_encoder: true
+    content_weight: 2
     disable_dropout: true
     max_steps: 60
     per_device_train_batch_size: 12
-    learning_rate: 6e-4
+    learning_rate: 4e-4
     warmup_steps: 5
     logging_steps: 10
     save_steps: 20
   constrained:
     reward_funcs: [rouge_l]
     costs:
-      abstractiveness: {limit: 0.05, initial_multiplier: 1}
+      abstractiveness: {limit: 0.05, initial_multiplier: 3}
       conjunction: {limit: 0.1}
       repeated_trigrams: {limit: 0.003, initial_multiplier: 2}
       fragments: {limit: 0.03, initial_multiplier: 1}
     token_blame: 16
-    likelihood_weight: 0.2
-    freeze_embeddings: true
-    frozen_layers: 4
+    likelihood_weight: 0.4
+    content_weight: 2
+    freeze_encoder: true
     num_generations: 4
-    temperature: 0.6
-    max_steps: 100
+    temperature: 0.5
+    max_steps: 40
     per_device_train_batch_size: 36
-    learning_rate: 3e-4
+    # The gate does the work. At a higher rate the model itself learns to copy less, and makes things up.
+    learning_rate: 5e-5
     countdown_learning_rate: 0.1
     warmup_steps: 3
     activation_checkpointing: false

@@ -7,34 +7,36 @@ stages:
   sft:
     model_name_or_path: google/flan-t5-small
     controls: [entities]
-    request_input: prefix
+    copy_gate: true
     max_source_length: 192
     max_summary_length: 80
-    freeze_embeddings: true
-    frozen_layers: 4
+    freeze_encoder: true
+    content_weight: 2
     disable_dropout: true
     max_steps: 60
     per_device_train_batch_size: 12
-    learning_rate: 6e-4
+    learning_rate: 4e-4
     warmup_steps: 5
     logging_steps: 10
     save_steps: 20
   constrained:
     reward_funcs: [rouge_l]
     costs:
-      missing_entities: {limit: 0.03, initial_multiplier: 1}
+      missing_entities: {limit: 0.02, initial_multiplier: 4}
       repeated_entities: {limit: 0.02}
-      repeated_trigrams: {limit: 0.005}
-      fragments: {limit: 0.05}
-    token_blame: 8
-    likelihood_weight: 0.2
-    freeze_embeddings: true
-    frozen_layers: 4
-    num_generations: 6
-    temperature: 0.9
-    max_steps: 45
+      repeated_trigrams: {limit: 0.002, initial_multiplier: 3, max_multiplier: 3}
+      repeated_words: {limit: 0.05, initial_multiplier: 1, max_multiplier: 1}
+      fragments: {limit: 0.05, initial_multiplier: 1}
+    token_blame: 12
+    likelihood_weight: 0.3
+    content_weight: 2
+    freeze_encoder: true
+    num_generations: 4
+    temperature: 0.6
+    max_steps: 40
     per_device_train_batch_size: 36
-    learning_rate: 3e-4
+    learning_rate: 1.5e-4
+    countdown_learning_rate: 0.05
     warmup_steps: 3
     activation_checkpointing: false
     logging_steps: 5

@@ -12,7 +12,14 @@ from datasets import Dataset
 
 from hf_rlft.data.segmentation import count_characters, is_unspaced
 from hf_rlft.errors import InputError, suggest
-from hf_rlft.summarization.data.text import count_mentions, count_words, find_open_words, first_words, fragment_density
+from hf_rlft.summarization.data.text import (
+    count_mentions,
+    count_words,
+    find_open_words,
+    first_words,
+    fragment_density,
+    is_finished,
+)
 from hf_rlft.tokens.text import TextTokenizer
 
 NAMES = ("length_bin", "length", "abstractiveness", "entities", "style")
@@ -26,7 +33,7 @@ WORDS, CHARACTERS, TOKENS = UNITS
 SPACED_WORDS = "spaced_words"
 # What the fields of `Controls` are if a model's folder leaves them out, as one of version 1 does.
 LATER_CONTROLS: dict[str, Any] = {"length_unit": SPACED_WORDS, "units_per_word": 1.0}
-LATER_CONTROLS |= {"document_sizes": (), "supported_lengths": ()}
+LATER_CONTROLS |= {"document_sizes": (), "supported_lengths": (), "needs_full_stop": True}
 _MOST_SIZES, _FEWEST_DOCUMENTS_OF_A_SIZE = 16, 50
 
 
@@ -65,6 +72,7 @@ class Controls:
         units_per_word: The mean over the references, which scales a countdown.
         document_sizes: In words, rising. Empty if any document can be asked for any length.
         supported_lengths: The most that a document of each of those sizes is asked for.
+        needs_full_stop: Whether most references end as a sentence does. Headlines do not.
         tokenizer: It counts a length in tokens. It is the model's, and is not stored here.
     """
 
@@ -80,6 +88,7 @@ class Controls:
     units_per_word: float = 1.0
     document_sizes: Sequence[int] = ()
     supported_lengths: Sequence[int] = ()
+    needs_full_stop: bool = True
     tokenizer: TextTokenizer | None = field(default=None, compare=False, repr=False)
 
     @classmethod
@@ -120,7 +129,8 @@ class Controls:
             styles=styles,
             entity_window=config.max_source_length // 2,
             length_range=np.quantile(lengths, [0.05, 0.95], method="lower").tolist(),
-            open_words=find_open_words(islice(train["summary"], _REFERENCES_FOR_OPEN_WORDS)),
+            open_words=find_open_words(references := [*islice(train["summary"], _REFERENCES_FOR_OPEN_WORDS)]),
+            needs_full_stop=2 * sum(map(is_finished, references)) >= len(references),
         )
 
     @classmethod

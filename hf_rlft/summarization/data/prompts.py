@@ -59,7 +59,20 @@ class Prompts:
 
         return value(LENGTH), value(ABSTRACTIVENESS)
 
-    def check(self) -> None:
+    def read_entities(self, prompt: str) -> list[str]:
+        """Return the entities that a prompt asks for, by the template's text on either side of them."""
+        head, has_entities, tail = self._expanded.partition(f"{{{ENTITIES}}}")
+        before, after = _PLACEHOLDER.split(head)[-1].split(), _PLACEHOLDER.split(tail)[0].split()
+        if not (has_entities and before and after):
+            return []
+        # A tokenizer may change white space. The full stop of "Mr. Lee" is not the template's, if more text follows it.
+        before_entities, after_entities = (r"\s*".join(map(re.escape, words)) for words in (before, after))
+        found = re.findall(rf"{before_entities}\s*(.*?){after_entities}", prompt, re.DOTALL) or [""]
+        # The document may hold the same words, on its own side.
+        names = found[-1 if f"{{{DOCUMENT}}}" in head else 0].strip()
+        return [] if names == _ANY else [name.strip() for name in names.split(",") if name.strip()]
+
+    def check(self, reads_entities: bool = False) -> None:
         """Refuse a template that could not work."""
         names, known = _PLACEHOLDER.findall(self.template or "{document}"), [DOCUMENT, REQUEST, *self._fields]
         for name in names:
@@ -76,6 +89,11 @@ class Prompts:
                 "`prompt_template`: the countdown cannot find the request in it. Put {request}, {length} and "
                 "{abstractiveness} before or after all of {document}, {style} and {entities}, and keep them apart from "
                 "digits and other placeholders. Or set `request_input: prefix`."
+            )
+        if reads_entities and ENTITIES in self._fields and self.read_entities(self.write("6 7", asked)) != ["4"]:
+            raise InputError(
+                "`prompt_template`: `copy_gate` cannot find the entities in it. Put fixed text on both sides of "
+                "{entities}, as in `Mention: {entities}.`"
             )
 
     @cached_property

@@ -52,6 +52,14 @@ def placed_words(text: str) -> list[tuple[str, int]]:
     return [(plain[0].casefold(), start) for plain, start in found if plain]
 
 
+def sentence_spans(text: str) -> list[tuple[int, int]]:
+    spans, end = [], 0
+    for sentence in sentences(text):
+        start = text.index(sentence, end)
+        spans.append((start, end := start + len(sentence)))
+    return spans
+
+
 def first_words(text: str, count: int) -> str:
     """Return the text as far as the start of the word after these."""
     following = next(islice(word_spans(text), count, None), None)

@@ -1,22 +1,14 @@
-"""Rewards and costs, as TRL reward functions, and the tokens that each cost blames.
-
-A cost is `None` where its control was not asked for. A missed length is no token's fault: blaming an early end teaches
-a model to add filler.
-"""
+"""Rewards and costs, as TRL reward functions. A cost is `None` where its control was not asked for."""
 
 import logging
-import re
-from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-import regex
 import torch
-from torch import Tensor
-from transformers import AutoModelForQuestionAnswering, PreTrainedTokenizerBase
+from transformers import AutoModelForQuestionAnswering
 
 from hf_rlft.data.segmentation import sentences
 from hf_rlft.errors import InputError, suggest
@@ -26,22 +18,18 @@ from hf_rlft.rewards.text_models import BERTScore, Support, TextModel
 from hf_rlft.runs.scorers import Makers, Options, build_scorer
 from hf_rlft.summarization.data.controls import ABSTRACTIVENESS, ENTITIES, LENGTH, LENGTH_BIN, Controls
 from hf_rlft.summarization.data.text import (
-    copied_runs,
     count_mentions,
     first_words,
     fragment_density,
     is_english,
     is_finished,
     mentions,
-    placed_words,
     plain_words,
     repeated_trigram_share,
 )
+from hf_rlft.summarization.rewards.faults import breaks, missing_entities, padding, strays, stutters
 
 logger = logging.getLogger(__name__)
-
-# Takes a summary and its row of the data, and gives the blame at each character. Below 0, that is credit.
-Finder = Callable[[str, Mapping[str, Any]], Mapping[int, float]]
 
 # Each name, with the options that it takes beside the common ones.
 REWARDS: dict[str, tuple[str, ...]] = {"rouge_l": (), "bertscore": ("model", "layer", "baseline", "max_length")}
@@ -49,7 +37,8 @@ REWARDS: dict[str, tuple[str, ...]] = {"rouge_l": (), "bertscore": ("model", "la
 CONTROL_OF = {
     **{control: control for control in (LENGTH_BIN, LENGTH, ABSTRACTIVENESS)},
     **dict.fromkeys(["missing_entities", "repeated_entities", "qa"], ENTITIES),
-    **dict.fromkeys(["repeated_trigrams", "conjunction", "unfinished", "fragments", "filler", "unsupported"]),
+    **dict.fromkeys(["repeated_trigrams", "repeated_words", "conjunction", "unfinished", "fragments", "filler"]),
+    **dict.fromkeys(["stray_words", "unsupported"]),
 }
 COSTS: dict[str, tuple[str, ...]] = dict.fromkeys(CONTROL_OF, ())
 COSTS |= dict.fromkeys(["qa", "unsupported"], ("model", "max_length"))
@@ -59,13 +48,6 @@ _ONLY_ENGLISH = {
     **dict.fromkeys(["bertscore", "qa", "unsupported"], "Set its `model` to one that knows the language."),
 }
 _BERTSCORE_WORDS = 200
-# Less than that of a repeat, since many words share it.
-_COPYING_BLAME = 0.25
-_FEWEST_WORDS_IN_A_SENTENCE = 3
-# So many letters stand for a word in any of its forms. A shorter word tells little, unless it is a number.
-_STEM_LETTERS = 4
-# In Chinese, Japanese and Korean, a letter is a syllable or a whole word.
-_SYLLABLE, _STEM_SYLLABLES = regex.compile(r"[\p{Han}\p{Katakana}\p{Hangul}]"), 2
 _MOST_ANSWER_TOKENS = 15
 _MASK = "[MASK]"
 _ENTAILED = 0.5
@@ -96,9 +78,12 @@ def makers(controls: Controls) -> Makers:
         "repeated_entities": (repeated_entities, "entities"),
         "unfinished": (lambda text: not is_finished(text),),
         # A full stop in mid-sentence is the cheapest way to meet a length.
-        "fragments": (lambda text: bool(breaks(open_words, text)),),
+        "fragments": (lambda text: bool(breaks(open_words, text, controls.needs_full_stop)),),
         # Once repeats are charged, a stock sentence is the cheapest way to meet a length.
         "filler": (lambda text, document: bool(padding(open_words, document, text)), "document"),
+        # Once filler is charged, saying a word again is the cheapest way to lengthen a sentence.
+        "repeated_words": (lambda text: bool(stutters(open_words, text)),),
+        "stray_words": (lambda text, document: bool(strays(open_words, document, text)), "document"),
     }
     return {
         **{name: partial(_row_by_row, name, function, columns) for name, (function, *columns) in of_rows.items()},
@@ -173,10 +158,6 @@ def abstractiveness_distance(controls: Controls, text: str, document: str, asked
     if asked is None or not text.strip():
         return None if asked is None else 1.0
     return abs(controls.abstractiveness(fragment_density(document, text)) - asked) / (len(controls.density_edges) + 1)
-
-
-def missing_entities(text: str, entities: list[str]) -> float | None:
-    return sum(not count_mentions(entity, text) for entity in entities) / len(entities) if entities else None
 
 
 def repeated_entities(text: str, entities: list[str]) -> float | None:
@@ -259,100 +240,3 @@ def answer_f1(answer: str, truth: str) -> float:
     """SQuAD's F1 of words, which ignores case, punctuation and articles."""
     got, wanted = (Counter(w for w in plain_words(text) if w not in ("a", "an", "the")) for text in (answer, truth))
     return 2 * (got & wanted).total() / max(got.total() + wanted.total(), 1)
-
-
-def repeats(summary: str) -> list[int]:
-    """Return the place of each word that completes a trigram which was there before."""
-    found, seen, places = placed_words(summary), set(), []
-    for (first, _), (second, _), (third, place) in zip(found, found[1:], found[2:], strict=False):
-        places += [place] * ((first, second, third) in seen)
-        seen.add((first, second, third))
-    return places
-
-
-def breaks(open_words: Collection[str], summary: str) -> list[int]:
-    """Return the place of each full stop that comes too early, and the summary's length if it lacks its last."""
-    places, end = [], 0
-    words: list[str] = []
-    for sentence in sentences(summary):
-        end, words = summary.index(sentence, end) + len(sentence), words + plain_words(sentence)
-        # An initial or a "p.m." need not end its sentence.
-        if re.search(r"(?<![\w'’])[^\W\d]\.$", sentence) and summary[end:].strip():
-            continue
-        if is_finished(sentence) and (len(words) < _FEWEST_WORDS_IN_A_SENTENCE or words[-1] in open_words):
-            places.append(end - 1)
-        words = []
-    return places if is_finished(summary) else [*places, len(summary)]
-
-
-def padding(open_words: Collection[str], document: str, summary: str) -> list[int]:
-    """Return the place of each word of a later sentence that tells nothing more of the document.
-
-    A sentence's first word is left out: a new name there tells nothing yet, and blame there would end a summary early.
-    """
-
-    def stems(words: Iterable[str]) -> set[str]:
-        return {stem for word in words if word not in open_words and (stem := _stem(word))}
-
-    untold, places, end = stems(plain_words(document)), [], 0
-    for number, sentence in enumerate(sentences(summary)):
-        start = summary.index(sentence, end)
-        end, rest = start + len(sentence), placed_words(sentence)[1:]
-        if number and not untold & stems(word for word, _ in rest):
-            places += [start + place for _, place in rest]
-        untold -= stems(plain_words(sentence))
-    return places
-
-
-def _stem(word: str) -> str | None:
-    """Return what stands for a word in any of its forms, or `None` if it is too short to tell anything."""
-    if _SYLLABLE.match(word):
-        return word[:_STEM_SYLLABLES]
-    return word[:_STEM_LETTERS] if len(word) >= _STEM_LETTERS or any(map(str.isdigit, word)) else None
-
-
-def copies(document: str, summary: str) -> list[int]:
-    """Return the place of each word that goes on with a run of copied words."""
-    found = placed_words(summary)
-    runs = copied_runs(plain_words(document), [word for word, _ in found])
-    return [found[number][1] for run in runs for number in run[1:]]
-
-
-def copying_blame(controls: Controls, text: str, row: Mapping[str, Any]) -> dict[int, float]:
-    """Blame the copied words of a summary that copies more than was asked, and credit those of one that copies less."""
-    if (asked := row["abstractiveness"]) is None:
-        return {}
-    got = controls.abstractiveness(fragment_density(row["document"], text))
-    places = set(copies(row["document"], text)) if got != asked else set()
-    if got < asked:
-        return dict.fromkeys(places, _COPYING_BLAME)
-    # With credit for a repeat, the model copies one phrase for ever.
-    return dict.fromkeys(places - set(repeats(text)), -_COPYING_BLAME)
-
-
-def fault_finders(controls: Controls, costs: list[str]) -> list[Finder]:
-    """Return, for each cost, what finds the characters of a summary that cause it, if any do."""
-    open_words = set(controls.open_words)
-    known: dict[str, Finder] = {
-        "repeated_trigrams": lambda text, row: dict.fromkeys(repeats(text), 1),
-        "fragments": lambda text, row: dict.fromkeys(breaks(open_words, text), 1),
-        "filler": lambda text, row: dict.fromkeys(padding(open_words, row["document"], text), 1),
-        "abstractiveness": partial(copying_blame, controls),
-    }
-    return [known.get(name, lambda text, row: {}) for name in costs]
-
-
-def tokens_at_fault(
-    tokenizer: PreTrainedTokenizerBase, ids: Tensor, mask: Tensor, rows: Sequence[Any], finders: Sequence[Finder]
-) -> Tensor:
-    """Return `(B, T, K)`: each finder's blame, at the token that wrote the character or ended the text."""
-    faults = torch.zeros(*ids.shape, len(finders))
-    for number, (tokens, count, row) in enumerate(zip(ids.tolist(), mask.sum(dim=1).tolist(), rows, strict=True)):
-        text = tokenizer.decode(tokens[:count], skip_special_tokens=True)
-        found = [(column, *fault) for column, find in enumerate(finders) for fault in find(text, row).items()]
-        if found and count:
-            starts = tokenizer.batch_decode([tokens[: n + 1] for n in range(count)], skip_special_tokens=True)
-            ends = [len(start) for start in starts]
-            for column, place, blame in found:
-                faults[number, min(bisect_right(ends, place), count - 1), column] = blame
-    return faults.to(ids.device)

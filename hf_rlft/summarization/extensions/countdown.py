@@ -1,6 +1,6 @@
 """A countdown of the length left, added to the decoder's input embeddings (after Kikuchi et al., arXiv 1609.09552).
 
-It plugs in as the language model's attribute `steering`, and `request_input="prefix"` leaves it out.
+`request_input="prefix"` leaves it out.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.summarization.data.controls import LENGTH, SPACED_WORDS, TOKENS
 from hf_rlft.summarization.data.prompts import Prompts
+from hf_rlft.summarization.extensions.copy_gate import CopyGate
 
 _SCALES = (0.5, 2.0, 4.0, 8.0, 16.0)
 _MOST_REMEMBERED = 2048
@@ -29,6 +30,7 @@ class Countdown(nn.Module):
         scale: The std of the embedding table, so that one learning rate suits any model.
         count: By default, it counts the words that follow white space.
         units_per_word: What is left is divided by this, so that the same features suit any unit.
+        copy_gate: Adds an offset for the head, which makes the shape `(B, T, 2 · D)`.
     """
 
     def __init__(
@@ -39,12 +41,14 @@ class Countdown(nn.Module):
         scale: float,
         count: Counter | None = None,
         units_per_word: float = 1.0,
+        copy_gate: CopyGate | None = None,
     ) -> None:
         super().__init__()
         self.tokenizer, self.prompts, self.scale = tokenizer, prompts, scale
         self.levels = len(prompts.controls.density_edges) + 1
         self.weight = nn.Parameter(torch.zeros(len(_SCALES) + 1 + self.levels, size[1]))
         self.count, self.units_per_word = count or _TableCounter(_word_beginnings(tokenizer, size[0])), units_per_word
+        self.copy_gate = copy_gate
         self._requests: dict[tuple[int, ...], tuple[int, int]] = {}
         self._latest: tuple[Tensor, Tensor, Tensor] | None = None
 
@@ -62,7 +66,8 @@ class Countdown(nn.Module):
         features = torch.cat([nearness, (left / 30).clamp(-0.3, 1.5)], dim=-1)
         of_length = (features - 0.3) * (lengths >= 0)[:, None, None]
         of_level = (levels[:, None, None] == torch.arange(self.levels, device=ids.device)).expand(*ids.shape, -1)
-        return self.scale * torch.cat([of_length, of_level], dim=-1).to(self.weight.dtype) @ self.weight
+        offsets = self.scale * torch.cat([of_length, of_level], dim=-1).to(self.weight.dtype) @ self.weight
+        return offsets if self.copy_gate is None else torch.cat([offsets, self.copy_gate(rows)], dim=-1)
 
     def _request(self, prompt: Tensor) -> tuple[int, int]:
         """Return the length and the abstractiveness that a prompt asks for, each −1 if it does not."""

@@ -11,6 +11,7 @@ from datasets import DatasetDict
 
 from hf_rlft.data.streaming import stream_to_dataset
 from hf_rlft.errors import InputError
+from hf_rlft.online_dt.data.first_steps import MOST_EPISODES, STEPS, warn_if_unlike
 from hf_rlft.online_dt.rewards.environment import Environment, Part
 from hf_rlft.online_dt.rewards.episodes import ARRAYS, COLUMNS, FIRST_HELD_OUT, Episode
 from hf_rlft.runs.keys import key
@@ -83,12 +84,16 @@ def to_data(
     source: object,
     skip_invalid: bool,
     config: EpisodeDataConfig,
+    is_recorded: bool = False,
 ) -> Data:
     checker, description, used = _Checker(environment, config, skip_invalid), environment.to_json(), set()
+    beginnings: list[Episode] = []
 
     def rows(episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
         for episode in episodes:
             used.add(episode.seed)
+            if len(episode) and len(beginnings) < MOST_EPISODES:
+                beginnings.append(Episode(*(getattr(episode, name)[:STEPS].copy() for name in ARRAYS)))
             arrays = {name: getattr(episode, name).ravel() for name in ARRAYS}
             yield vars(episode) | arrays | {"environment": description}
 
@@ -96,6 +101,8 @@ def to_data(
     if (first := next(checked, None)) is None:
         raise InputError(f"{source} has no episode to learn from. {' '.join(checker.left_out[:1])}".strip())
     splits, empty = {"train": stream_to_dataset(rows(chain([first], checked)), COLUMNS)}, np.zeros(0, np.float32)
+    if not is_recorded:
+        warn_if_unlike(environment, beginnings, source)
     for name, start in FIRST_HELD_OUT.items():
         seeds = islice((seed for seed in count(start) if seed not in used), config.held_out_episodes)
         splits[name] = stream_to_dataset(rows(Episode(empty, empty, empty, seed=seed) for seed in seeds), COLUMNS)

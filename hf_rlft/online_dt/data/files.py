@@ -182,7 +182,24 @@ def _minari_environment(metadata: dict[str, Any], path: Path, config: EpisodeDat
         )
     low, high = metadata.get("ref_min_score"), metadata.get("ref_max_score")
     scores = (float(low), float(high)) if low is not None and high is not None and low < high else None
-    return config.environment(path, spec.get("id"), spec.get("kwargs"), spec.get("max_episode_steps"), scores)
+    kwargs, recorded_with = spec.get("kwargs") or {}, json.loads(metadata.get("env_spec") or "{}").get("kwargs") or {}
+    if kwargs.get("maze_map") and recorded_with.get("maze_map"):
+        kwargs["maze_map"] = _maze_of_the_data(kwargs["maze_map"], recorded_with["maze_map"], path)
+    return config.environment(path, spec.get("id"), kwargs, spec.get("max_episode_steps"), scores)
+
+
+def _maze_of_the_data(for_evaluation: list[list[Any]], recorded: list[list[Any]], path: Path) -> list[list[Any]]:
+    """Return a map with the recorded walls. Minari's U-maze for evaluation is turned by 180° (Minari issue 304)."""
+
+    def walls(maze: list[list[Any]]) -> list[list[bool]]:
+        return [[cell == 1 for cell in row] for row in maze]
+
+    # These also mark the start and the goal, which the recorded map may not.
+    for maze in (for_evaluation, [row[::-1] for row in reversed(for_evaluation)]):
+        if walls(maze) == walls(recorded):
+            return maze
+    logger.warning("%s: the maze for evaluation has other walls than the recorded one, which is used instead.", path)
+    return recorded
 
 
 def _minari_episodes(dataset: minari.MinariDataset, folder: Path) -> Iterator[Logged]:

@@ -183,7 +183,7 @@ def _record(source: EnvSource, skip_invalid: bool, config: EpisodeDataConfig) ->
     """Play `config.episodes` episodes, from the reset seeds 0, 1, 2 and so on."""
     environment = config.environment(source, source)
     episodes = run_episodes(environment, range(config.episodes), *_behaviour(config.policy, environment))
-    return to_data(episodes, environment, environment.id, skip_invalid, config)
+    return to_data(episodes, environment, environment.id, skip_invalid, config, is_recorded=True)
 
 
 def _behaviour(policy: Any, environment: Environment) -> tuple[Behaviour, int]:
@@ -248,7 +248,7 @@ def _drifting_cartpole() -> DatasetDict:
 
     environment = Environment.describe("CartPole-v1")
     episodes = run_episodes(environment, range(100), lambda seeds: act, at_once=100)
-    return to_data(episodes, environment, environment.id, False, EpisodeDataConfig()).splits
+    return to_data(episodes, environment, environment.id, False, EpisodeDataConfig(), is_recorded=True).splits
 
 
 READER = DataReader(

@@ -18,8 +18,17 @@ MARK = r"[[\p{Mn}\p{Mc}]--\p{Variation_Selector}]"
 _UNSPACED = regex.compile(UNSPACED, regex.V1)
 # A smaller share of a text's letters is an emoticon or a quoted name.
 _LEAST_UNSPACED = 0.05
-_SENTENCE_END = re.compile(
-    r"""(?<!\bMr\.)(?<!\bMs\.)(?<!\bDr\.)(?<!\bMrs\.)(?<=[.!?])\s+|(?<=[.!?]["'”’“«»)])\s+|\s*\n\s*"""
+_TITLES = "Mr|Mrs|Ms|Dr|Prof|Sen|Gov|Rep|Gen|Lt|Col|Sgt|Capt|Rev|St|Mt|vs"
+_MONTHS = "Jan|Feb|Aug|Sept|Oct|Nov|Dec"
+_SENTENCE_END = regex.compile(
+    rf"""
+    (?<!\b(?:{_TITLES})\.)
+    (?!(?<=\b(?:\p{{L}}\.){{2,}}|\b(?:Inc|Corp|Co|Ltd|Jr)\.)\ \p{{Ll}})  # "at 5 p.m. today"
+    (?!(?<=\bU\.[SKN]\.)\ )  # "the U.S. Senate" is commoner than a sentence that ends so.
+    (?!(?<=\b(?:{_MONTHS})\.)\ \d)
+    (?<=[.!?])\s+ | (?<=[.!?]["'”’“«»)])\s+ | \s*\n\s*
+    """,
+    regex.VERBOSE,
 )
 _OTHER_FULL_STOP = regex.compile(r"[\p{Sentence_Terminal}--\p{ASCII}]", regex.V1)
 # ICU picks its dictionaries by the script, so needs no language.

@@ -1,5 +1,6 @@
 """Scores of pairs of texts, from pretrained encoders."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from hf_rlft.tokens.text import TextTokenizer, load_tokenizer
 
 _BATCH_SIZE = 64
 # A CPU gains nothing from larger batches, and long texts would be padded more and fill its memory.
-_CHARACTERS_ON_A_CPU = 8192
+_CHARACTERS_ON_A_CPU = 6000
 # By a model's name: the layer that BERTScore's authors chose (arXiv 1904.09675).
 _BERTSCORE_LAYERS = {"bert-base-uncased": 9, "distilbert-base-uncased": 5, "roberta-base": 10, "roberta-large": 17}
 
@@ -52,13 +53,13 @@ class TextModel:
 
     def batches(self, *sides: Sequence[str]) -> Iterator[tuple[list[int], Any]]:
         """Yield rows of like length, as their places and their tokens. Two sides make pairs."""
-        order = sorted(range(len(sides[0])), key=lambda row: sum(len(side[row]) for side in sides))
-        size = _BATCH_SIZE
-        if self.model.device.type == "cpu":
-            longest = max((sum(len(side[row]) for side in sides) for row in order[-1:]), default=0)
-            size = min(size, max(1, _CHARACTERS_ON_A_CPU // max(longest, 1)))
-        for start in range(0, len(order), size):
-            rows = order[start : start + size]
+        sizes = [sum(map(len, texts)) for texts in zip(*sides, strict=True)]
+        most, groups = _CHARACTERS_ON_A_CPU if self.model.device.type == "cpu" else math.inf, list[list[int]]()
+        for row in sorted(range(len(sizes)), key=sizes.__getitem__):
+            if not groups or len(groups[-1]) == _BATCH_SIZE or (len(groups[-1]) + 1) * sizes[row] > most:
+                groups.append([])
+            groups[-1].append(row)
+        for rows in groups:
             texts = ([side[row] for row in rows] for side in sides)
             tokens = self.text_tokenizer(
                 *texts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt"

@@ -63,9 +63,7 @@ class SummarizerConfig:
     )
     abstractiveness_bins: int = key(3, "The training summaries are cut by copying into this many equal bins.", least=2)
     density_edges: list[float] = key([], "These densities of copied fragments replace `abstractiveness_bins`.")
-    copy_gate: bool = key(
-        False, "A learned gate steers abstractiveness and entities. It freezes the head."
-    )
+    copy_gate: bool = key(False, "A learned gate steers abstractiveness and entities. It freezes the head.")
     max_source_length: int = key(512, "A prompt has at most this many tokens. A longer document is cut.", least=32)
     max_summary_length: int = key(128, "A summary has at most this many tokens. A longer reference is cut.", least=4)
 
@@ -193,10 +191,11 @@ class ConstrainedSummarizationConfig(SharedKeys, ScorerKeys, GRPOConfig):
         self.settle_best_metric(controls, section)
         for setting, reason in (
             ("frozen_layers", "PEFT thaws an adapter after each pass of its reference"),
+            ("freeze_encoder", "PEFT thaws an adapter after each pass of its reference"),
             ("countdown_learning_rate", "an adapter's reference shares the countdown"),
         ):
             if self.beta and has_adapter and getattr(self, setting):
-                raise InputError(f"{section}{setting}: {reason}. Set `{setting}` or `beta` to 0.")
+                raise InputError(f"{section}{setting}: {reason}. Leave out `{setting}`, or set `beta` to 0.")
         if (needed := self.generation_batch_size // self.num_generations) > documents:
             raise InputError(f"An RL batch needs {needed} documents, but there are {documents}. Lower the batch size.")
         for name in self.costs:

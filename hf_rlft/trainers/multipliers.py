@@ -52,7 +52,9 @@ class Multipliers:
         self.values, self._integrals = update_multipliers(self.values, self._integrals, increments, proportional, caps)
         for name, message in self.unmet_limits().items():
             index = self.names.index(name)
-            if self._integrals[index] >= caps[index] and name not in self._reported:
+            # One that starts at its cap has yet to show what it can do there.
+            has_risen = self.costs[index].initial_multiplier < caps[index]
+            if has_risen and self._integrals[index] >= caps[index] and name not in self._reported:
                 self._reported.add(name)
                 logger.warning("%s Its multiplier is at its cap, so the limit may be out of reach.", message)
 

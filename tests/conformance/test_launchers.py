@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 import yaml
 from torch.testing import assert_close
 
@@ -10,6 +11,7 @@ from tests.conformance.runs import final_weights, results, untimed_metrics
 from tests.launching import launch, try_launching
 
 
+@pytest.mark.exhaustive
 def test_two_nodes_refuse_what_they_do_not_share_and_resume_after_one_is_killed(cases, tmp_path):
     case, shared = cases("summarization"), tmp_path / "shared"
     shared.mkdir()

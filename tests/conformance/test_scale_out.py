@@ -17,13 +17,13 @@ CONFIGS = ["multi_gpu", "deepspeed_zero2", "deepspeed_zero3", "fsdp2"]
 # The engines that `make test` puts each case through, beside DDP. A case that is not named here gets them all.
 ENGINES = {
     "motion": ["deepspeed_zero3"],
-    "motion_captioning": ["fsdp2"],
+    "motion_captioning": [],
     "summarization": ["fsdp2"],
-    "text": ["deepspeed_zero2", "deepspeed_zero3"],
+    "text": ["deepspeed_zero2"],
     # These shard no stage, and so only have to turn the engine off.
-    "dialog": ["deepspeed_zero2"],
+    "dialog": [],
     "geo": ["fsdp2"],
-    "online_dt": ["deepspeed_zero3"],
+    "online_dt": ["deepspeed_zero2"],
 }
 PAIRS = [
     pytest.param(
@@ -48,6 +48,12 @@ TRAINER_JOBS = {
     ],
     "fsdp2": list(on_processes.JOBS),
 }
+JOBS_IN_MAKE_TEST = ["lora", "added tokens", "by name", "ppo", "bart"]
+JOB_PAIRS = [
+    pytest.param(config, job, marks=[] if job in JOBS_IN_MAKE_TEST else [pytest.mark.exhaustive])
+    for config in CONFIGS
+    for job in TRAINER_JOBS[config]
+]
 
 
 def fixed_data_flags(case, batch_size):
@@ -152,7 +158,7 @@ def trained_alone(tmp_path_factory):
     return cache(lambda job: on_processes.train(tmp_path_factory.mktemp("alone"), job, batch_size=8))
 
 
-@pytest.mark.parametrize(("config", "job"), [(config, job) for config in CONFIGS for job in TRAINER_JOBS[config]])
+@pytest.mark.parametrize(("config", "job"), JOB_PAIRS)
 def test_rl_on_two_processes_gives_the_update_of_one_on_the_fast_path(config, job, on_two, trained_alone):
     first, second = (torch.load(on_two(config)[0] / f"{job}-{rank}.pt", weights_only=True) for rank in range(2))
     alone = trained_alone(job)

@@ -11,12 +11,16 @@ from tests.conformance import mishaps
 from tests.conformance.conftest import CASES
 from tests.conformance.runs import final_weights, results, untimed_metrics, without_samples
 
-# Captioning has motion's trainers and files, and the kills show that it resumes.
-once_for_each_system = pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.exhaustive] if name == "motion_captioning" else []) for name in CASES],
-    indirect=True,
-)
+
+def leaving_to_test_all(*names):
+    marked = [pytest.param(name, marks=[pytest.mark.exhaustive] if name in names else []) for name in CASES]
+    return pytest.mark.parametrize("name", marked, indirect=True)
+
+
+# Captioning has motion's trainers and files, and `test_scale_out.py` shows that it resumes.
+once_for_each_system = leaving_to_test_all("motion_captioning")
+# The core handles these for every system alike, and the kills show that each system resumes.
+for_the_quicker_systems = leaving_to_test_all("motion_captioning", "motion", "dialog", "summarization")
 
 
 def survive(case, mishap, scratch, statuses):
@@ -41,13 +45,14 @@ def survive(case, mishap, scratch, statuses):
     return messages
 
 
+@once_for_each_system
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(case, tmp_path):
     deaths = survive(case, mishaps.kill, tmp_path, {-signal.SIGKILL})
 
     assert len(deaths) >= 5 * len(case.recipe["stages"])
 
 
-@once_for_each_system
+@for_the_quicker_systems
 def test_sigterm_and_ctrl_c_save_and_exit(case, tmp_path):
     stops = survive(case, mishaps.interrupt, tmp_path, {128 + signal.SIGTERM, 128 + signal.SIGINT})
 
@@ -55,7 +60,7 @@ def test_sigterm_and_ctrl_c_save_and_exit(case, tmp_path):
     assert all("Saved at step" in message for message in stops)
 
 
-@once_for_each_system
+@for_the_quicker_systems
 def test_a_full_disk_leaves_the_last_checkpoint_good(case, tmp_path):
     stops = survive(case, mishaps.fill_disk, tmp_path, {1})
 

@@ -43,6 +43,7 @@ def test_a_users_own_object_is_not_stepped_to_read_data(monkeypatch):
 def test_the_ant_recipe_has_no_contact_forces_as_d4rls_data_has_none(caplog):
     pytest.importorskip("mujoco")
     logged = random_play("Ant-v4", env_kwargs={"use_contact_forces": True})
+    load_data(logged, env="Ant-v4", env_kwargs={"use_contact_forces": True})
     for episode in logged:
         episode["observations"][:, 27:] = 0
 

@@ -10,9 +10,16 @@ import hf_rlft
 from hf_rlft import InputError
 from hf_rlft.data.batches import RolloutBatch
 from hf_rlft.rollouts import plain
-from hf_rlft.rollouts.settings import ScoringSettings
-from hf_rlft.summarization import Controls, Request, Summarizer
-from hf_rlft.summarization.data.prompts import Prompts
+from hf_rlft.rollouts.settings import SamplingSettings, ScoringSettings
+from hf_rlft.summarization import (
+    Controls,
+    Request,
+    Summarization,
+    SummarizationSFTConfig,
+    SummarizationSFTTrainer,
+    Summarizer,
+)
+from hf_rlft.summarization.data.prompts import CHAT_PROMPT, Prompts
 from hf_rlft.summarization.data.text import fragment_density
 from tests.summarization.chats import splits
 from tests.summarization.test_api import rl_trainer
@@ -72,6 +79,34 @@ def test_rl_moves_the_gate_and_the_saved_model_has_it(is_causal, tmp_path):
     assert json.loads((tmp_path / "run/hf_rlft.json").read_text())["format_version"] == 5
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_what_is_decoded_through_a_gate_is_the_likeliest_on_both_paths_of_scoring(is_causal, tmp_path):
+    options = {"base": save_instruct_model(tmp_path), "lora_r": 2} if is_causal else {}
+    model = gated(controls=["abstractiveness", "entities"], **options).eval()
+    requests = [Request(abstractiveness=level, entities=["tea", "park"]) for level in range(3)]
+    prompts = model.prompt_ids(model.write_prompts([DOCUMENT] * 3, requests)[0])
+    greedy = SamplingSettings(8, [model.tokenizer.eos_token_id], 0, do_sample=False)
+    closed = model.rollouts.sample(prompts, greedy, 0)
+    model.countdown.copy_gate.weight.data[:] = torch.tensor([-1.0, 1, 3, 0, -3, 2, 1, -2])
+
+    rows = RolloutBatch.from_lists(prompts, opened := model.rollouts.sample(prompts, greedy, 0), "cpu")
+
+    fast = model.rollouts.score(model.lm, model.lm, rows, ScoringSettings())
+    assert_close(fast.log_probs, plain.score(model.lm, rows, None, ScoringSettings()).log_probs, atol=1e-4, rtol=0)
+    assert opened != closed and fast.is_top1[rows.completion_mask].all() and not model.rollouts.fallbacks
+
+
+@pytest.mark.gpu
+def test_the_gate_learns_on_a_device_in_bf16(device, tmp_path):
+    model = gated(controls=["abstractiveness", "entities"])
+    args = SummarizationSFTConfig(tmp_path, max_steps=1, bf16=True, content_weight=2, save_strategy="no")
+
+    SummarizationSFTTrainer(model, args, train_dataset=splits()["train"]).train()
+
+    assert (weight := model.countdown.copy_gate.weight).device.type == device.type and weight.cpu().any()
+    assert isinstance(Summarization(model)(DOCUMENT, abstractiveness=0, entities="Ada"), str)
+
+
 def test_an_open_gate_makes_samples_copy():
     model, documents = gated().eval(), splits()["test"]["document"][:4]
     model.countdown.copy_gate.weight.data[2] = 10
@@ -90,10 +125,13 @@ def test_a_gate_that_nothing_would_steer_is_refused(options):
         gated(**options)
 
 
-@pytest.mark.parametrize("is_encoder_decoder", [False, True])
+@pytest.mark.parametrize(("is_encoder_decoder", "template"), [(False, None), (True, None), (False, CHAT_PROMPT)])
+@pytest.mark.parametrize("controls", [["entities"], ["entities", "length"]])
 @pytest.mark.parametrize("entities", [[], ["Ada"], ["Mr. Lee", "Ben"]])
-def test_entities_are_read_back_from_a_prompt_whose_document_asks_for_others(is_encoder_decoder, entities):
-    prompts = Prompts(Controls(["entities", "length"]), is_encoder_decoder, True)
+def test_entities_are_read_back_from_a_prompt_whose_document_asks_for_others(
+    controls, is_encoder_decoder, template, entities
+):
+    prompts = Prompts(Controls(controls), is_encoder_decoder, True, template)
     document = prompts.write("Cy: Hello.", Request(length=4, entities=["Cy"]))
 
     assert prompts.read_entities(prompts.write(document, Request(length=9, entities=entities))) == entities
@@ -106,11 +144,11 @@ def test_the_gate_raises_a_name_and_lowers_the_end_only_while_the_name_is_missin
     rows = RolloutBatch.from_lists(prompts, completions, "cpu")
     before = plain.score(model.lm, rows, None, ScoringSettings()).log_probs
 
-    model.countdown.copy_gate.weight.data[:] = torch.tensor([0.25, -0.5])
+    model.countdown.copy_gate.weight.data[:] = torch.tensor([0, 5, -0.5])
 
     change = plain.score(model.lm, rows, None, ScoringSettings()).log_probs - before
     assert [*map(len, completions)] == [3, 4]
-    assert_close(change, torch.tensor([[0.0, 1, -2, 0], [0, 1, 1, 0]]), atol=0.5, rtol=0)
+    assert_close(change, torch.tensor([[0.0, 1, -2, 0], [0, 1, 2, 0]]), atol=0.5, rtol=0)
     assert change[1, 3] == 0
 
 

@@ -57,6 +57,7 @@ def test_words_lose_nothing_but_white_space(text):
         "राम पढ़ता है। |सीता घर जाती है।",
         "هل ذهب أحمد؟ |نعم، ذهب.",
         "Er sagt: „Komm.“ |Dr. Müller bleibt.",
+        "Sen. Lee met the U.S. Senate in St. Louis on Jan. 5 at 5 p.m. |Acme Inc. left at 6 p.m. today. |so did we.",
         "ฉันชอบกินข้าว\n|เขาไปโรงเรียน",
     ],
 )

@@ -11,6 +11,7 @@ from peft import LoraConfig, PeftModel
 import hf_rlft
 from hf_rlft import Cost, Grammar, add_codebook_tokens
 from hf_rlft.errors import InputError
+from hf_rlft.trainers.multipliers import Multipliers
 from tests import tiny
 from tests.trainers.setups import DEFAULTS, PROMPTS, logged, make_trainer, odd_share
 
@@ -163,6 +164,14 @@ def test_a_limit_that_cannot_be_met_is_reported_and_does_not_blow_up(tmp_path, c
     assert means[-10:].mean() < means[:10].mean()
     assert caplog.text.count("out of reach") == 1
     assert "Cost 'always_over' has not met its limit of 0.5" in caplog.records[-1].message
+
+
+def test_a_multiplier_that_starts_at_its_cap_is_not_called_out_of_reach(caplog):
+    multipliers = Multipliers([Cost(odd_share, 0.1, initial_multiplier=2, max_multiplier=2)])
+
+    multipliers.update(torch.tensor([[0.9], [1.0]]))
+
+    assert multipliers.unmet_limits() and not caplog.text
 
 
 def test_a_cost_that_never_applies_changes_nothing(tmp_path):

@@ -17,7 +17,7 @@ _ROUNDING = 1e-4
 
 
 def unlike_columns(environment: Environment, logged: Sequence[Episode]) -> list[int]:
-    """Replay some episodes' first actions, and return the state's columns that leave the data's range in every try."""
+    """Replay some episodes' first actions, and return the columns that leave the data's range, if any do every time."""
     seen = np.concatenate([episode.states[:STEPS] for episode in logged])
     low, high = seen.min(axis=0), seen.max(axis=0)
     margin, strayed = (high - low) / 2 + _ROUNDING, []
@@ -31,7 +31,8 @@ def unlike_columns(environment: Environment, logged: Sequence[Episode]) -> list[
                 observations.append(observation)
             states = environment.spaces.states(observations)
             strayed.append(((states < low - margin) | (states > high + margin)).any(axis=0))
-    return np.flatnonzero(np.all(strayed, axis=0)).tolist()
+    # Not always the same ones: a walker lands on any of its feet.
+    return np.flatnonzero(np.any(strayed, axis=0)).tolist() if np.any(strayed, axis=1).all() else []
 
 
 def warn_if_unlike(environment: Environment, logged: Sequence[Episode], source: object) -> None:

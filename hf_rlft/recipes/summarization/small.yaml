@@ -45,18 +45,18 @@ stages:
     num_generations_eval: 1
     # Greedy summaries repeat themselves more than samples do. Cooler samples show the fault, so RL can mend it.
     temperature: 0.5
-    max_steps: 100
+    max_steps: 64
     per_device_train_batch_size: 48
     per_device_eval_batch_size: 32
     learning_rate: 2e-4
     countdown_learning_rate: 0.015
     warmup_steps: 3
     activation_checkpointing: false
-    logging_steps: 10
-    save_steps: 20
+    logging_steps: 8
+    save_steps: 16
     load_best_model_at_end: false
 evaluation:
   max_examples: 1000
   unsupported_model: MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli
-  # About 130 chats, and far fewer long articles. The judge takes a third of the run.
-  unsupported_words: 30000
+  # About 100 chats, and far fewer long articles. With null, the judge alone takes over an hour.
+  unsupported_words: 24000

@@ -13,7 +13,7 @@ stages:
     freeze_encoder: true
     content_weight: 2
     disable_dropout: true
-    max_steps: 60
+    max_steps: 48
     per_device_train_batch_size: 12
     learning_rate: 4e-4
     warmup_steps: 5
@@ -33,10 +33,10 @@ stages:
     freeze_encoder: true
     num_generations: 4
     temperature: 0.6
-    max_steps: 40
+    max_steps: 32
     per_device_train_batch_size: 36
     learning_rate: 1.5e-4
-    countdown_learning_rate: 0.05
+    countdown_learning_rate: 0.07
     warmup_steps: 3
     activation_checkpointing: false
     logging_steps: 5

@@ -65,11 +65,13 @@ class Prompts:
         before, after = _PLACEHOLDER.split(head)[-1].split(), _PLACEHOLDER.split(tail)[0].split()
         if not (has_entities and before and after):
             return []
-        # A tokenizer may change white space. The full stop of "Mr. Lee" is not the template's, if more text follows it.
-        before_entities, after_entities = (r"\s*".join(map(re.escape, words)) for words in (before, after))
-        found = re.findall(rf"{before_entities}\s*(.*?){after_entities}", prompt, re.DOTALL) or [""]
-        # The document may hold the same words, on its own side.
-        names = found[-1 if f"{{{DOCUMENT}}}" in head else 0].strip()
+        # A tokenizer may change white space.
+        start, end = (r"\s*".join(map(re.escape, words)) for words in (before, after))
+        # The document may hold the same words, on its own side. The full stop of "Mr. Lee" does not end the list.
+        skipped = ".*" if f"{{{DOCUMENT}}}" in head else ".*?"
+        listed = ".*?" if _PLACEHOLDER.search(tail) else ".*"
+        found = re.match(rf"{skipped}{start}({listed}){end}", prompt, re.DOTALL)
+        names = found[1].strip() if found else _ANY
         return [] if names == _ANY else [name.strip() for name in names.split(",") if name.strip()]
 
     def check(self, reads_entities: bool = False) -> None:
@@ -90,10 +92,11 @@ class Prompts:
                 "{abstractiveness} before or after all of {document}, {style} and {entities}, and keep them apart from "
                 "digits and other placeholders. Or set `request_input: prefix`."
             )
-        if reads_entities and ENTITIES in self._fields and self.read_entities(self.write("6 7", asked)) != ["4"]:
+        named = Request(entities=["Mr. Lee", "Ben"])
+        if reads_entities and ENTITIES in self._fields and self.read_entities(self.write("6", named)) != named.entities:
             raise InputError(
                 "`prompt_template`: `copy_gate` cannot find the entities in it. Put fixed text on both sides of "
-                "{entities}, as in `Mention: {entities}.`"
+                "{entities}, as in `Mention: {entities}. Summarize: {document}`."
             )
 
     @cached_property

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.data.batches import RolloutBatch
+from hf_rlft.data.segmentation import is_unspaced
 from hf_rlft.summarization.data.controls import ABSTRACTIVENESS, ENTITIES
 from hf_rlft.summarization.data.prompts import Prompts
 from hf_rlft.summarization.data.text import copied_runs, count_mentions, plain_words
@@ -23,6 +24,7 @@ _LOGITS_PER_WEIGHT = 4.0
 # So many imagined words in the middle of the bin keep the first real ones from swinging the density.
 _IMAGINED_WORDS = 2
 _SHARPNESS = 8
+_WORDS_PER_WEIGHT = 20
 _MOST_ROWS, _RIDGE = 32_768, 1e-2
 
 Ids = tuple[int, ...]
@@ -55,8 +57,8 @@ class CopyGate(nn.Module):
     """Gives an offset `(B, T, D)` for the head's input, which moves the logits of a few tokens by learned amounts.
 
     For abstractiveness, these are the words that would go on copying, with a weight for each level and for both sides
-    of a `Reading`. For entities, they are the names that are still missing, and the end token while any is. The
-    weights start from zero. The head must stay frozen.
+    of a `Reading`. For entities, they are the names that are still missing, with a second weight that counts for
+    more as the summary grows, and the end token while any is. The weights start from zero. The head must stay frozen.
     """
 
     def __init__(self, lm: Any, tokenizer: PreTrainedTokenizerBase, prompts: Prompts) -> None:
@@ -65,7 +67,7 @@ class CopyGate(nn.Module):
         # By level, of which 0 copies most.
         self.bins = [*pairwise([0.0, *controls.density_edges, math.inf])][::-1]
         self._of_copying = (2 + len(self.bins)) * controls.takes(ABSTRACTIVENESS)
-        self.weight = nn.Parameter(torch.zeros(self._of_copying + 2 * controls.takes(ENTITIES)))
+        self.weight = nn.Parameter(torch.zeros(self._of_copying + 3 * controls.takes(ENTITIES)))
         # Not buffers: they stay on the host, and whole when the model is sharded.
         self._head = lm.get_output_embeddings().weight.detach().cpu()
         rows = self._head[:: len(self._head) // _MOST_ROWS + 1].float()
@@ -82,8 +84,8 @@ class CopyGate(nn.Module):
         self._latest = {key: self._follow(*key) for key in set(keys)}
         features = torch.zeros(*rows.completion_ids.shape, *self._shape)
         for number, key in enumerate(keys):
-            for place, of_token in enumerate(self._latest[key].features):
-                features[number, place] = of_token
+            if of_tokens := self._latest[key].features:
+                features[number, : len(of_tokens)] = torch.stack(of_tokens)
         return _LOGITS_PER_WEIGHT * torch.einsum("btfd,f->btd", features.to(self.weight), self.weight)
 
     def _follow(self, prompt: Ids, written: Ids) -> _Row:
@@ -103,14 +105,16 @@ class CopyGate(nn.Module):
             inputs = torch.tensor([too_much, too_little, *(row.level == level for level in range(len(self.bins)))])
             features[: self._of_copying] = inputs[:, None] * self.direction(tokens)
         if missing := [entity for entity in row.entities if not count_mentions(entity, text)]:
-            features[-2] = self.direction(self._first_tokens(_next_word(entity, words) for entity in missing))
+            features[-3] = self.direction(self._first_tokens(_next_word(entity, words) for entity in missing))
+            # A model that has begun to loop is too sure of itself for any fixed amount.
+            features[-2] = features[-3] * len(words) / _WORDS_PER_WEIGHT
             features[-1] = self.direction([self.tokenizer.eos_token_id])
         return features
 
     def read(self, source: list[str], words: list[str], level: int) -> Reading:
         (low, high), runs = self.bins[level], copied_runs(source, words)
         run = words[runs[-1].start :] if runs and runs[-1].stop == len(words) else []
-        imagined = _IMAGINED_WORDS * (low + min(high, 2 * low or high)) / 2
+        imagined = _IMAGINED_WORDS * (low + (2 * low if high == math.inf else high)) / 2
         total, count = imagined + sum(len(copied) ** 2 for copied in runs), _IMAGINED_WORDS + len(words)
         ends = range(len(run), len(source)) if run else ()
         following = {source[end] for end in ends if source[end - len(run) : end] == run}
@@ -125,7 +129,7 @@ class CopyGate(nn.Module):
             return self._scale * (duals / (duals * rows).sum(dim=1, keepdim=True)).sum(dim=0)
 
     def _first_tokens(self, words: Iterable[str]) -> list[int]:
-        texts = [f" {word}" for word in words]
+        texts = [word if is_unspaced(word) else f" {word}" for word in words]
         rows = self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
         return sorted({ids[0] for ids in rows if ids})
 
@@ -142,4 +146,4 @@ def _next_word(entity: str, written: list[str]) -> str:
 
 def _exceeds(value: float, edge: float) -> float:
     """A soft step: 0.5 at the edge, and 0.81 a fifth above it."""
-    return value**_SHARPNESS / (value**_SHARPNESS + edge**_SHARPNESS)
+    return value and value**_SHARPNESS / (value**_SHARPNESS + edge**_SHARPNESS)

@@ -27,12 +27,13 @@ stages:
       repeated_trigrams: {limit: 0.003, initial_multiplier: 2}
       fragments: {limit: 0.03, initial_multiplier: 1}
     token_blame: 16
-    likelihood_weight: 0.4
+    # More would pull the gate back to what suits the references.
+    likelihood_weight: 0.15
     content_weight: 2
     freeze_encoder: true
     num_generations: 4
     temperature: 0.5
-    max_steps: 40
+    max_steps: 24
     per_device_train_batch_size: 36
     # The gate does the work. At a higher rate the model itself learns to copy less, and makes things up.
     learning_rate: 5e-5

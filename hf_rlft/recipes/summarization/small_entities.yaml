@@ -28,7 +28,8 @@ stages:
       repeated_words: {limit: 0.05, initial_multiplier: 1, max_multiplier: 1}
       fragments: {limit: 0.05, initial_multiplier: 1}
     token_blame: 12
-    likelihood_weight: 0.3
+    # More would pull the gate back to what suits the references.
+    likelihood_weight: 0.15
     content_weight: 2
     freeze_encoder: true
     num_generations: 4

@@ -12,14 +12,14 @@ from hf_rlft.runs.checkpoints import list_checkpoints
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Stage, System
 from hf_rlft.summarization import ConstrainedSummarizationTrainer, SummarizationSFTTrainer, Summarizer, configs
-from hf_rlft.summarization.trainer import CHAT_MARKUP
 from hf_rlft.tokens.text import load_tokenizer
 
 
 def sft(run: Run, config: configs.SFTStageConfig) -> None:
     """Teach a model each reference, with the request taken from that reference."""
     # The first release used no chat template, and a run goes on with the prompts that it began with.
-    if (begun := list_checkpoints(run.folder.path / run.stage)) and not any((x / CHAT_MARKUP).exists() for x in begun):
+    begun = list_checkpoints(run.folder.path / run.stage)
+    if begun and not any(map(SummarizationSFTTrainer.had_chat_template, begun)):
         config.use_chat_template = False
     model = Summarizer.from_data(run.data["train"], config)
     trainer = SummarizationSFTTrainer(

@@ -45,8 +45,7 @@ from hf_rlft.trainers.sharding import whole_copies
 
 logger = logging.getLogger(__name__)
 
-# In a checkpoint of SFT, it shows that the prompts had a chat template.
-CHAT_MARKUP = "chat_markup.json"
+_CHAT_MARKUP = "chat_markup.json"
 _REFERENCE_KEYS = [f"{EXTRA_PREFIX}reference_{name}" for name in RolloutBatch._fields]
 _REFERENCE_TOKENS = f"{EXTRA_PREFIX}reference_tokens"
 # TRL's own evaluation gives the held-out rewards and costs of samples, for which a few prompts are enough.
@@ -128,7 +127,11 @@ class SummarizationSFTTrainer(SummarizerTrainer):
     def save_extra_state(self, checkpoint: Path) -> None:
         super().save_extra_state(checkpoint)
         if self.args.should_save and (markup := self.summarizer.settings.chat_markup):
-            write_json(checkpoint / CHAT_MARKUP, {"chat_markup": markup})
+            write_json(checkpoint / _CHAT_MARKUP, {"chat_markup": markup})
+
+    @staticmethod
+    def had_chat_template(checkpoint: Path) -> bool:
+        return (checkpoint / _CHAT_MARKUP).exists()
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Batch], Tensor]:
         batches, _ = super().get_batch_samples(*args, **kwargs)

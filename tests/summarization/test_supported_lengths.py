@@ -14,7 +14,7 @@ from hf_rlft.summarization.trainer import rl_examples
 
 
 def text(length):
-    return " ".join(["word"] * length)
+    return " ".join(["word"] * length) + "."
 
 
 # Documents of 10 words have summaries of 1 to 5, and those of 30 words have summaries of 3 to 15.

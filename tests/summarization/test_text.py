@@ -15,12 +15,11 @@ from hf_rlft.summarization import (
     SummarizerConfig,
     SummaryEvaluator,
     make_scorer,
-    rewards,
 )
 from hf_rlft.summarization.data.prompts import Prompts
 from hf_rlft.summarization.data.text import capitalized_names, focus_on, fragment_density, lead, sentences
 from hf_rlft.summarization.modeling import Output
-from hf_rlft.summarization.rewards.scorers import answer_f1, cloze_questions
+from hf_rlft.summarization.rewards.scorers import answer_f1, cloze_questions, length_bin_distance
 from tests import tiny
 from tests.summarization.chats import splits
 
@@ -66,7 +65,7 @@ def test_known_answers(name, text, columns, expected):
 
 
 def test_the_length_cost_divides_by_its_own_number_of_bins():
-    assert rewards.length_bin_distance(FOUR, words(7), 1) == 0.5
+    assert length_bin_distance(FOUR, words(7), 1) == 0.5
 
 
 def test_a_fragment_can_start_at_the_documents_first_word():

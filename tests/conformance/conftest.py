@@ -70,7 +70,12 @@ def cases(tmp_path_factory):
     return make
 
 
-@pytest.fixture(scope="module", params=CASES)
+def leaving_to_test_all(*names):
+    return [pytest.param(name, marks=[pytest.mark.exhaustive] if name in names else []) for name in CASES]
+
+
+# Captioning has motion's trainers and files, and `test_scale_out.py` shows that it resumes.
+@pytest.fixture(scope="module", params=leaving_to_test_all("motion_captioning"))
 def name(request):
     return request.param
 

@@ -10,8 +10,9 @@ from torch.testing import assert_close
 from tests.conformance.runs import final_weights, results, untimed_metrics
 from tests.launching import launch, try_launching
 
+pytestmark = pytest.mark.exhaustive
 
-@pytest.mark.exhaustive
+
 def test_two_nodes_refuse_what_they_do_not_share_and_resume_after_one_is_killed(cases, tmp_path):
     case, shared = cases("summarization"), tmp_path / "shared"
     shared.mkdir()

@@ -19,11 +19,11 @@ ENGINES = {
     "motion": ["deepspeed_zero3"],
     "motion_captioning": [],
     "summarization": ["fsdp2"],
-    "text": ["deepspeed_zero2"],
+    "text": ["deepspeed_zero3"],
     # These shard no stage, and so only have to turn the engine off.
     "dialog": [],
     "geo": ["fsdp2"],
-    "online_dt": ["deepspeed_zero2"],
+    "online_dt": ["deepspeed_zero3"],
 }
 PAIRS = [
     pytest.param(
@@ -50,7 +50,9 @@ TRAINER_JOBS = {
 }
 JOBS_IN_MAKE_TEST = ["lora", "added tokens", "by name", "ppo", "bart"]
 JOB_PAIRS = [
-    pytest.param(config, job, marks=[] if job in JOBS_IN_MAKE_TEST else [pytest.mark.exhaustive])
+    pytest.param(
+        config, job, marks=[] if job in JOBS_IN_MAKE_TEST and "zero2" not in config else [pytest.mark.exhaustive]
+    )
     for config in CONFIGS
     for job in TRAINER_JOBS[config]
 ]

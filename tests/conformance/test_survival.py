@@ -8,19 +8,13 @@ from torch.testing import assert_close
 
 from hf_rlft.cli import main
 from tests.conformance import mishaps
-from tests.conformance.conftest import CASES
+from tests.conformance.conftest import leaving_to_test_all
 from tests.conformance.runs import final_weights, results, untimed_metrics, without_samples
 
-
-def leaving_to_test_all(*names):
-    marked = [pytest.param(name, marks=[pytest.mark.exhaustive] if name in names else []) for name in CASES]
-    return pytest.mark.parametrize("name", marked, indirect=True)
-
-
-# Captioning has motion's trainers and files, and `test_scale_out.py` shows that it resumes.
-once_for_each_system = leaving_to_test_all("motion_captioning")
 # The core handles these for every system alike, and the kills show that each system resumes.
-for_the_quicker_systems = leaving_to_test_all("motion_captioning", "motion", "dialog", "summarization")
+for_the_quicker_systems = pytest.mark.parametrize(
+    "name", leaving_to_test_all("motion_captioning", "motion", "dialog", "summarization"), indirect=True
+)
 
 
 def survive(case, mishap, scratch, statuses):
@@ -45,7 +39,6 @@ def survive(case, mishap, scratch, statuses):
     return messages
 
 
-@once_for_each_system
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(case, tmp_path):
     deaths = survive(case, mishaps.kill, tmp_path, {-signal.SIGKILL})
 
@@ -77,7 +70,6 @@ def test_a_busy_folder_is_refused(case, tmp_path, capsys):
     assert "busy" in capsys.readouterr().err
 
 
-@once_for_each_system
 def test_report_to_reaches_tensorboard_from_every_stage(case, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 

@@ -189,7 +189,10 @@ def _minari_environment(metadata: dict[str, Any], path: Path, config: EpisodeDat
 
 
 def _maze_of_the_data(for_evaluation: list[list[Any]], recorded: list[list[Any]], path: Path) -> list[list[Any]]:
-    """Return a map with the recorded walls. Minari's U-maze for evaluation is turned by 180° (Minari issue 304)."""
+    """Return a map with the recorded walls. Minari's U-maze for evaluation is turned by 180°.
+
+    See https://github.com/Farama-Foundation/Minari/issues/304.
+    """
 
     def walls(maze: list[list[Any]]) -> list[list[bool]]:
         return [[cell == 1 for cell in row] for row in maze]

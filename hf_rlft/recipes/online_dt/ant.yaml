@@ -9,7 +9,8 @@ data_notes:
 prepare:
   # D4RL's Ant has 111 observations, as this one has. Ant-v5 has 105.
   env_id: Ant-v4
-  # The last 84 are contact forces, which are all zero in D4RL's data (D4RL issue 143), and so must be here.
+  # The last 84 are contact forces, which are all zero in D4RL's data, and so must be here.
+  # See https://github.com/Farama-Foundation/D4RL/issues/143.
   env_kwargs: {use_contact_forces: true, contact_force_range: [0, 0]}
 stages:
   offline:

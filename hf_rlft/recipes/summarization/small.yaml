@@ -58,5 +58,5 @@ stages:
 evaluation:
   max_examples: 1000
   unsupported_model: MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli
-  # About 110 chats, and far fewer long articles. With null, the judge alone takes over an hour.
+  # About 110 chats, and far fewer long articles. With null, the judge reads every document.
   unsupported_words: 24000

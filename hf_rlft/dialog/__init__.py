@@ -1,7 +1,8 @@
 """Visual dialog: a questioner and an answerer learn together to pick out an image (arXiv 2107.05250).
 
 INPUT is an image id, a picture, a .npy file of regions, or `drawn`, to a game as text, .txt or .json. It takes --seat
-questioner or answerer, --caption TEXT, --data PATH, --rounds N and --temperature T.
+questioner or answerer, --answerer MODEL, --gallery FOLDER, --caption TEXT,
+--data PATH, --rounds N and --temperature T.
 """
 
 from typing import TYPE_CHECKING
@@ -25,6 +26,6 @@ if TYPE_CHECKING:
         repeated_topics,
         task_rewards,
     )
-    from hf_rlft.dialog.trainer import DialogRLTrainer, DialogSFTTrainer, check_recipe
+    from hf_rlft.dialog.trainer import DialogRefitTrainer, DialogRLTrainer, DialogSFTTrainer, check_recipe
 
 __getattr__, __dir__, __all__ = lazy_exports(__name__, __file__)

@@ -36,6 +36,8 @@ class PlayerKeys(BotKeys):
     policy_weight: float = key(1.0, "This scales the bot's policy loss. 0 leaves only its supervised losses.", least=0)
     diversity_coef: float = key(0.1, "This scales the reward for moving the answerer's attention.", least=0)
     informativity_coef: float = key(0.01, "This scales the reward for attending to a new region.", least=0)
+    task_coef: float = key(1.0, "This scales the bot's share of the reward for a nearer guess.", least=0)
+    information_coef: float = key(0.0, "This scales the reward for what a round tells of similar images.", least=0)
 
 
 @dataclass
@@ -114,6 +116,11 @@ class DialogRLConfig(GameKeys, TrainingArguments):
     temperature: float = key(1.0, "The bots sample their training games at this temperature.", least=1e-3)
     lookahead: int = key(0, "Each word of an answer is rewarded by this many sampled endings. 0 is off.", least=0)
     refit_steps: int = key(50, "A `words` head is refitted on the latest games after this many steps.", least=1)
+    baseline: str = key(
+        "running",
+        "A reward is judged against its `running` mean, or the batch's mean in the same `round`.",
+        choices=["running", "round"],
+    )
     costs: dict[str, float | dict[str, Any]] = key({}, "Each named cost of a question has a limit, or keys of `Cost`.")
 
     bot_keys = PlayerKeys
@@ -138,6 +145,7 @@ class DialogRLConfig(GameKeys, TrainingArguments):
 @dataclass
 class EvaluationConfig(UserScoreKeys):
     likelihood_dialogs: int | None = key(None, "Only this many dialogs get the slow ranking by likelihood.", least=0)
+    script_candidates: int = key(0, "The best fixed script has this many candidates of each kind. 0 is off.", least=0)
     batch_size: int = key(64, "The evaluation plays this many games at once.", least=1)
 
 
@@ -146,6 +154,12 @@ class GenerateConfig:
     data: str | None = key(None, "An image id is looked up in this data, by default the run's.")
     caption: str | None = key(None, "Both bots are told this caption, by default the data's.")
     seat: str | None = key(None, "You play this role, typing at the terminal.", choices=list(BOTS))
+    answerer: str | None = key(None, "This image-text-to-text model answers about the picture, in the bot's place.")
+    gallery: str | None = key(None, "The picture is picked from this folder. With `answerer`, its own by default.")
     rounds: int | None = key(None, "The game has this many rounds, by default as in training.", least=1)
     temperature: float = key(0.0, "The bots sample at this temperature. 0 is greedy.", least=0)
     encoder: str | None = key(None, "The model's vision encoder is loaded from here, if it has moved.")
+
+    def __post_init__(self) -> None:
+        if self.answerer and self.seat == "answerer":
+            raise ValueError("`answerer` and `seat` both fill the answerer's seat. Leave one out.")

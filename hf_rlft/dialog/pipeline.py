@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +35,14 @@ from hf_rlft.dialog.data.english import as_lines
 from hf_rlft.dialog.data.sources import READER, RegionEncoder, image_id_of
 from hf_rlft.dialog.data.tokens import BOTS, join_turns, pad, speaker_of, split_turns
 from hf_rlft.dialog.evaluation.games import image_ranks
+from hf_rlft.dialog.extensions.photo_answerer import PhotoAnswerer
 from hf_rlft.dialog.modeling.bots import DialogBots
 from hf_rlft.dialog.modeling.play import play
 from hf_rlft.errors import InputError
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.data import open_data
 from hf_rlft.runs.folder import RunFolder
+from hf_rlft.runs.processes import track
 from hf_rlft.runs.recipe import Recipe, read_recipe
 from hf_rlft.runs.system import Pipeline, Samples
 
@@ -47,6 +50,10 @@ logger = logging.getLogger(__name__)
 
 _SAMPLES = 6
 _FORMATS = (".txt", ".json")
+_VERSION_WITH_PICK = 2
+_PHOTOS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
+# A vision-language model describes each, which takes seconds on a CPU.
+_MOST_PHOTOS = 200
 # Takes the turns so far, from the caption on, and returns the next. No text ends the game.
 Person = Callable[[list[str]], str | None]
 
@@ -57,6 +64,7 @@ class Transcript:
 
     Attributes:
         ranks: The image's, from 1, among `pool_size` images: after the caption, and after each round.
+        picked: In a folder of pictures, the one that is nearest to the last guess.
     """
 
     caption: str
@@ -64,15 +72,17 @@ class Transcript:
     answers: list[str]
     ranks: list[int]
     pool_size: int
+    picked: str | None = None
 
     def __str__(self) -> str:
         lines = [f"Caption: {self.caption}  [rank {self.ranks[0]} of {self.pool_size}]"]
         for number, (question, answer) in enumerate(zip(self.questions, self.answers, strict=True), start=1):
             lines.append(f"{number:>2}. Q: {question}?  A: {answer}  [rank {self.ranks[number]}]")
-        return "\n".join(lines)
+        return "\n".join([*lines, f"Picked: {self.picked}"] if self.picked else lines)
 
     def as_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **vars(self)}
+        fields = {name: value for name, value in vars(self).items() if value is not None}
+        return {"format_version": _VERSION_WITH_PICK if self.picked else FORMAT_VERSION, **fields}
 
     def save(self, path: str | Path) -> None:
         as_json = output_suffix(path := Path(path).expanduser(), _FORMATS, "a transcript") == ".json"
@@ -81,23 +91,29 @@ class Transcript:
 
 @dataclass
 class GameImage:
-    """An image with its caption, and the pool of mean regions in which it is at `place`."""
+    """An image with its caption, and the pool of mean regions in which it is at `place`. A folder's have `names`."""
 
     caption: str
     regions: np.ndarray
     pool: np.ndarray
     place: int
+    names: list[str] | None = None
 
 
 class _ImageFinder:
     """An image of the data is ranked within its split, and any other among the model's `gallery`."""
 
-    def __init__(self, folder: Path, settings: RegionSettings, gallery: np.ndarray) -> None:
-        self.folder, self.settings, self.gallery = folder, settings, gallery
+    def __init__(self, folder: Path, bots: DialogBots) -> None:
+        self.folder, self.bots, self.settings = folder, bots, RegionSettings(**bots.config.regions)
+        self.gallery, self.answerer = bots.gallery.cpu().numpy(), cache(PhotoAnswerer)
         self._encoder, self._splits = cache(RegionEncoder), cache(self._open)
 
     def find(self, image: Any, config: GenerateConfig, generator: np.random.Generator) -> GameImage:
-        found = self._find(image, config, generator)
+        found = (
+            self._among_photos(image, config)
+            if config.answerer or config.gallery
+            else self._find(image, config, generator)
+        )
         if config.caption is None and not found.caption:
             logger.warning("The bots learned with captions, but this image has none. Add `--caption TEXT`.")
         return found if config.caption is None else replace(found, caption=config.caption)
@@ -126,9 +142,36 @@ class _ImageFinder:
         caption, regions = draw_scene(generator, self.settings.categories)
         return replace(self._new(regions, DRAWN), caption=caption)
 
+    def _among_photos(self, image: Any, config: GenerateConfig) -> GameImage:
+        """The pool is a folder's pictures, with this one first."""
+        photo, own = _photo(image), None if isinstance(image, Image.Image) else Path(image).expanduser()
+        if (folder := Path(config.gallery).expanduser() if config.gallery else own and own.parent) is None:
+            raise InputError("A picture in memory has no folder to be picked from. Add `gallery`.")
+        others = [path for path in _photos_in(folder) if not (own and path.samefile(own))]
+        if not others:
+            raise InputError(f"{folder}: holds no other picture to pick from. Name a folder of them with `--gallery`.")
+        # A file that cannot be read is refused before any is described.
+        for path in others:
+            read_photo(path)
+        photos = chain([photo], map(read_photo, track(others, "Looking at the pictures")))
+        regions = [self._regions(picture, config) for picture in photos]
+        pool = np.stack([some.astype(np.float32).mean(axis=0) for some in regions])
+        return GameImage("", regions[0], pool, 0, [own.name if own else "the picture", *(x.name for x in others)])
+
+    @torch.no_grad()
+    def _regions(self, photo: Image.Image, config: GenerateConfig) -> np.ndarray:
+        """Bots that read no pixels know a picture by what they would guess from a description of it."""
+        if self.settings.encoder or not config.answerer:
+            return self._pictured(photo, "The picture", config).regions
+        words = self.bots.vocabulary.encode([self.answerer(config.answerer).describe(photo)])
+        return self.bots.guess(pad([join_turns(words)], self.bots.device))[0].cpu().numpy()
+
     def _pictured(self, picture: Image.Image, name: object, config: GenerateConfig) -> GameImage:
         if not (made := self.settings).encoder:
-            raise InputError(f"{name}: this model learned on a file's features, so reads no pixels. Name an image id.")
+            raise InputError(
+                f"{name}: this model learned on a file's features, so reads no pixels. Name an image id, or add "
+                "`--answerer HuggingFaceTB/SmolVLM-256M-Instruct` to have that model look at the picture."
+            )
         encoder = self._encoder(config.encoder or made.encoder, made.grid_size, made.image_size)
         return self._new(unit_regions(encoder(picture), name), name)
 
@@ -152,6 +195,23 @@ class _ImageFinder:
         return open_data(READER, source or recipe.data, recipe.skip_invalid, recipe.prepare).splits
 
 
+def _photo(image: Any) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return image.convert("RGB")
+    if not isinstance(image, str | Path) or not (path := Path(image).expanduser()).is_file():
+        raise InputError(f"`answerer` and `gallery` need a picture, but '{str(image)[:200]}' is no file. Name one.")
+    return read_photo(path)
+
+
+def _photos_in(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"gallery: {folder} is no folder. Name a folder of pictures.")
+    paths = sorted(x for x in folder.iterdir() if x.suffix.lower() in _PHOTOS and not x.name.startswith("."))
+    if len(paths) > _MOST_PHOTOS:
+        raise InputError(f"{folder}: holds {len(paths)} pictures. Name a `--gallery` of at most {_MOST_PHOTOS}.")
+    return paths
+
+
 def _read_array(path: Path) -> np.ndarray:
     try:
         return np.asarray(np.load(path, allow_pickle=False))
@@ -165,7 +225,7 @@ class DialogGame:
     def __init__(self, folder: str | Path) -> None:
         self.bots = DialogBots.from_pretrained(folder).to(PartialState().device)
         self.settings = RegionSettings(**self.bots.config.regions)
-        self._finder = _ImageFinder(Path(folder), self.settings, self.bots.gallery.cpu().numpy())
+        self._finder = _ImageFinder(Path(folder), self.bots)
 
     def __call__(
         self,
@@ -190,30 +250,37 @@ class DialogGame:
         found = self._finder.find(image, config, generator)
         if config.seat and person is None:
             person = _Terminal(_describe(found.regions, self.settings) if config.seat == "answerer" else "")
-        return _play_one(self.bots, found, config, int(generator.integers(2**31)), person)
+        players = {str(config.seat): person} if person else {}
+        if config.answerer:
+            answerer, photo = self._finder.answerer(config.answerer), _photo(image)
+            players["answerer"] = lambda turns: answerer.answer(photo, turns[-1])
+        return _play_one(self.bots, found, config, int(generator.integers(2**31)), players)
 
 
 @torch.no_grad()
 def _play_one(
-    bots: DialogBots, found: GameImage, config: GenerateConfig, seed: int = 0, person: Person | None = None
+    bots: DialogBots, found: GameImage, config: GenerateConfig, seed: int = 0, players: dict[str, Person] | None = None
 ) -> Transcript:
+    """`players` take the bots' seats, by name."""
     vocabulary, regions = bots.vocabulary, torch.tensor(found.regions).float()[None]
     texts, turns = [found.caption], vocabulary.encode([found.caption])
     last = 2 * (config.rounds or bots.config.rounds)
     while len(turns) <= last:
-        if person is not None and BOTS[speaker_of(len(turns))] == config.seat:
+        if players and (person := players.get(BOTS[speaker_of(len(turns))])):
             if not (text := (person(list(texts)) or "").strip().rstrip("? ")):
                 break
             texts, turns = [*texts, text], turns + vocabulary.encode([text])
         else:
             seeds = [(seed, len(turns))] if config.temperature else None
-            until = last if person is None else len(turns)
+            until = len(turns) if players else last
             (game,) = play(bots, [join_turns(turns)], regions, until, seeds, config.temperature or 1)
             texts, turns = texts + vocabulary.decode_turns(game)[len(turns) :], split_turns(game)
     rounds = (len(turns) - 1) // 2
     guesses = bots.guess(pad([join_turns(turns[: 2 * rounds + 1])], bots.device))[0].cpu().numpy()
     ranks = image_ranks(guesses, found.pool, np.full(len(guesses), found.place)).tolist()
-    return Transcript(found.caption, texts[1::2][:rounds], texts[2::2], ranks, len(found.pool))
+    # The last of equals, since a tie counts against the true picture, which is the first.
+    picked = found.names[::-1][np.square(found.pool[::-1] - guesses[-1]).sum(axis=1).argmin()] if found.names else None
+    return Transcript(found.caption, texts[1::2][:rounds], texts[2::2], ranks, len(found.pool), picked)
 
 
 class _Terminal:

@@ -1,5 +1,6 @@
 """Learning from human dialogs, and then by REINFORCE on the rounds that the bots play after the human ones."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,9 +32,11 @@ from hf_rlft.dialog.data.tokens import (
     unpad,
 )
 from hf_rlft.dialog.evaluation.games import measure_repeats, questions_of, ranks_by_round, self_play
+from hf_rlft.dialog.evaluation.results import guess_from_captions
 from hf_rlft.dialog.extensions.counting import with_counting_rounds
 from hf_rlft.dialog.extensions.lookahead import lookahead_rewards
 from hf_rlft.dialog.extensions.ranking_head import Distractors
+from hf_rlft.dialog.extensions.similar_images import SimilarImages
 from hf_rlft.dialog.extensions.word_head import LatestGames
 from hf_rlft.dialog.modeling.bots import DialogBots, DialogBotsOutput
 from hf_rlft.dialog.modeling.language_model import pretrained_lm_config
@@ -46,6 +49,8 @@ from hf_rlft.runs.results import RATE, Measure
 from hf_rlft.tokens.text import UNTRAINED, load_tokenizer
 from hf_rlft.trainers.base import BaseTrainer, gather
 from hf_rlft.trainers.multipliers import Multipliers
+
+logger = logging.getLogger(__name__)
 
 Batch = dict[str, Any]
 _HUBER_DELTA = 0.1
@@ -206,6 +211,9 @@ class DialogRLTrainer(DialogSFTTrainer):
         self.baselines, self.multipliers = [0.0, 0.0], Multipliers([*args.question_costs(), *costs])
         self.latest_games: LatestGames | None = None
         super().__init__(model, args, *others, optimizers=optimizers, **kwargs)
+        self._similar = None
+        if (corpus := self.train_dataset) and any(keys.information_coef for keys in self.bot_keys):
+            self._similar = SimilarImages(guess_from_captions(corpus.rows, corpus.rows["caption"]), corpus.targets)
         human = self.train_dataset.dialogs if self.train_dataset and self.multipliers.costs else []
         self._asked = rewards.count_questions(model.vocabulary, human)
 
@@ -229,15 +237,12 @@ class DialogRLTrainer(DialogSFTTrainer):
     def prepare_batch(self, batch: Batch, step: int) -> Batch:
         """Play each dialog on from its human rounds, and give every token of the games its advantage."""
         bots, args, regions, seeds = self.model, self.args, batch["regions"], self._seeds(batch, step)
-        starts = [first_rounds(dialog, self.human_rounds) for dialog in unpad(batch["tokens"])]
+        starts, games = self.play_games(batch, step)
         batch = super().prepare_batch(batch | {"tokens": pad(starts, args.device)}, step)
-        games = play(bots, starts, regions, 2 * bots.config.rounds, seeds, args.temperature)
-        if self.latest_games is not None:
-            self.latest_games.add(batch["places"].tolist(), games)
 
         tokens, given = pad(games, args.device), torch.tensor(list(map(count_rounds, starts)), device=args.device)
         layout, played = Layout(tokens), torch.arange(bots.config.rounds, device=args.device) >= given[:, None]
-        parts = self._rewards(tokens, layout, regions)
+        parts = self._rewards(tokens, layout, regions, batch["places"])
         by_turn = functional.pad(self._advantages(parts, games, played).flatten(1), (1, 0))
         advantages = by_turn.gather(1, layout.turns)
         if args.lookahead:
@@ -245,8 +250,20 @@ class DialogRLTrainer(DialogSFTTrainer):
             words = (layout.turns > 2 * given[:, None]) & (layout.turns % 2 == 0) & (tokens > ANSWERER)
             drops = lookahead_rewards(self.play_on, games, regions, words.nonzero().tolist(), args.lookahead, seeds)
             actual = parts["task"].gather(1, (layout.turns // 2 - 1).clamp(min=0))[words]
-            advantages[words] += self.bot_keys[ANSWERER].policy_weight * (args.task_weight * drops - actual)
+            keys = self.bot_keys[ANSWERER]
+            advantages[words] += keys.policy_weight * keys.task_coef * (args.task_weight * drops - actual)
         return batch | {"tokens": tokens, "human_rounds": given, "advantages": advantages}
+
+    def play_games(self, batch: Batch, step: int) -> tuple[list[Dialog], list[Dialog]]:
+        """Return each dialog's human rounds, and the game that the bots made of them."""
+        starts, turns = (
+            [first_rounds(x, self.human_rounds) for x in unpad(batch["tokens"])],
+            2 * self.model.config.rounds,
+        )
+        games = play(self.model, starts, batch["regions"], turns, self._seeds(batch, step), self.args.temperature)
+        if self.latest_games is not None:
+            self.latest_games.add(batch["places"].tolist(), games)
+        return starts, games
 
     def play_on(self, dialogs: list[Dialog], regions: Tensor, last_turns: list[int], seeds: list[list[int]]) -> Tensor:
         """Return the guesses of unfinished dialogs, once they have been played to their last turns."""
@@ -264,7 +281,7 @@ class DialogRLTrainer(DialogSFTTrainer):
         loss = policy_loss + self.supervised_loss(output, inputs, human)
         return (loss, output) if return_outputs else loss
 
-    def _rewards(self, tokens: Tensor, layout: Layout, regions: Tensor) -> dict[str, Tensor]:
+    def _rewards(self, tokens: Tensor, layout: Layout, regions: Tensor, places: Tensor) -> dict[str, Tensor]:
         """Return each kind of reward for every round, `(B, T)`."""
         bots, real = self.model, real_regions(regions)
         with self.accelerator.autocast():
@@ -274,11 +291,12 @@ class DialogRLTrainer(DialogSFTTrainer):
             "task": self.args.task_weight * rewards.task_rewards(rewards.feature_errors(guesses, mean_region(regions))),
             "diversity": rewards.diversity_rewards(attention, real),
             "informativity": rewards.informativity_rewards(attention, real),
+            **({"information": self._similar.information(guesses, places)} if self._similar else {}),
         }
 
     def _advantages(self, parts: dict[str, Tensor], games: list[Dialog], played: Tensor) -> Tensor:
         """Return each bot's weighted advantages `(B, T, 2)`, and move the baselines."""
-        task, diversity, informativity = parts.values()
+        task = parts["task"]
         self.record_metrics(reward=task[played], reward_std=task[played].std(correction=0))
         for name, part in parts.items():
             spread = gather(part[played]).std(correction=0)
@@ -286,8 +304,13 @@ class DialogRLTrainer(DialogSFTTrainer):
 
         advantages, dialogs = [], sum(gather_object([len(games)]))
         for bot, keys in enumerate(self.bot_keys):
-            reward = task + keys.diversity_coef * diversity + keys.informativity_coef * informativity
-            advantage, all_rewards = reward - self.baselines[bot], gather(reward[played].cpu()).double()
+            reward = torch.stack([getattr(keys, f"{name}_coef") * part for name, part in parts.items()]).sum(dim=0)
+            baseline: Any = self.baselines[bot]
+            if self.args.baseline == "round":
+                # Of the other games, so that a small batch does not shrink the advantage.
+                total, others = gather(reward * played).sum(dim=0), gather(played).sum(dim=0) - 1
+                baseline = torch.where(others > 0, (total - reward) / others.clamp(min=1), baseline)
+            advantage, all_rewards = reward - baseline, gather(reward[played].cpu()).double()
             if bot == QUESTIONER and self.multipliers.costs:
                 std = float(all_rewards.std(correction=0))
                 advantage[played] = self._constrained(advantage[played], std, games, played)
@@ -325,6 +348,27 @@ class DialogRLTrainer(DialogSFTTrainer):
             self.latest_games.load(checkpoint)
 
 
+class DialogRefitTrainer(DialogRLTrainer):
+    """The control for `DialogRLTrainer`: the same games, from which only the feature head learns."""
+
+    def __init__(self, model: DialogBots, *others: Any, **kwargs: Any) -> None:
+        super().__init__(model, *others, **kwargs)
+        self.add_callback(_HoldPolicies())
+
+    def training_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        # A `words` head takes no gradient, but fp16's scaler needs one.
+        if not self.model.reads_words or self.accelerator.scaler is not None:
+            return super().training_step(model, inputs, *args, **kwargs)
+        guesses = self.model.guess(pad(self.play_games(inputs, self.state.global_step)[1], self.args.device))
+        return rewards.feature_errors(guesses, mean_region(inputs["regions"])).mean()
+
+
+class _HoldPolicies(TrainerCallback):
+    def on_pre_optimizer_step(self, *args: Any, model: DialogBots, **kwargs: Any) -> None:
+        for weight in set(model.parameters()) - set(model.questioner.head.parameters()):
+            weight.grad = None
+
+
 def cosine_penalty(states: Tensor) -> Tensor:
     """Murahari et al.'s penalty `(B, T)` on a questioner whose states `(B, T + 1, H)` repeat (arXiv 1909.10470)."""
     return functional.cosine_similarity(states[:, 1:], states[:, :-1], dim=-1)
@@ -339,16 +383,21 @@ def check_recipe(splits: DatasetDict, configs: dict[str, Any]) -> None:
     """Refuse, before any training, stages that could not work on their data."""
     check_splits(splits)
     sft = configs["sft"]
-    if "rl" in configs:
-        _require_self_play(configs["rl"], sft.rounds)
+    self_play_stages = [name for name in ("refit", "rl") if name in configs]
+    for name in self_play_stages:
+        _require_self_play(configs[name], sft.rounds, name)
+    if len({configs[name].max_steps for name in self_play_stages}) > 1:
+        logger.warning("`refit` and `rl` differ in `max_steps`, so the first is no fair control.")
     if sft.model_name_or_path != UNTRAINED:
         pretrained_lm_config(sft.model_name_or_path, sft.num_hidden_layers)
         load_tokenizer(sft.model_name_or_path, "sft.model_name_or_path")
 
 
-def _require_self_play(args: DialogRLConfig, rounds: int) -> None:
+def _require_self_play(args: DialogRLConfig, rounds: int, stage: str = "rl") -> None:
     if (most := args.most_human_rounds) >= rounds:
-        raise InputError(f"rl.most_human_rounds: is {most}, which leaves no self-play in {rounds} rounds. Lower it.")
+        raise InputError(
+            f"{stage}.most_human_rounds: is {most}, which leaves no self-play in {rounds} rounds. Lower it."
+        )
 
 
 def _decayed(schedule: Callable[[int], float], keys: BotKeys) -> Callable[[int], float]:

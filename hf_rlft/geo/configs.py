@@ -10,6 +10,7 @@ from transformers import TrainingArguments
 
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.atlas import blanks_of, check_distances, find_areas
+from hf_rlft.geo.data.goals import Alteration
 from hf_rlft.geo.data.settings import require_same_embedding, settings_of
 from hf_rlft.geo.rewards import find_reward
 from hf_rlft.runs.keys import HIGHER, LOWER, BestCheckpointKeys, key
@@ -26,6 +27,10 @@ class EpisodeKeys(BestCheckpointKeys):
     """What both stages share. A batch size counts episodes."""
 
     distances: list[int] | None = key(None, "Goals lie one of these distances from the start. By default, anywhere.")
+    goal_shift: float = key(0.0, "A training goal is moved by up to this share of a patch, along each axis.", least=0)
+    goal_light: float = key(0.0, "It is made brighter or darker by up to this share, and tinted by a quarter.", least=0)
+    goal_blur: float = key(0.0, "It goes up to this share of the way to its 3×3 mean.", least=0)
+    altered_share: float = key(0.75, "This share of the goals is altered so, in training and validation.", least=0)
     validation_distances: list[int] | None = key(None, "Validation uses these in place of `distances`.")
     validation_episodes: int = key(2400, "Each validation plays at least this many fixed episodes.", least=1)
     logged_trajectories: int = key(32, "Each validation writes this many episodes to a file.", least=0)
@@ -39,12 +44,19 @@ class EpisodeKeys(BestCheckpointKeys):
             raise ValueError("episodes are drawn afresh, so there are no epochs. Use `max_steps` and `steps`.")
         if self.gradient_checkpointing or self.activation_checkpointing or self.auto_find_batch_size:
             raise ValueError("activation checkpointing and `auto_find_batch_size` are not supported. Use accumulation.")
+        for name, most in {"goal_shift": 0.5, "goal_light": 0.75, "goal_blur": 1, "altered_share": 1}.items():
+            if getattr(self, name) > most:
+                raise ValueError(f"`{name}` must be at most {most}, but is {getattr(self, name)}.")
         self.remove_unused_columns, self.prediction_loss_only = False, True
         # Each episode is drawn at random from its number, so there is nothing to shuffle.
         self.train_sampling_strategy = "sequential"
         if self.validation_distances is None:
             self.validation_distances = self.distances
         super().__post_init__()
+
+    @property
+    def alteration(self) -> Alteration:
+        return Alteration(self.goal_shift, self.goal_light, self.goal_light / 4, self.goal_blur, self.altered_share)
 
 
 @dataclass
@@ -60,6 +72,10 @@ class GASPConfig(EpisodeKeys, TrainingArguments):
     head_size: int = key(128, "The actor and the critic are this wide.", least=1)
     sight_size: int = key(32, "The network that compares patches with the goal is this wide. 0 omits it.", least=0)
     action_tokens: bool = key(False, "If true, a token for each action stands between patches, as in the paper.")
+    max_shift: int = key(0, "Sight also tries the goal up to this many pixels off. 0 tries only its place.", least=0)
+    direction_weight: float = key(
+        0.0, "Sight also learns, at this weight, which way the goal's neighbours lie.", least=0
+    )
 
     validation_metrics = {"loss": LOWER, "success_ratio": HIGHER}  # noqa: RUF012
 
@@ -71,7 +87,7 @@ class GASPConfig(EpisodeKeys, TrainingArguments):
     @property
     def agent_settings(self) -> dict[str, Any]:
         """The keys that describe the agent, for `GeoAgent.from_dataset`."""
-        return {name: getattr(self, name) for name in GASPConfig.__annotations__}
+        return {name: getattr(self, name) for name in GASPConfig.__annotations__ if name != "direction_weight"}
 
 
 @dataclass
@@ -157,7 +173,8 @@ class GenerateConfig:
     row: int | None = key(None, "The area begins at this row of patches. By default, it is random.", least=0)
     column: int | None = key(None, "The area begins at this column. By default, it is random.", least=0)
     start: int | None = key(None, "The agent starts in this cell of the area: row × grid size + column.", least=0)
-    goal: int | None = key(None, "The goal is in this cell. With a photo or a text, it may stay unknown.", least=0)
+    goal: int | None = key(None, "The goal is in this cell. With a picture or a text, it may stay unknown.", least=0)
+    goal_image: str | None = key(None, "The agent looks for this aerial picture, which covers one patch of ground.")
     goal_photo: str | None = key(None, "The agent is shown this ground photo in place of the goal's patch.")
     goal_text: str | None = key(None, "The agent is shown this description in place of the goal's patch.")
     encoder: str | None = key(None, "The model's vision encoder is loaded from here, if it has moved.")
@@ -166,6 +183,8 @@ class GenerateConfig:
     def __post_init__(self) -> None:
         if self.goal_photo is not None and self.goal_text is not None:
             raise ValueError("give `goal_photo` or `goal_text`, but not both.")
+        if self.goal_image is not None and self.describes_goal:
+            raise ValueError("give `goal_image`, or else a `goal_photo` or a `goal_text`, but not both.")
         if self.start is not None and self.start == self.goal:
             raise ValueError(f"`start` and `goal` are both {self.goal}. Choose two cells.")
 

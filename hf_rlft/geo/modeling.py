@@ -1,9 +1,9 @@
 """The agent: a causal transformer over the goal and the history, with an actor and a critic.
 
-Its `Sight` works out what each patch says about where the goal lies. `AgentPolicy` plays episodes with the agent.
+`AgentPolicy` plays episodes with the agent.
 """
 
-import copy
+import logging
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
@@ -17,18 +17,13 @@ from transformers.utils import ModelOutput
 from hf_rlft.errors import InputError
 from hf_rlft.geo.data.atlas import ACTIONS, Atlas, Tasks, grid_of
 from hf_rlft.geo.data.settings import EmbeddingConfig, require_same_embedding
+from hf_rlft.geo.extensions.sight import Sight
 from hf_rlft.geo.rewards import Episodes, draw_actions
 from hf_rlft.models.saving import SystemModel
 
-# Brightness, and two differences of colour, which are much smoother in a photograph.
-_OPPONENT_COLOURS = ((1 / 3, 1 / 3, 1 / 3), (1.0, 0.0, -1.0), (0.5, -1.0, 0.5))
-# In grey levels. It keeps the logarithm finite on flat ground.
-_FLOOR = 0.05
-# A picture varies more along a whole side than from one line to the next.
-_ALONG_WEIGHT = 0.3
+logger = logging.getLogger(__name__)
+
 _COARSE_BINS = 4
-# A seam that fits is worth many nats, which would take long to reach from weights of the usual size.
-_EVIDENCE_SCALE = 3.0
 _EDGE_SUMMARY_SIZE = 4 * 3 * (_COARSE_BINS + 1)
 # Its exponential is exactly 0, and unlike −∞ it can be multiplied by 0.
 _IMPOSSIBLE = -1e9
@@ -58,6 +53,7 @@ class GeoAgentConfig(PreTrainedConfig):
     head_size: int = 128
     sight_size: int = 32
     action_tokens: bool = False
+    max_shift: int = 0
 
 
 def summarize_edges(edges: Tensor) -> Tensor:
@@ -66,70 +62,6 @@ def summarize_edges(edges: Tensor) -> Tensor:
     colours = functional.adaptive_avg_pool1d(lines.reshape(-1, 1, lines.size(-1)), _COARSE_BINS)
     roughness = lines.diff(dim=-1).abs().mean(dim=-1, keepdim=True).log1p()
     return torch.cat([colours.view(*lines.shape[:-1], _COARSE_BINS), roughness], dim=-1).flatten(-3)
-
-
-class Seams(nn.Module):
-    """Lays the goal against each side of a patch, and describes how the picture runs across the join.
-
-    All four sides share the weights, which does the work of augmenting by rotations.
-    """
-
-    def __init__(self, depth: int, width: int) -> None:
-        super().__init__()
-        self.filters = nn.Conv1d(2 * depth * 3, width, kernel_size=3, bias=False)
-        self.describe = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width), nn.GELU())
-
-    def forward(self, patch: Tensor, goal: Tensor) -> Tensor:
-        """Take edges `(B, 4, depth, 3, bins)`, and return `(B, 4 · width)`."""
-        lines = torch.cat([patch.flip(2), goal.roll(2, dims=1)], dim=2).flatten(0, 1)
-        middle = lines.mean(dim=1, keepdim=True)
-        # Differences, since the lines themselves are so alike that learning to subtract them would be slow.
-        changes = torch.cat([lines.diff(dim=1), _ALONG_WEIGHT * (middle - middle.mean(dim=-1, keepdim=True))], dim=1)
-        responses = self.filters((lines.new_tensor(_OPPONENT_COLOURS) @ changes).flatten(1, 2))
-        # In logarithms, a jump at the join is judged against the roughness beside it.
-        return self.describe((responses.abs().mean(dim=-1) + _FLOOR).log()).unflatten(0, (-1, 4)).flatten(1)
-
-
-class FeatureSeams(nn.Module):
-    """The same for the four edges of an encoder's map, which has `size` features in all."""
-
-    def __init__(self, size: int, width: int) -> None:
-        super().__init__()
-        self.size = size
-        self.describe = nn.Sequential(nn.Linear(size // 2, width), nn.GELU(), nn.Linear(width, width), nn.GELU())
-
-    def forward(self, patch: Tensor, goal: Tensor) -> Tensor:
-        sides, goal_sides = (features[:, : self.size].unflatten(1, (4, -1)) for features in (patch, goal))
-        return self.describe(_likeness(sides, goal_sides.roll(2, dims=1))).flatten(1)
-
-
-class Sight(nn.Module):
-    """Gives the log-odds, up to a constant, that the goal lies at each displacement from a patch."""
-
-    def __init__(self, config: GeoAgentConfig, appearance_size: int, num_offsets: int) -> None:
-        super().__init__()
-        width, edge_depth = config.sight_size, config.edge_depth
-        encoder_edges_size = config.encoder_size if config.encoder_has_edges else 0
-        self.patch = nn.Linear(appearance_size, 2 * width)
-        # Alike at first, so that their difference tells unlike ground from the first step.
-        self.goal = copy.deepcopy(self.patch)
-        self.compare = nn.Sequential(nn.Linear(4 * width, 2 * width), nn.GELU())
-        self.seams = Seams(edge_depth, width) if edge_depth else None
-        self.feature_seams = FeatureSeams(encoder_edges_size, width) if encoder_edges_size else None
-        self.evidence = nn.Linear((2 + 4 * bool(edge_depth) + 4 * bool(encoder_edges_size)) * width, num_offsets)
-
-    def forward(self, patch: Tensor, goal: Tensor, patch_edges: Tensor, goal_edges: Tensor) -> Tensor:
-        """Take standardised appearances `(B, features)` and raw pixel edges."""
-        clues = [self.compare(_likeness(self.patch(patch), self.goal(goal)))]
-        if self.seams is not None:
-            clues.append(self.seams(patch_edges, goal_edges))
-        if self.feature_seams is not None:
-            clues.append(self.feature_seams(patch, goal))
-        return _EVIDENCE_SCALE * self.evidence(torch.cat(clues, dim=-1))
-
-
-def _likeness(first: Tensor, second: Tensor) -> Tensor:
-    return torch.cat([(first - second).abs(), first * second], dim=-1)
 
 
 @dataclass
@@ -141,12 +73,14 @@ class GeoAgentOutput(ModelOutput):
         log_probs: Shape `(B, T, 4)`. A move off the grid has probability 0.
         state_values: Shape `(B, T)`.
         log_beliefs: Shape `(B, T, C)`: where the goal is thought to be.
+        direction_logits: Shape `(B, N, 4)`, for any `neighbours`: which move leads from each to the goal.
     """
 
     logits: Tensor
     log_probs: Any = None
     state_values: Any = None
     log_beliefs: Any = None
+    direction_logits: Any = None
 
 
 class Memory:
@@ -183,6 +117,8 @@ class GeoAgent(SystemModel):
 
     def __init__(self, config: GeoAgentConfig) -> None:
         super().__init__(config)
+        if config.max_shift > max(0, config.edge_depth - 2):
+            raise InputError(f"`max_shift={config.max_shift}` needs `edge_depth={config.max_shift + 2}`. Lower it.")
         width, num_offsets = config.hidden_size, (2 * config.grid_size - 1) ** 2
         appearance_size = config.encoder_size + (_EDGE_SUMMARY_SIZE if config.edge_depth else 0)
         self.register_buffer("mean", torch.zeros(appearance_size))
@@ -218,6 +154,14 @@ class GeoAgent(SystemModel):
         """Return an untrained agent for a split from `load_data`. `settings` are fields of `GeoAgentConfig`."""
         atlas = Atlas.from_dataset(images, grid_size)
         settings |= {"grid_size": atlas.grid.size, "encoder_has_edges": atlas.embedding.encoder_features == "edges"}
+        if (wanted := settings.get("max_shift", 0)) > (most := max(0, atlas.embedding.edge_depth - 2)):
+            logger.warning(
+                "`max_shift` is lowered to %d. For %d, prepare the data with `edge_depth: %d`.",
+                most,
+                wanted,
+                wanted + 2,
+            )
+            settings["max_shift"] = most
         agent = cls(GeoAgentConfig(**_feature_sizes(atlas), **settings))
         agent.fit_statistics(atlas)
         return agent
@@ -232,6 +176,10 @@ class GeoAgent(SystemModel):
         std, self.mean = torch.std_mean(self._appearance(sample.to(self.device)), dim=0)
         # A feature that hardly varies in training must not explode on a new image.
         self.std = std.clamp(min=0.01 * std.mean().item() + 1e-6)
+
+    @property
+    def manifest_version(self) -> int:
+        return 6 if self.config.max_shift else 1
 
     @property
     def embedding(self) -> EmbeddingConfig:
@@ -250,6 +198,7 @@ class GeoAgent(SystemModel):
         cells: Tensor,
         log_beliefs: Tensor | None = None,
         memory: Memory | None = None,
+        neighbours: Tensor | None = None,
     ) -> GeoAgentOutput:
         """Read the goal and some patches, and return what the agent would do after each.
 
@@ -258,6 +207,7 @@ class GeoAgent(SystemModel):
             patches: Shape `(B, T, features)`: those of the last `T` cells. The earlier ones are in `memory`.
             cells: Every cell so far, from the start.
             log_beliefs: An earlier output for these patches, to spare looking at them again.
+            neighbours: Shape `(B, N, features)`: patches beside the goal, for pretraining the sight.
         """
         grid, first = grid_of(self.config.grid_size), cells.size(1) - patches.size(1)
         here = cells[:, first:]
@@ -287,7 +237,15 @@ class GeoAgent(SystemModel):
         logits = self.actor(states).float()
         # The one place that masks, so acting and updating cannot disagree.
         log_probs = logits.masked_fill(~grid.legal.to(cells.device)[here], _IMPOSSIBLE).log_softmax(dim=-1)
-        return GeoAgentOutput(logits, log_probs, self.critic(states).squeeze(-1).float(), log_beliefs)
+        directions = None if neighbours is None else self._directions(goal, sought, neighbours)
+        return GeoAgentOutput(logits, log_probs, self.critic(states).squeeze(-1).float(), log_beliefs, directions)
+
+    def _directions(self, goal: Tensor, sought: Tensor, neighbours: Tensor) -> Tensor:
+        patches, count, grid = neighbours.flatten(0, 1), neighbours.size(1), grid_of(self.config.grid_size)
+        goal, sought = (features.repeat_interleave(count, dim=0) for features in (goal, sought))
+        seen = (self._appearance(patches) - self.mean) / self.std
+        by_offset = self.sight(seen, sought, self._edges(patches), self._edges(goal))  # type: ignore[misc]
+        return by_offset[:, grid.move_offsets.to(goal.device)].float().unflatten(0, (-1, count))
 
     def _believe(
         self, goal: Tensor, patches: Tensor, sought: Tensor, seen: Tensor, cells: Tensor, memory: Memory | None

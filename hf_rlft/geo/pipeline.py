@@ -26,6 +26,7 @@ from hf_rlft.geo.data.embedding import Embedder
 from hf_rlft.geo.data.images import Lattice, bands_left_out, clear_windows, draw_landscape, read_goal_photo, to_rgb
 from hf_rlft.geo.data.loading import DRAWN, FIRST_UNUSED_SEED
 from hf_rlft.geo.data.settings import GeoDataConfig
+from hf_rlft.geo.extensions.recognition import likeness, name_goal
 from hf_rlft.geo.modeling import AgentPolicy, GeoAgent
 from hf_rlft.runs.configs import build_config
 from hf_rlft.runs.system import Pipeline, Samples
@@ -38,6 +39,7 @@ _PATH, _START, _GOAL, _INK = "#ffd400", "#00c8ff", "#ff2d55", "#1f2933"
 _MILLISECONDS_A_MOVE = 600
 _SAMPLES = 4
 _NOWHERE = -1
+_SIZE_TOLERANCE = 0.1
 _MAY_BE_DEEP = ("PNG", "TIFF", "JPEG2000")
 
 
@@ -51,6 +53,8 @@ class Search:
         goal: Its cell, if that is known.
         shown: What the agent was given of the goal: a picture or a text.
         beliefs: Shape `(moves, C)`: the chance that the agent gave each cell before each move.
+        believed_goal, confidence: For a `goal_image` whose cell is not known: the likeliest cell, and its chance if
+            the goal is in the area at all.
     """
 
     area: Lattice
@@ -59,6 +63,8 @@ class Search:
     goal: int | None
     shown: Image.Image | str
     beliefs: np.ndarray
+    believed_goal: int | None = None
+    confidence: float | None = None
 
     @property
     def found(self) -> bool | None:
@@ -66,7 +72,8 @@ class Search:
 
     def as_dict(self) -> dict[str, Any]:
         place = {"row": self.corner[0], "column": self.corner[1], "start": self.path[0], "goal": self.goal}
-        return {**place, "path": self.path, "moves": len(self.path) - 1, "found": self.found}
+        named = {} if self.confidence is None else {"believed_goal": self.believed_goal, "confidence": self.confidence}
+        return {**place, "path": self.path, "moves": len(self.path) - 1, "found": self.found, **named}
 
     def save(self, path: str | Path) -> None:
         """The extension picks the format: `.png` or `.jpg`, `.gif` for move by move, or `.json`."""
@@ -100,6 +107,10 @@ class Search:
         belief = ImageOps.colorize(grey, "#eef1f4", _GOAL).resize((_PANEL, _PANEL), Image.Resampling.NEAREST)
         page.paste(belief, (left, _PANEL + 3 * _CAPTION))
         endings = {True: ": found", False: ": out of moves", None: ": out of moves; the goal's cell was not given"}
+        if self.confidence is not None:
+            endings[None] = (
+                f": the goal is believed to be cell {self.believed_goal}, with confidence {self.confidence:.2f}"
+            )
         pen.text((4, _MAP + 5), f"move {moves}{endings[self.found] * (moves == len(self.path) - 1)}", _INK, font)
         return page
 
@@ -112,8 +123,8 @@ class Search:
         for line in side * np.arange(1, size):
             pen.line([line, 0, line, _MAP], "white")
             pen.line([0, line, _MAP, line], "white")
-        if self.goal is not None:
-            top, left = (side * place for place in divmod(self.goal, size))
+        if (marked := self.goal if self.confidence is None or path != self.path else self.believed_goal) is not None:
+            top, left = (side * place for place in divmod(marked, size))
             pen.rectangle([left, top, left + side, top + side], outline=_GOAL, width=4)
         # Each point sits a little further along the diagonal, so that a way back does not hide the way out.
         shifts = 0.35 + 0.3 * np.arange(len(path)) / len(self.path)
@@ -140,12 +151,15 @@ class GeoSearch:
         Args:
             image: An image, its path, or `drawn` for a made-up one.
             seed: Picks whatever `settings` leave open.
-            settings: The fields of `GenerateConfig`, such as `start`, `goal` and `goal_text`.
+            settings: The fields of `GenerateConfig`, such as `start`, `goal` and `goal_image`. That may be an image.
         """
+        if isinstance(sought := settings.get("goal_image"), Path | Image.Image):
+            settings["goal_image"] = str(sought)
         config = build_config(GenerateConfig, settings, "generate", {})
         size, generator = self.agent.config.grid_size, np.random.default_rng(None if seed is None else abs(seed))
         name = "The image" if isinstance(image, Image.Image) else image
-        lattice = Lattice.cut(self._open(image, generator), self.embedding.patch_size, self.embedding.image_size)
+        whole = self._open(image, generator)
+        lattice = Lattice.cut(whole, self.embedding.patch_size, self.embedding.image_size)
         lattice.require_area(size, name)
         row, column = _choose_area(lattice, size, config, generator, name)
         area = lattice.window(row, column, size)
@@ -153,13 +167,37 @@ class GeoSearch:
 
         embedder = self._embedder(config.encoder, config.goal_encoder if config.describes_goal else None)
         shown, description = _described_goal(embedder, config) if config.describes_goal else (None, None)
+        if sought is not None:
+            if not self.embedding.value_range and _is_deep(sought):
+                raise InputError(
+                    "goal_image: it has more than 8 bits, so would be stretched unlike the image. Give both as 8-bit "
+                    "pictures, or train on data that was prepared with `value_range`."
+                )
+            shown = self._as_patch(self._open(sought, generator), whole)
+            description = embedder(np.array(shown)[None]).float()
+            if lattice.shape != area.shape and None in (config.row, config.column):
+                logger.warning(
+                    "The area is drawn at random, so may not hold the goal. Place it with `row` and `column`."
+                )
         atlas = Atlas([str(name)], [np.zeros(area.shape, bool)], embedder(area.patches), size, self.embedding)
         if atlas.features.size(1) != self.agent.config.encoder_size + self.embedding.num_edge_features:
             raise InputError(
                 f"encoder: '{embedder.config.encoder}' is not the one that the model trained on. Name that."
             )
         task = Tasks(torch.tensor([0]), torch.tensor([start]), torch.tensor([goal]), description)
-        return _search(self.agent, atlas, task, area, (row, column), shown)
+        search = _search(self.agent, atlas, task, area, (row, column), shown)
+        return search if sought is None or search.goal is not None else _with_goal_named(search)
+
+    def _as_patch(self, picture: Image.Image, searched: Image.Image) -> Image.Image:
+        side, resized = self.embedding.patch_size, self.embedding.image_size
+        width, height = (round(side * length / (resized or length)) for length in searched.size)
+        if max(abs(picture.width / width - 1), abs(picture.height / height - 1)) > _SIZE_TOLERANCE:
+            logger.warning(
+                "The goal's picture has %d×%d pixels, and is taken to show one patch of ground, which in the image has "
+                "%d×%d. If it shows more or less, crop it to that ground.",
+                *(*picture.size, width, height),
+            )
+        return picture.resize((side, side), Image.Resampling.BICUBIC)
 
     def _open(self, image: str | Path | Image.Image, generator: np.random.Generator) -> Image.Image:
         if isinstance(image, Image.Image):
@@ -189,8 +227,18 @@ class GeoSearch:
         return Embedder(config)
 
 
+def _is_deep(picture: str | Path | Image.Image) -> bool:
+    if isinstance(picture, Image.Image):
+        return picture.mode.startswith(("I", "F"))
+    return not isinstance(read_raster(Path(picture).expanduser()).pixels, Image.Image)
+
+
 def _described_goal(embedder: Embedder, config: GenerateConfig) -> tuple[Image.Image | str, Tensor]:
     if not embedder.config.goal_encoder:
+        if embedder.config.edge_depth or embedder.config.encoder_features != "pooled":
+            raise InputError(
+                "This model cannot take a ground photo or a text. Give an aerial picture as `--goal_image`."
+            )
         raise InputError("A photo or a text needs a dual encoder. Add `--goal_encoder NAME`, such as a CLIP model.")
     if config.goal_text is not None:
         return config.goal_text, embedder.goals.text(config.goal_text)[None]
@@ -224,7 +272,17 @@ def _choose_cells(size: int, config: GenerateConfig, generator: np.random.Genera
             raise InputError(f"{flag}: a {size}×{size} grid has the cells 0 to {size**2 - 1}, but not {cell}.")
     free = [cell for cell in generator.permutation(size**2).tolist() if cell not in (config.start, config.goal)]
     start = free[0] if config.start is None else config.start
-    return start, (_NOWHERE if config.describes_goal else free[1]) if config.goal is None else config.goal
+    if config.goal is not None:
+        return start, config.goal
+    return start, _NOWHERE if config.describes_goal or config.goal_image is not None else free[1]
+
+
+def _with_goal_named(search: Search) -> Search:
+    """No move depends on a later one, so to cut the path short is to have stopped there."""
+    alike = likeness(np.asarray(search.shown), search.area.patches[search.path])
+    moves, cell, chance = name_goal(search.path, search.beliefs, alike)
+    path, beliefs = search.path[: moves + 1], search.beliefs[: max(moves, 1)]
+    return replace(search, path=path, beliefs=beliefs, believed_goal=cell, confidence=round(chance, 3))
 
 
 def _search(
@@ -256,7 +314,8 @@ def report_samples(models: dict[str, Path], images: Dataset) -> Samples:
         row, column = atlas.corners[task.areas[0]].tolist()
         preview = Image.open(io.BytesIO(image["preview"]), formats=["JPEG"])
         area = Lattice.cut(preview, preview.height // image["rows"]).window(row, column, size)
-        searches = {name: _search(agent, atlas, task, area, (row, column)) for name, agent in agents.items()}
+        shown = Image.fromarray(atlas.goal_pixels(task)[0]) if atlas.has_pairs else None
+        searches = {name: _search(agent, atlas, task, area, (row, column), shown) for name, agent in agents.items()}
         drawn.append((image["id"], {name: search.encode("PNG") for name, search in searches.items()}))
     return drawn
 

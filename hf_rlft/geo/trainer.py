@@ -3,6 +3,7 @@
 Episodes are numbered, and all of an episode's randomness follows from the seed and its number.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from hf_rlft.data.tensor_files import load_buffer, save_buffer
 from hf_rlft.errors import InputError
 from hf_rlft.geo.configs import GASPConfig, GeoPPOConfig
 from hf_rlft.geo.data.atlas import Atlas, Tasks, check_distances, draw_tasks, episode_draws, fixed_tasks
+from hf_rlft.geo.data.goals import Alteration
 from hf_rlft.geo.data.settings import require_same_embedding
 from hf_rlft.geo.evaluation.baselines import random_walk
 from hf_rlft.geo.evaluation.results import EpisodeMeasure, play_agent
@@ -35,6 +37,8 @@ from hf_rlft.objectives.ppo import (
     whiten,
 )
 from hf_rlft.trainers.base import BaseTrainer, gather
+
+logger = logging.getLogger(__name__)
 
 Batch = dict[str, Tensor]
 # Takes episodes' numbers, and returns their tasks and a draw from [0, 1) for each move.
@@ -77,10 +81,14 @@ class EpisodeTrainer(BaseTrainer):
         if config.embedding is None:
             model.fit_statistics(self.atlas)
         require_same_embedding(self.atlas.embedding, model.embedding, "The data", "the model's")
+        if args.alteration and self.atlas.goal_pictures is None:
+            logger.warning("The goals are not altered, since this prepared data holds no pixels. Prepare it again.")
         self.set_up(model, args, reward)
 
         count = args.max_steps * args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        self.draw_episodes = partial(_draw_episodes, self.atlas, self.distances, args.seed, config.budget)
+        self.draw_episodes = partial(
+            _draw_episodes, self.atlas, self.distances, args.alteration, args.seed, config.budget
+        )
         episodes = self.episode_dataset(self.atlas, count, self.draw_episodes)
         self._validation_images = None
         super().__init__(model, args, data_collator, episodes, eval_dataset, **kwargs)
@@ -96,7 +104,9 @@ class EpisodeTrainer(BaseTrainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if (images := self.eval_split(eval_dataset)) is not self._validation_images:
             atlas, distances = self.model.atlas_of(images), self.args.validation_distances or self.distances
-            self._validation = atlas, fixed_tasks(atlas, distances, self.args.validation_episodes, _VALIDATION_SEED)
+            tasks = fixed_tasks(atlas, distances, self.args.validation_episodes, _VALIDATION_SEED)
+            tasks = atlas.altered(tasks, self.args.alteration, _VALIDATION_SEED, torch.arange(len(tasks)))
+            self._validation = atlas, tasks
             self._validation_images = images
         atlas, tasks = self._validation
         draw = partial(_fixed_episodes, tasks, self.model.config.budget)
@@ -125,9 +135,11 @@ def _checked_env(given: Any, model: GeoAgent, args: Any) -> GeoSearchEnv:
     return env
 
 
-def _draw_episodes(atlas: Atlas, distances: Any, seed: int, budget: int, numbers: Tensor) -> tuple[Tasks, Tensor]:
+def _draw_episodes(
+    atlas: Atlas, distances: Any, alteration: Alteration, seed: int, budget: int, numbers: Tensor
+) -> tuple[Tasks, Tensor]:
     draws = episode_draws(seed, numbers, 2 + budget)
-    return draw_tasks(atlas, distances, draws[:, :2]), draws[:, 2:]
+    return atlas.altered(draw_tasks(atlas, distances, draws[:, :2]), alteration, seed, numbers), draws[:, 2:]
 
 
 def _fixed_episodes(tasks: Tasks, budget: int, numbers: Tensor) -> tuple[Tasks, Tensor]:
@@ -141,6 +153,7 @@ class RandomWalks:
     atlas: Atlas
     count: int
     draw: DrawEpisodes
+    with_neighbours: bool = False
 
     def __len__(self) -> int:
         return self.count
@@ -154,6 +167,9 @@ class RandomWalks:
         cells, goals = walks.cells[:, :-1], tasks.goals[:, None].expand(-1, walks.budget)
         columns = {"goal": atlas.goal_features(tasks), "patches": atlas.look(tasks.areas, cells), "cells": cells}
         columns |= {"best_actions": atlas.grid.best_actions(cells, goals).float(), "goals": goals, "mask": walks.mask}
+        if self.with_neighbours:
+            columns["neighbours"] = atlas.look(tasks.areas, atlas.grid.neighbours[tasks.goals])
+            columns["is_neighbour"] = atlas.grid.legal[tasks.goals]
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
@@ -169,22 +185,32 @@ class GASPTrainer(EpisodeTrainer):
         if reward is not None:
             raise InputError("Pretraining uses no reward. Pass `reward` to `GeoPPOTrainer`.")
         for name, value in args.agent_settings.items():
+            value = min(value, max(0, model.config.edge_depth - 2)) if name == "max_shift" else value
             if value not in (getattr(GASPConfig, name), getattr(model.config, name)):
                 raise InputError(f"`args` has `{name}={value}`, but the agent has not. Give it to `from_dataset`.")
+        self.with_neighbours = bool(args.direction_weight) and model.sight is not None
         model.requires_grad_(True).critic.requires_grad_(False)
 
     def episode_dataset(self, atlas: Atlas, count: int, draw: DrawEpisodes) -> RandomWalks:
-        return RandomWalks(atlas, count, draw)
+        return RandomWalks(atlas, count, draw, self.with_neighbours)
 
     def compute_loss(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
-        output, labels = model(inputs["goal"], inputs["patches"], inputs["cells"]), inputs["best_actions"]
+        output = model(inputs["goal"], inputs["patches"], inputs["cells"], neighbours=inputs.get("neighbours"))
+        labels = inputs["best_actions"]
         actions = functional.binary_cross_entropy_with_logits(output.logits, labels, reduction="none").mean(dim=-1)
         beliefs = -output.log_beliefs.gather(-1, inputs["goals"][..., None])[..., 0] * (self.model.sight is not None)
         # Means over the padding too, so that every walk's moves weigh the same in any batch on any process.
         action_loss, belief_loss = (actions * inputs["mask"]).mean(), (beliefs * inputs["mask"]).mean()
         if model.training:
             self.record_metrics(action_loss=action_loss, belief_loss=belief_loss)
-        return action_loss + belief_loss
+        if output.direction_logits is None:
+            return action_loss + belief_loss
+        # Only one patch in eight of a walk lies beside the goal. From each neighbour, the way back is the opposite one.
+        surprises = -output.direction_logits.log_softmax(dim=-1).roll(2, dims=-1).diagonal(dim1=1, dim2=2)
+        direction_loss = (surprises * inputs["is_neighbour"]).mean()
+        if model.training:
+            self.record_metrics(direction_loss=direction_loss)
+        return action_loss + belief_loss + self.args.direction_weight * direction_loss
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
@@ -282,6 +308,7 @@ class GeoPPOTrainer(EpisodeTrainer):
         columns = {"areas": tasks.areas, "goals": tasks.goals, "cells": episodes.cells[:, :-1], "mask": mask}
         columns |= {"actions": episodes.actions, "log_beliefs": policy.log_beliefs}
         columns |= {"values": values, "advantages": advantages, "returns": returns}
+        columns |= {} if tasks.changes is None else {"changes": tasks.changes}
         batches = [
             send_to_device({name: column[rows] for name, column in columns.items()}, args.device)
             for rows in torch.arange(len(numbers)).split(args.train_batch_size)
@@ -296,7 +323,8 @@ class GeoPPOTrainer(EpisodeTrainer):
     def _with_pictures(self, batch: Batch) -> Batch:
         """A round keeps cells and not their features, which would make it and each checkpoint far larger."""
         areas, cells = batch["areas"].cpu(), batch["cells"].cpu()
-        goal = self.atlas.goal_features(Tasks(areas, cells[:, 0], batch["goals"].cpu()))
+        changes = batch["changes"].cpu() if "changes" in batch else None
+        goal = self.atlas.goal_features(Tasks(areas, cells[:, 0], batch["goals"].cpu(), changes=changes))
         return batch | send_to_device({"goal": goal, "patches": self.atlas.look(areas, cells)}, self.args.device)
 
     def save_extra_state(self, checkpoint: Path) -> None:

@@ -36,6 +36,11 @@ class SystemModel(ModelSeams):
             AutoConfig.register(config.model_type, config, exist_ok=True)
             AutoModel.register(config, cls, exist_ok=True)
 
+    @property
+    def manifest_version(self) -> int:
+        """The lowest that describes this model."""
+        return 1
+
     def save_extra_files(self, folder: Path) -> None:
         """Override to save what is neither config nor weights, such as a tokenizer."""
 
@@ -48,7 +53,7 @@ class SystemModel(ModelSeams):
             folder.mkdir(parents=True, exist_ok=True)
             self.save_extra_files(folder)
             if self.system is not None:
-                write_manifest(folder, self.system)
+                write_manifest(folder, self.system, format_version=self.manifest_version)
         with following_the_umask(folder, is_main_process):
             super().save_pretrained(str(folder), is_main_process=is_main_process, **kwargs)
 

@@ -8,6 +8,8 @@ from transformers import TrainingArguments
 
 from hf_rlft.runs.keys import HIGHER, BestCheckpointKeys, key
 
+AUTO = "auto"
+
 
 @dataclass
 class OfflineDTConfig(BestCheckpointKeys, TrainingArguments):
@@ -22,9 +24,11 @@ class OfflineDTConfig(BestCheckpointKeys, TrainingArguments):
     target_entropy: float | None = key(
         None, "The entropy is held above this. The default is −1 for each dimension, or 0.3 log n for n choices."
     )
+    entropy_from_data: bool = key(False, "If true, that default follows how widely the logged actions vary.")
     initial_temperature: float = key(0.1, "The temperature, which weighs the entropy in the loss, starts here.")
     temperature_learning_rate: float = key(1e-4, "The temperature learns at this rate, and 0 fixes it.", least=0)
     validation_episodes: int = key(10, "Each evaluation plays this many episodes.", least=1)
+    may_keep_start: bool = key(False, "If true, and no validation beats that of `eval_on_start`, nothing changes.")
     validation_metrics = {"return": HIGHER}  # noqa: RUF012
 
     def __post_init__(self: Any) -> None:
@@ -33,6 +37,8 @@ class OfflineDTConfig(BestCheckpointKeys, TrainingArguments):
             raise ValueError("there are no epochs, as windows are drawn afresh. Use `max_steps` and `steps`.")
         if self.auto_find_batch_size:
             raise ValueError("`auto_find_batch_size` is not supported. Use `gradient_accumulation_steps`.")
+        if self.may_keep_start and not self.eval_on_start:
+            raise ValueError("`may_keep_start` needs the start's validation. Set `eval_on_start: true`.")
         _require_positive("initial_temperature", self.initial_temperature)
         # A batch follows from its number, so skipping to it on a resume costs nothing.
         self.remove_unused_columns = self.ignore_data_skip = False
@@ -52,11 +58,23 @@ class OnlineDTTrainingConfig(OfflineDTConfig):
     replay_size: int = key(1000, "The replay buffer holds this many episodes.", least=1)
     episodes_per_round: int = key(1, "Each round begins by playing this many episodes.", least=1)
     updates_per_round: int = key(300, "Each round then makes this many updates.", least=1)
-    online_rtg: float | None = key(None, "Exploration aims for this return. The default is `eval_rtg` + |`eval_rtg`|.")
+    steps_per_round: int | None = key(None, "A round plays more episodes, to take about this many steps.", least=1)
+    replay_keeps: str = key("latest", "A full buffer keeps these episodes.", choices=["latest", "best"])
+    online_rtg: float | None = key(
+        None, "Exploration aims for this return. The default is `eval_rtg`, plus its size with no policy gradient."
+    )
+    policy_gradient_weight: float = key(0.0, "PPO's loss on the latest round has this weight. 0 is off.", least=0)
+    played_steps_per_window: int = key(8, "That loss takes this many steps for each window of a batch.", least=1)
+    gamma: float = key(0.995, "Its critic discounts rewards by this factor for each step.", least=0)
+    lam: float = key(0.9, "Its advantages use this λ of GAE.", least=0)
+    cliprange: float = key(0.2, "Its probability ratio is clipped at this distance from 1.", least=0)
+    critic_steps: int = key(150, "Each round fits the critic in two sweeps of this many updates.", least=1)
 
     def __post_init__(self) -> None:
         if self.episodes_per_round > self.replay_size:
             raise ValueError("a round's episodes would not fit the buffer. Raise `replay_size`, or play fewer.")
+        if max(self.gamma, self.lam) > 1:
+            raise ValueError(f"`gamma` and `lam` must be at most 1, but are {self.gamma} and {self.lam}.")
         super().__post_init__()
 
 
@@ -72,6 +90,12 @@ class ModelKeys:
     context_length: int = key(20, "A training window has this many steps: the paper's K.", least=1)
     eval_context_length: int | None = key(None, "The model acts on this many steps. The default is up to 5.", least=1)
     eval_rtg: float | None = key(None, "The model aims for this return. The default is the best in the data.")
+    extend_eval_rtg: bool = key(False, "If true, that default is what the best episode would earn by the time limit.")
+    action_head: str = key(
+        "tanh",
+        "Continuous actions are a Gaussian through `tanh`, or `clipped` to their bounds. `auto` follows the data.",
+        choices=["tanh", "clipped", AUTO],
+    )
     return_scale: float | None = key(None, "Returns are multiplied by this. By default, the largest becomes 1.")
 
     def __post_init__(self) -> None:
@@ -95,6 +119,11 @@ class OfflineStageConfig(ModelKeys, OfflineDTConfig):
 @dataclass
 class FurtherOfflineStageConfig(OfflineDTConfig):
     replay_size: int | None = key(None, "It learns from this many of the best episodes, or else from all.", least=1)
+
+
+@dataclass
+class CloningStageConfig(OfflineDTConfig):
+    best_share: float = key(0.1, "It learns from this share of the episodes, with the highest returns.", least=0)
 
 
 @dataclass

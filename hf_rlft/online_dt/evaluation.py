@@ -58,14 +58,18 @@ def evaluate_models(
         # The data's arguments and time limit hold, so that a model can be tried on a variant of its environment.
         episodes = play_shared(model, seeds, config.batch_size, target_return=config.eval_rtg, environment=environment)
         measures[name] = measure_episodes(episodes, environment)
+    if {"online", "further_offline"} <= measures.keys():
+        beyond = measures["online"]["return"].minus(measures["further_offline"]["return"])
+        measures["online"]["return_over_further_offline"] = beyond
 
     rows = {
         name: summarize(row, None if name in ("dataset", "offline") else measures.get("offline"))
         for name, row in measures.items()
     }
     tables = {"Environment": _environment_table(environment)}
-    if "online" in models and (curve := load_curve(models["online"])):
-        tables["Validation return against environment steps"] = _curve_table(curve, environment)
+    for name, whose in {"online": "", "from_scratch": ", from scratch"}.items():
+        if name in models and (curve := load_curve(models[name])):
+            tables[f"Validation return against environment steps{whose}"] = _curve_table(curve, environment)
     return ResultsWithTables(rows, tables)
 
 

@@ -19,13 +19,19 @@ from transformers.utils import ModelOutput
 
 from hf_rlft.errors import BrokenModel
 from hf_rlft.models.saving import SystemModel
-from hf_rlft.online_dt.configs import ModelKeys
+from hf_rlft.online_dt.configs import AUTO, ModelKeys
 from hf_rlft.online_dt.rewards.environment import Environment
-from hf_rlft.online_dt.rewards.episodes import Episode, environment_of, episodes_of, run_episodes
+from hf_rlft.online_dt.rewards.episodes import Episode, environment_of, episodes_of, lasting_return, run_episodes
 
 _EPSILON = 1e-6
 _EDGE = 1 - 1e-6
-_LOG_STD_RANGE = (-5.0, 2.0)
+_LOG_STD_RANGE, _CLIPPED_LOG_STD_RANGE = (-5.0, 2.0), (-4.0, 0.5)
+_UNIT_ENTROPY = math.log(2 * math.pi * math.e) / 2
+_FAR_TAIL = 5.0
+# With more of the logged actions than this on a bound, they were clipped.
+_CLIPPED_SHARE = 0.01
+# Of the logged actions' spread. Where that is 0.6, as in MuJoCo's tasks, this gives the paper's −1 a dimension.
+_EXPLORATION_SPREAD = 0.15
 
 
 class SquashedGaussian:
@@ -53,6 +59,39 @@ class SquashedGaussian:
         gaussian = -standardised.square() / 2 - self.log_std - math.log(2 * math.pi) / 2
         log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
         return (gaussian - log_slope).sum(dim=-1)
+
+
+class ClippedGaussian:
+    """u ~ N(μ, σ²), clipped to [−1, 1]. An action on a bound has the probability of the whole tail beyond it.
+
+    To `SquashedGaussian` such an action is an outlier at infinity, which it can only fit with a σ that ruins its play.
+    """
+
+    def __init__(self, mean: Tensor, unbounded_log_std: Tensor) -> None:
+        least, most = _CLIPPED_LOG_STD_RANGE
+        self.mean, self.log_std = mean, least + (most - least) / 2 * (unbounded_log_std.tanh() + 1)
+
+    def mode(self) -> Tensor:
+        return self.mean.clamp(-1, 1)
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return (self.mean + self.log_std.exp() * noise).clamp(-1, 1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        standardised = (actions - self.mean) / self.log_std.exp()
+        within = -standardised.square() / 2 - self.log_std - math.log(2 * math.pi) / 2
+        beyond = _log_tail(standardised * actions.sign())
+        return torch.where(actions.abs() >= _EDGE, beyond, within).sum(dim=-1)
+
+    def entropy(self, noise: Tensor) -> Tensor:
+        """That before clipping, so it needs none of the noise."""
+        return (self.log_std + _UNIT_ENTROPY).sum(dim=-1)
+
+
+def _log_tail(standardised: Tensor) -> Tensor:
+    """log P(u > x) for a standard normal u. A Mac's GPU has no `log_ndtr`, and `erfc` underflows far out."""
+    near, far = standardised.clamp(max=_FAR_TAIL), standardised.clamp(min=_FAR_TAIL)
+    return (torch.erfc(near / math.sqrt(2)) / 2).log() - (far.square() - _FAR_TAIL**2) / 2 - (far / _FAR_TAIL).log()
 
 
 class Categoricals:
@@ -95,6 +134,7 @@ class OnlineDTConfig(PreTrainedConfig):
     eval_context_length: int = 5
     return_scale: float | int = 0.001
     eval_rtg: float | int = 0.0
+    action_head: str = "tanh"
 
 
 @dataclass
@@ -163,12 +203,32 @@ class OnlineDT(SystemModel):
         """Return a new model whose spaces, scales and target return suit a split. `settings` are `ModelKeys`."""
         keys, environment, episodes = ModelKeys(**settings), environment_of(dataset), episodes_of(dataset)
         returns = [episode.total_reward for episode in episodes]
-        keys.eval_rtg = max(returns) if keys.eval_rtg is None else keys.eval_rtg
+        best = (
+            lasting_return(episodes, environment.max_episode_steps)
+            if vars(keys).pop("extend_eval_rtg")
+            else max(returns)
+        )
+        keys.eval_rtg = best if keys.eval_rtg is None else keys.eval_rtg
         keys.return_scale = keys.return_scale or 1 / (max(map(abs, [*returns, keys.eval_rtg])) or 1)
         model = cls(OnlineDTConfig(environment=environment.to_json(), **vars(keys)))
         model.environment = environment
         model.fit_statistics(torch.from_numpy(np.concatenate([episode.states for episode in episodes])))
+        if keys.action_head == AUTO:
+            on_a_bound = (model.encoded_actions_of(episodes).abs() >= _EDGE).float().mean()
+            model.config.action_head = (
+                "clipped" if on_a_bound > _CLIPPED_SHARE and not model.action.discrete else "tanh"
+            )
         return model
+
+    def untrained_copy(self, **changes: Any) -> Self:
+        """Return a model with new weights, and with this one's statistics and its config but for `changes`."""
+        model = type(self)(OnlineDTConfig(**self.config.to_dict() | changes))
+        model.environment, model.state_mean, model.state_std = self.environment, self.state_mean, self.state_std
+        return model
+
+    @property
+    def manifest_version(self) -> int:
+        return 6 if self.config.action_head == "clipped" else 1
 
     def initialize_module(self, module: nn.Module) -> None:
         if isinstance(module, _Head):
@@ -189,6 +249,18 @@ class OnlineDT(SystemModel):
     @property
     def default_target_entropy(self) -> float:
         return 0.3 * sum(map(math.log, self.action.choices)) if self.action.discrete else -float(self.action.size)
+
+    def target_entropy_for(self, episodes: Sequence[Episode]) -> float:
+        """As `default_target_entropy`, for the part of the action space that these episodes use."""
+        actions = self.encoded_actions_of(episodes)
+        if self.action.discrete:
+            return 0.3 * sum(float(torch.special.entr(x.bincount() / len(x)).sum()) for x in actions.unbind(dim=1))
+        spreads = (_EXPLORATION_SPREAD * actions.std(dim=0, correction=0)).clamp(min=0.02)
+        return float((spreads.log() + _UNIT_ENTROPY).sum())
+
+    def encoded_actions_of(self, episodes: Sequence[Episode]) -> Tensor:
+        actions = torch.from_numpy(np.concatenate([episode.actions for episode in episodes]))
+        return self.encode_actions(actions.to(self.action_low.device)).cpu()
 
     def forward(self, states: Tensor, actions: Tensor, returns_to_go: Tensor, timesteps: Tensor) -> OnlineDTOutput:
         """
@@ -215,11 +287,11 @@ class OnlineDT(SystemModel):
         hidden = self.backbone(inputs_embeds=self.norm(tokens.flatten(1, 2)[:, :-1])).last_hidden_state[:, 1::3]
         return OnlineDTOutput(logits=torch.cat([head(hidden) for head in self.heads], dim=-1).float())
 
-    def distribution(self, logits: Tensor) -> SquashedGaussian | Categoricals:
+    def distribution(self, logits: Tensor) -> SquashedGaussian | ClippedGaussian | Categoricals:
         """Return the policy, over encoded actions."""
         if self.action.discrete:
             return Categoricals(logits, self.action.choices)
-        return SquashedGaussian(*logits.chunk(2, dim=-1))
+        return (ClippedGaussian if self.config.action_head == "clipped" else SquashedGaussian)(*logits.chunk(2, dim=-1))
 
     def encode_actions(self, actions: Tensor) -> Tensor:
         """Map each dimension's bounds to (−1, 1), or number its choices from 0."""

@@ -17,6 +17,23 @@ def offline(run: Run, config: configs.OfflineStageConfig) -> None:
     run.save_model(trainer, add_files=trainer.save_optimizers)
 
 
+def cloning(run: Run, config: configs.CloningStageConfig) -> None:
+    """A baseline: imitate the best episodes, with no return to aim for."""
+    model = OnlineDT.from_pretrained(run.output_of("offline")).untrained_copy(return_scale=0.0)
+    best = online_dt.best_episodes(run.data["train"], max(1, round(config.best_share * len(run.data["train"]))))
+    trainer = OfflineDTTrainer(model, config, train_dataset=best, eval_dataset=run.data["validation"])
+    run.train(trainer)
+    run.save_model(trainer)
+
+
+def from_scratch(run: Run, config: online_dt.OnlineDTTrainingConfig) -> None:
+    """A baseline: the online stage with no pretraining. The logged episodes still fill its buffer."""
+    model = OnlineDT.from_pretrained(run.output_of("offline")).untrained_copy()
+    trainer = OnlineDTTrainer(model, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"])
+    run.train(trainer)
+    run.save_model(trainer)
+
+
 def further_offline(run: Run, config: configs.FurtherOfflineStageConfig) -> None:
     """The control: more updates without acting. What `online` gains beyond this comes from acting."""
     model = OnlineDT.from_pretrained(run.output_of("offline"))
@@ -28,7 +45,7 @@ def further_offline(run: Run, config: configs.FurtherOfflineStageConfig) -> None
 
 
 def online(run: Run, config: online_dt.OnlineDTTrainingConfig) -> None:
-    """Explore at a higher return than any seen, and learn from what really came of it."""
+    """Explore, and learn from what really came of it."""
     model = OnlineDT.from_pretrained(run.output_of("offline"))
     trainer = OnlineDTTrainer(model, config, train_dataset=run.data["train"], eval_dataset=run.data["validation"])
     trainer.load_optimizers(run.output_of("offline"))
@@ -43,6 +60,10 @@ SYSTEM = System(
         "offline": Stage(configs.OfflineStageConfig, offline, makes_model=True),
         "further_offline": Stage(configs.FurtherOfflineStageConfig, further_offline, ("offline",), makes_model=True),
         "online": Stage(online_dt.OnlineDTTrainingConfig, online, ("offline",), makes_model=True),
+        "cloning": Stage(configs.CloningStageConfig, cloning, ("offline",), makes_model=True, control_of="online"),
+        "from_scratch": Stage(
+            online_dt.OnlineDTTrainingConfig, from_scratch, ("offline",), makes_model=True, control_of="online"
+        ),
     },
     evaluation_config=configs.EvaluationConfig,
     check=online_dt.check_recipe,

@@ -1,10 +1,11 @@
 """Maximum likelihood on windows of episodes, with the entropy held above a target: first offline, then online."""
 
+import copy
 import logging
 import math
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -22,9 +23,13 @@ from transformers.training_args import OptimizerNames
 from hf_rlft.data.storage import write_json
 from hf_rlft.data.tensor_files import load_buffer, save_buffer
 from hf_rlft.errors import InputError
+from hf_rlft.models.pretrained import turn_off_dropout
 from hf_rlft.objectives.duals import Temperature
+from hf_rlft.objectives.ppo import clipped_policy_loss
 from hf_rlft.online_dt.configs import OfflineDTConfig, OnlineDTTrainingConfig
+from hf_rlft.online_dt.data.steps import Steps
 from hf_rlft.online_dt.evaluation import CURVE, Curve, measure_episodes, play_shared
+from hf_rlft.online_dt.extensions import Critic, PlayedSteps, action_log_probs
 from hf_rlft.online_dt.modeling import OnlineDT
 from hf_rlft.online_dt.rewards.environment import Environment, EnvSource
 from hf_rlft.online_dt.rewards.episodes import (
@@ -39,44 +44,19 @@ from hf_rlft.online_dt.rewards.episodes import (
 from hf_rlft.runs.results import Measure
 from hf_rlft.runs.user_code import asked_for
 from hf_rlft.trainers.base import BaseTrainer
+from hf_rlft.trainers.lamb import Lamb
 
 logger = logging.getLogger(__name__)
 
 _TEMPERATURE = "temperature.safetensors"
 _REPLAY = "replay.safetensors"
+_ROUND = "round-{}.safetensors"
+_POLICY_GRADIENT = "policy_gradient.safetensors"
+# A ratio past e³ is clipped or very rare, and one step with it would swamp its batch.
+_MOST_LOG_RATIO = 3.0
+_MOST_EPISODES_AT_ONCE = 32
+_PLAYED = "played_"
 _CPU = torch.device("cpu")
-
-
-class Steps:
-    """The steps of many episodes in flat tensors, so that a whole batch is one indexing of each."""
-
-    def __init__(self, episodes: Sequence[Episode]) -> None:
-        self.columns = {
-            name: torch.from_numpy(np.concatenate([getattr(episode, name) for episode in episodes]))
-            for name in ("states", "actions", "returns_to_go")
-        }
-        lengths = torch.tensor([len(episode) for episode in episodes])
-        self._ends = lengths.cumsum(dim=0).repeat_interleave(lengths)
-        self.columns["timesteps"] = torch.arange(len(self)) - self._ends + lengths.repeat_interleave(lengths)
-
-    def __len__(self) -> int:
-        return len(self._ends)
-
-    def draw_starts(self, count: int, generator: torch.Generator) -> Tensor:
-        """A uniform step is an episode in proportion to its length, and then a uniform start in it."""
-        return torch.randint(len(self), (count,), generator=generator)
-
-    def mask(self, starts: Tensor, length: int) -> Tensor:
-        """Shape `(B, length)`: true up to the end of the episode that each window starts in."""
-        return starts[:, None] + torch.arange(length) < self._ends[starts, None]
-
-    def windows(self, starts: Tensor, length: int) -> dict[str, Tensor]:
-        """Padding repeats the last step. It is on the right, where causal attention cannot see it."""
-        rows = torch.minimum(starts[:, None] + torch.arange(length), self._ends[starts, None] - 1)
-        return {
-            name: column.index_select(0, rows.flatten()).unflatten(0, rows.shape)
-            for name, column in self.columns.items()
-        }
 
 
 class OfflineDTTrainer(BaseTrainer):
@@ -120,9 +100,11 @@ class OfflineDTTrainer(BaseTrainer):
             adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
             kwargs["optimizer_cls_and_kwargs"] = Lamb, adam
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, optimizers=optimizers, **kwargs)
-        if train_dataset is not None:
-            self.use_episodes(episodes_of(train_dataset))
         target = model.default_target_entropy if args.target_entropy is None else args.target_entropy
+        if train_dataset is not None:
+            self.use_episodes(logged := episodes_of(train_dataset))
+            if args.target_entropy is None and args.entropy_from_data:
+                target = model.target_entropy_for(logged)
         self.temperature = Temperature(args.initial_temperature, target, args.temperature_learning_rate)
         self._evaluated_split = eval_dataset
         # The mean negative log-likelihood and entropy of each pass of the update that is under way.
@@ -133,6 +115,25 @@ class OfflineDTTrainer(BaseTrainer):
     def use_episodes(self, episodes: Sequence[Episode]) -> None:
         """Cut the windows from these episodes from now on."""
         self.steps = Steps(episodes)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        start = copy.deepcopy(self.model.state_dict()) if self.args.may_keep_start else None
+        output = super().train(*args, **kwargs)
+        if start and self._start_is_best:
+            logger.warning("Training did not raise the validation return, so the weights of the start are kept.")
+            self.model.load_state_dict(start)
+        return output
+
+    @property
+    def _validations(self) -> list[dict[str, Any]]:
+        # An evaluation after training may be of the kept weights, or on another split.
+        lines = takewhile(lambda line: "train_runtime" not in line, self.state.log_history)
+        return [line for line in lines if "eval_return" in line]
+
+    @property
+    def _start_is_best(self) -> bool:
+        later = [line["eval_return"] for line in self._validations if line["step"]]
+        return self.args.may_keep_start and bool(later) and self._validations[0]["eval_return"] > max(later)
 
     def get_train_dataloader(self) -> DataLoader:
         """It has no workers: a loader that read ahead would miss the episodes that a round adds."""
@@ -161,7 +162,7 @@ class OfflineDTTrainer(BaseTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        outputs = model(**{name: inputs[name] for name in ("states", "actions", "returns_to_go", "timesteps")})
+        outputs = model(**{name: inputs[name] for name in Steps.COLUMNS})
         policy = self.model.distribution(outputs.logits)
         nll = -(policy.log_prob(self.model.encode_actions(inputs["actions"])) * inputs["weight"]).sum()
         entropy = (policy.entropy(inputs["noise"]) * inputs["weight"]).sum()
@@ -237,31 +238,89 @@ class OfflineDTTrainer(BaseTrainer):
 
 
 class OnlineDTTrainer(OfflineDTTrainer):
-    """Each round plays `episodes_per_round` episodes with sampled actions, then makes `updates_per_round` updates.
+    """Each round plays some episodes with sampled actions, then makes `updates_per_round` updates.
 
     Attributes:
-        buffer: Whole episodes, first in, first out. It starts with the best logged ones, in order of rising return.
+        buffer: Whole episodes. It starts with the best logged ones, in order of rising return, and loses its first.
+        latest: The episodes of the latest round.
+        critic, played: For the policy gradient, if there is one.
     """
 
     config_class = OnlineDTTrainingConfig
     environment_steps = 0
+    critic: Critic | None = None
+    played: PlayedSteps | None = None
 
     def use_episodes(self, episodes: Sequence[Episode]) -> None:
         self.buffer = deque(sorted(episodes, key=lambda episode: episode.total_reward), self.args.replay_size)
-        self.steps = Steps(self.buffer)
+        self.steps, self.latest = Steps(self.buffer), list(self.buffer)
+        if self.args.policy_gradient_weight:
+            self.critic = Critic(self.model, episodes, self.args)
+            # The policy that is trained must be the one that played.
+            turn_off_dropout(self.model)
+
+    @property
+    def exploration_target(self) -> float:
+        if self.args.online_rtg is not None:
+            return self.args.online_rtg
+        asked = self.model.config.eval_rtg
+        # A policy gradient improves the policy at the return that it played for.
+        return asked if self.critic else asked + abs(asked)
 
     def explore(self, round_number: int) -> None:
         """Play a round's episodes, and add them to the buffer."""
-        args, asked = self.args, self.model.config.eval_rtg
-        target = asked + abs(asked) if args.online_rtg is None else args.online_rtg
-        generator = np.random.default_rng([args.seed, round_number])
-        seeds = generator.integers(*EXPLORATION_SEEDS, size=args.episodes_per_round).tolist()
-        episodes = play_shared(
-            self.model, seeds, args.eval_batch_size, target_return=target, sample=True, environment=self.environment
-        )
-        self.environment_steps += sum(map(len, episodes))
-        self.buffer.extend(episodes)
+        args, self.latest = self.args, self._play_round(round_number)
+        self.environment_steps += sum(map(len, self.latest))
+        kept = [*self.buffer, *self.latest]
+        if args.replay_keeps == "best":
+            kept.sort(key=lambda episode: episode.total_reward)
+        self.buffer = deque(kept, args.replay_size)
         self.steps = Steps(self.buffer)
+        if self.critic:
+            advantages, explained = self.critic.judge(self.latest, round_number)
+            self.played = PlayedSteps(self.latest, self.exploration_target, self.model.config.eval_context_length)
+            self.played.score(self.model, advantages)
+            self.record_metrics(explained_variance=explained)
+
+    def _play_round(self, round_number: int) -> list[Episode]:
+        args, generator, episodes = self.args, np.random.default_rng([self.args.seed, round_number]), list[Episode]()
+        options = {"target_return": self.exploration_target, "sample": True, "environment": self.environment}
+        left = budget = args.steps_per_round or 0
+        # A few at a time, since they may last far longer than those before.
+        while not episodes or left > budget / 4:
+            count = min(round(left / fmean(map(len, episodes or self.latest))), _MOST_EPISODES_AT_ONCE)
+            seeds = generator.integers(*EXPLORATION_SEEDS, size=max(count, 1 if episodes else args.episodes_per_round))
+            episodes += play_shared(self.model, seeds.tolist(), args.eval_batch_size, **options)
+            left = budget - sum(map(len, episodes))
+        return episodes
+
+    def draw_batch(self, number: int) -> dict[str, Tensor]:
+        """With a policy gradient, also this process's share of some steps of the latest round."""
+        args, batch = self.args, super().draw_batch(number)
+        if self.played is None:
+            return batch
+        update, place = divmod(number, args.gradient_accumulation_steps)
+        shape = (
+            args.gradient_accumulation_steps,
+            args.world_size,
+            args.train_batch_size * args.played_steps_per_window,
+        )
+        rows = torch.randint(
+            len(self.played.steps), shape, generator=torch.Generator().manual_seed(hash((args.seed, update, 0)))
+        )
+        return batch | {_PLAYED + name: x for name, x in self.played.batch(rows[place, args.process_index]).items()}
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        loss, outputs = super().compute_loss(model, inputs, return_outputs=True)
+        if played := {name.removeprefix(_PLAYED): part for name, part in inputs.items() if name.startswith(_PLAYED)}:
+            before = played["log_probs"]
+            log_probs = action_log_probs(model, self.model, played).minimum(before + _MOST_LOG_RATIO)
+            policy_loss = clipped_policy_loss(log_probs, before, played["advantages"], self.args.cliprange).mean()
+            self.record_metrics(policy_loss=policy_loss, approx_kl=(before - log_probs).mean())
+            loss = loss + self.args.policy_gradient_weight * policy_loss
+        return (loss, outputs) if return_outputs else loss
 
     def training_step(self, model: nn.Module, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
         # Not in `get_batch_samples`: on a resume, that runs before the global random state is restored.
@@ -276,26 +335,23 @@ class OnlineDTTrainer(OfflineDTTrainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         logs["environment_steps"] = self.environment_steps
         if "loss" in logs:
-            latest = list(self.buffer)[-self.args.episodes_per_round :]
-            logs["reward"] = fmean(episode.total_reward for episode in latest)
-            logs["truncated_ratio"] = fmean(not episode.terminated for episode in latest)
+            logs["reward"] = fmean(episode.total_reward for episode in self.latest)
+            logs["truncated_ratio"] = fmean(not episode.terminated for episode in self.latest)
             returns = [float(episode.total_reward) for episode in self.buffer]
             logs["buffer_return"], logs["reward_std"] = fmean(returns), pstdev(returns)
         super().log(logs, *args, **kwargs)
 
     def curve(self) -> Curve:
         """Return the mean return of each validation, and whether its weights were the ones kept."""
-        kept = self.args.load_best_model_at_end and self.state.best_global_step
+        best = (self.args.load_best_model_at_end and self.state.best_global_step) or self.state.global_step
         return [
             {
                 "environment_steps": line["environment_steps"],
                 "updates": line["step"],
                 "return": line["eval_return"],
-                "kept": line["step"] == (kept or self.state.global_step),
+                "kept": line["step"] == (0 if self._start_is_best else best),
             }
-            # An evaluation after training may be of the kept weights, or on another split.
-            for line in takewhile(lambda line: "train_runtime" not in line, self.state.log_history)
-            if "eval_return" in line
+            for line in self._validations
         ]
 
     def save_final_model(self, folder: Path) -> None:
@@ -306,50 +362,40 @@ class OnlineDTTrainer(OfflineDTTrainer):
     def save_extra_state(self, checkpoint: Path) -> None:
         super().save_extra_state(checkpoint)
         if self.args.should_save:
-            records = [
-                vars(kept) | {name: torch.tensor(getattr(kept, name)) for name in ARRAYS} for kept in self.buffer
-            ]
-            save_buffer(checkpoint / _REPLAY, records, self.environment_steps)
+            save_buffer(checkpoint / _REPLAY, _as_records(self.buffer), self.environment_steps)
+            for age, episodes in enumerate(reversed(self.critic.rounds) if self.critic else [self.latest]):
+                save_buffer(checkpoint / _ROUND.format(age), _as_records(episodes), 0)
+            if self.critic and self.played:
+                save_buffer(
+                    checkpoint / _POLICY_GRADIENT, [self.played.scores, *self.critic.state()], len(self.critic.rounds)
+                )
 
     def load_extra_state(self, checkpoint: Path) -> None:
         super().load_extra_state(checkpoint)
         records, self.environment_steps = load_buffer(checkpoint / _REPLAY, _CPU)
-        self.buffer.clear()
-        self.buffer.extend(Episode(**record | {name: record[name].numpy() for name in ARRAYS}) for record in records)
-        self.steps = Steps(self.buffer)
+        self.buffer = deque(_as_episodes(records), self.args.replay_size)
+        self.steps, self.latest = Steps(self.buffer), list(self.buffer)[-self.args.episodes_per_round :]
+
+        def stored_round(age: int) -> list[Episode]:
+            return _as_episodes(load_buffer(checkpoint / _ROUND.format(age), _CPU)[0])
+
+        # In the first release's checkpoints, the latest round is the end of the buffer.
+        if (checkpoint / _ROUND.format(0)).exists():
+            self.latest = stored_round(0)
+        if self.critic:
+            (scores, *state), rounds = load_buffer(checkpoint / _POLICY_GRADIENT, _CPU)
+            self.critic.load_state(state)
+            self.critic.rounds.extend(map(stored_round, reversed(range(rounds))))
+            self.played = PlayedSteps(self.latest, self.exploration_target, self.model.config.eval_context_length)
+            self.played.scores = scores
 
 
-class Lamb(torch.optim.Optimizer):
-    """Adam's update plus weight decay, rescaled for each tensor by ‖w‖ / ‖update‖ (You et al., arXiv 1904.00962).
+def _as_records(episodes: Iterable[Episode]) -> list[dict[str, Any]]:
+    return [vars(episode) | {name: torch.tensor(getattr(episode, name)) for name in ARRAYS} for episode in episodes]
 
-    It is the paper's optimiser, which neither torch nor transformers has.
-    """
 
-    def __init__(
-        self, params: Any, lr: float, betas: Any = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0.0
-    ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
-
-    def step(self, closure: Callable[[], float] | None = None) -> Any:
-        loss = None if closure is None else closure()
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    self._update(weight, group)
-        return loss
-
-    @torch.no_grad()
-    def _update(self, weight: torch.Tensor, group: dict[str, Any]) -> None:
-        state, (first, second) = self.state[weight], group["betas"]
-        if not state:
-            state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-        step = state["step"].add_(1).item()
-        mean = state["exp_avg"].lerp_(weight.grad, 1 - first) / (1 - first**step)
-        square = state["exp_avg_sq"].lerp_(weight.grad**2, 1 - second) / (1 - second**step)  # type: ignore[operator]
-        update = mean / (square.sqrt() + group["eps"]) + group["weight_decay"] * weight
-        size, length = weight.norm(), update.norm()
-        # A tensor that starts at zero, such as a bias, could otherwise never move.
-        weight.sub_(update * torch.where((size > 0) & (length > 0), size / length, 1.0), alpha=group["lr"])
+def _as_episodes(records: list[dict[str, Any]]) -> list[Episode]:
+    return [Episode(**record | {name: record[name].numpy() for name in ARRAYS}) for record in records]
 
 
 def check_recipe(splits: DatasetDict, configs: dict[str, Any]) -> None:
@@ -363,12 +409,13 @@ def check_recipe(splits: DatasetDict, configs: dict[str, Any]) -> None:
                 seeds_of(splits[split], config.episodes, "evaluation.episodes")
             continue
         _check_entropy(config, environment, name)
-        if name != "offline" and config.initial_temperature != OfflineDTConfig.initial_temperature:
+        if name in ("further_offline", "online") and config.initial_temperature != OfflineDTConfig.initial_temperature:
             raise InputError(f"{name}.initial_temperature: the stage goes on with that of `offline`. Set it there.")
         if config.eval_strategy != "no" or config.eval_on_start:
             seeds_of(splits["validation"], config.validation_episodes, f"{name}.validation_episodes")
-    if len({configs[name].max_steps for name in ("further_offline", "online") if name in configs}) > 1:
-        logger.warning("`further_offline` and `online` differ in `max_steps`, so the first is no fair control.")
+    for control in ("further_offline", "from_scratch"):
+        if len({configs[name].max_steps for name in (control, "online") if name in configs}) > 1:
+            logger.warning("`%s` and `online` differ in `max_steps`, so the first is no fair control.", control)
 
 
 def _check_entropy(args: OfflineDTConfig, environment: Environment, section: str) -> None:

@@ -22,7 +22,15 @@ from hf_rlft.compat.transformers_trainer import (
     unlogged_loss,
     wrap_checkpoint_saving,
 )
-from hf_rlft.data.receipts import RECEIPT, altered_files, is_ours, is_whole, our_files, read_receipt
+from hf_rlft.data.receipts import (
+    RECEIPT,
+    altered_files,
+    is_first_release_name,
+    is_ours,
+    is_whole,
+    our_files,
+    read_receipt,
+)
 from hf_rlft.data.storage import publish, read_json, remove, write_json
 from hf_rlft.runs.metrics import MetricsFile
 
@@ -85,6 +93,8 @@ def find_damage(checkpoint: Path, needed: Collection[str] = ()) -> str | None:
 def _usual_files(checkpoint: Path) -> set[str]:
     """For a checkpoint with no receipt: those that any has, and those that its stage's others have."""
     names = {name for other in list_checkpoints(checkpoint.parent) for name in our_files(other) if "/" not in name}
+    # Such a checkpoint is of the first release, and its stage may since have gone on under a later one.
+    names = set(filter(is_first_release_name, names))
     is_sharded = any(checkpoint.glob("global_step*")) or any(checkpoint.glob("*fsdp*"))
     names |= {TRAINER_STATE_NAME, PROGRESS} | (set() if is_sharded else {OPTIMIZER_NAME, SCHEDULER_NAME})
     return names | our_files(checkpoint)

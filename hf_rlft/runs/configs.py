@@ -67,6 +67,8 @@ def build_configs(recipe: Recipe, system: System, output_dir: Path) -> dict[str,
         stage = system.stages[name]
         if missing := [needed for needed in stage.needs_in(recipe.stages) if needed not in configs]:
             raise InputError(f"stages: '{name}' needs '{missing[0]}' before it. Add that stage, or move it up.")
+        if stage.control_of in configs:
+            raise InputError(f"stages: '{name}' is a control for '{stage.control_of}'. Move it up, before that.")
         for key in settings.keys() & _SET_BY_THE_RUN.keys():
             raise InputError(f"{name}.{key}: the run sets this. Use {_SET_BY_THE_RUN[key]}.")
         recipe.stages[name] = with_current_names(stage.config, settings)
@@ -86,7 +88,7 @@ def build_stage_config(recipe: Recipe, system: System, name: str, output_dir: Pa
         "output_dir": str(output_dir / name),
         "run_name": f"{output_dir.name}-{name}",
         # Stages get different seeds, so that two of one kind do not learn the same thing.
-        "seed": recipe.seed + 1000 * list(system.stages).index(name),
+        "seed": recipe.seed + 1000 * list(system.stages).index(system.stages[name].control_of or name),
         "save_total_limit": 2,
         "disable_tqdm": False,
         "report_to": recipe.report_to or "none",

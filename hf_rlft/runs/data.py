@@ -22,6 +22,7 @@ from hf_rlft.runs.user_code import asked_for
 logger = logging.getLogger(__name__)
 
 _DATASET = "dataset_dict.json"
+_VERSION_OF_LATER_COLUMNS = 6
 
 
 def load_splits(reader: DataReader, source: str | Path, skip_invalid: bool = False, **options: Any) -> DatasetDict:
@@ -107,13 +108,16 @@ def prepare(
         data = open_data(system, source, skip_invalid, settings)
     with whole_folder(output_dir.resolve()) as folder:
         data.splits.save_to_disk(str(folder))
-        write_json(folder / MANIFEST, {"system": system.name, "left_out": data.left_out})
+        version = {"format_version": _VERSION_OF_LATER_COLUMNS} if system.later_columns else {}
+        write_json(folder / MANIFEST, {**version, "system": system.name, "left_out": data.left_out})
     return data
 
 
-def fingerprint(splits: DatasetDict) -> str:
+def fingerprint(splits: DatasetDict, ignored: tuple[str, ...] = ()) -> str:
     """Return a digest of the rows, the same wherever and however they are stored."""
     digest = hashlib.sha256()
+    if ignored:
+        splits = {name: x.remove_columns(list({*ignored} & {*x.column_names})) for name, x in splits.items()}
     for name in sorted(splits):
         digest.update(name.encode())
         # NumPy has no array for these.

@@ -56,7 +56,7 @@ def run_recipe(
     with ExitStack() as held:
         with shared_refusal():
             if PartialState().is_main_process:
-                recipe.add_data_notes(data_fingerprint := fingerprint(data))
+                recipe.add_data_notes(data_fingerprint := fingerprint(data, system.later_columns))
                 if recipe.push_to_hub:
                     open_repository(recipe.hub_model_id or folder.path.name, "model", recipe.hub_private_repo)
                 held.enter_context(_lock(folder.path))

@@ -25,6 +25,8 @@ class Stage:
         needs: The stages whose outputs it reads, or a function of all the stages' settings that names them.
         makes_model: Whether its output is a model folder. The last such output becomes the run's model.
         shards: Whether DeepSpeed or FSDP applies to it. Other stages keep a whole model on every process.
+        control_of: The stage that it is there to be compared with. It takes that stage's seed, and must come before
+            it, or would become the run's model.
     """
 
     config: type
@@ -32,6 +34,7 @@ class Stage:
     needs: tuple[str, ...] | Callable[[dict[str, dict[str, Any]]], tuple[str, ...]] = ()
     makes_model: bool = False
     shards: bool = False
+    control_of: str | None = None
 
     def needs_in(self, stages: dict[str, dict[str, Any]]) -> tuple[str, ...]:
         return self.needs(stages) if callable(self.needs) else self.needs
@@ -56,6 +59,8 @@ class DataReader:
         columns: Those that prepared data must have. With none, all data that we did not prepare is converted.
         convert: Takes a Hub dataset or a saved one that lacks `columns`, and then what `read_raw` takes.
         read_named: As `read_raw`, for a source that is no path. Returns `None` if the name is not of its kind.
+        later_columns: Those that older prepared data lacks. They follow from the rest, so the data's fingerprint leaves
+            them out, and an older run still resumes.
     """
 
     name: str
@@ -65,6 +70,7 @@ class DataReader:
     columns: tuple[str, ...]
     convert: Callable[[DatasetDict, bool, Any], Data] | None = None
     read_named: Callable[[str, bool, Any], Data | None] | None = None
+    later_columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,7 @@ class System:
     """A whole method, from files to results.
 
     Attributes:
+        stages: A stage's seed follows from its place here, so a new one goes last.
         evaluation_config: The dataclass whose fields are the keys under a recipe's `evaluation`.
         data_config: The same for `prepare`, which says how raw files are read.
         generate_config: The same for the flags of `hf-rlft generate`.
@@ -102,6 +109,7 @@ class System:
         convert: Takes a Hub dataset or a saved one that lacks `columns`, and then what `read_raw` takes.
         annotate: Takes a model folder and examples, and returns the records of `hf-rlft annotate`.
         read_named: As `read_raw`, for a source that is no path. Returns `None` if the name is not of its kind.
+        later_columns: As a `DataReader`'s.
     """
 
     name: str
@@ -124,3 +132,4 @@ class System:
     annotate: Callable[[Path, Any], list[dict[str, Any]]] | None = None
     read_named: Callable[[str, bool, Any], Data | None] | None = None
     checks: tuple[str, ...] = ()
+    later_columns: tuple[str, ...] = ()

@@ -26,6 +26,8 @@ TINY_RECIPE = {
             "fewest_human_rounds": 1,
             "curriculum_steps": 2,
             "refit_steps": 2,
+            "baseline": "round",
+            "questioner": {"information_coef": 1},
             "answerer": {"learning_rate_decay": 0.5, "max_grad_norm": 0.5, "diversity_coef": 0.3},
             "costs": {"repeated_questions": {"limit": 0, "initial_multiplier": 1}},
         },

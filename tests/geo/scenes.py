@@ -46,6 +46,8 @@ def conformance_recipe(home):
     # The report draws a search on each test image, which takes longer than a stage does.
     (folder / "test/5.png").unlink()
     recipe = copy.deepcopy({**TINY_RECIPE, "data": str(folder)})
+    recipe["stages"]["gasp"] |= {"goal_light": 0.2, "direction_weight": 1}
+    recipe["stages"]["ppo"] |= {"goal_shift": 0.125}
     recipe["stages"]["gasp"]["budget"], recipe["evaluation"]["episodes"] = 3, 24
     return recipe
 

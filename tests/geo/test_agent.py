@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 
 from hf_rlft.geo.data.atlas import Tasks, draw_tasks, episode_draws
-from hf_rlft.geo.modeling import AgentPolicy, FeatureSeams, Seams
+from hf_rlft.geo.extensions.sight import FeatureSeams, Seams
+from hf_rlft.geo.modeling import AgentPolicy
 from tests.geo import scenes
 
 

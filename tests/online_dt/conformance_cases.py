@@ -9,7 +9,9 @@ def _recipe(home):
     # One of Gymnasium's own environments, which every process knows.
     settings = {"episodes": 6, "max_episode_steps": 3, "held_out_episodes": 4}
     prepare(SYSTEM, "Pendulum-v1", home / "episodes", False, False, settings)
-    return copy.deepcopy({**TINY_RECIPE, "data": str(home / "episodes")})
+    recipe = copy.deepcopy({**TINY_RECIPE, "data": str(home / "episodes")})
+    recipe["stages"]["online"] |= {"policy_gradient_weight": 1, "critic_steps": 1, "replay_keeps": "best"}
+    return recipe
 
 
 # Windows, noise and episodes follow from the seed and the step, so even the online stage's data is fixed.

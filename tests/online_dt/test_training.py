@@ -7,8 +7,10 @@ from torch import tensor
 from torch.testing import assert_close
 
 from hf_rlft.online_dt.configs import OfflineDTConfig, OnlineDTTrainingConfig
+from hf_rlft.online_dt.data.steps import Steps
 from hf_rlft.online_dt.rewards.episodes import EXPLORATION_SEEDS, FIRST_HELD_OUT, Episode
-from hf_rlft.online_dt.trainer import Lamb, OfflineDTTrainer, OnlineDTTrainer, Steps
+from hf_rlft.online_dt.trainer import OfflineDTTrainer, OnlineDTTrainer
+from hf_rlft.trainers.lamb import Lamb
 from tests.online_dt import toys
 
 EPISODES = [toys.episode(5), toys.episode(1, 2, 3), toys.episode(4, 4)]

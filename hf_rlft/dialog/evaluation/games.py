@@ -30,15 +30,20 @@ def self_play(bots: DialogBots, corpus: Corpus, batch_size: int) -> list[Dialog]
     return map_batches(games, range(len(corpus)), batch_size, bots)
 
 
-@torch.no_grad()
 def ranks_by_round(bots: DialogBots, dialogs: Sequence[Dialog], targets: np.ndarray, batch_size: int) -> np.ndarray:
-    """Return percentile ranks `(N, T + 1)`, from the caption's on. A short dialog keeps its last."""
+    """Return percentile ranks `(N, T + 1)`."""
+    return percentile_ranks(guesses_by_round(bots, dialogs, batch_size), targets)
+
+
+@torch.no_grad()
+def guesses_by_round(bots: DialogBots, dialogs: Sequence[Dialog], batch_size: int) -> np.ndarray:
+    """Return guesses `(N, T + 1, D)`, from the caption's on. A short dialog keeps its last."""
 
     def guesses(some: Sequence[Dialog], first: int) -> list[np.ndarray]:
         guessed = bots.guess(pad(some, bots.device))
         return list(guessed[:, torch.arange(bots.config.rounds + 1).clamp(max=guessed.size(1) - 1)].cpu().numpy())
 
-    return percentile_ranks(np.stack(map_batches(guesses, dialogs, batch_size, bots)), targets)
+    return np.stack(map_batches(guesses, dialogs, batch_size, bots))
 
 
 def questions_of(bots: DialogBots, games: Sequence[Dialog]) -> list[list[str]]:

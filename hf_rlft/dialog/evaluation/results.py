@@ -14,8 +14,10 @@ from hf_rlft.dialog.data.dataset import TEXT_COLUMNS, RegionSettings, objects_of
 from hf_rlft.dialog.data.english import plain
 from hf_rlft.dialog.data.tokens import Corpus, Dialog
 from hf_rlft.dialog.evaluation.answers import Scores, measure_answers, ranked_rounds, score_by_head, score_by_likelihood
+from hf_rlft.dialog.evaluation.controls import best_script, play_script, with_other_answers
 from hf_rlft.dialog.evaluation.games import (
     Questions,
+    guesses_by_round,
     measure_novelty,
     measure_overlap,
     measure_repeats,
@@ -25,6 +27,7 @@ from hf_rlft.dialog.evaluation.games import (
     ranks_by_round,
     self_play,
 )
+from hf_rlft.dialog.extensions.similar_images import SimilarImages
 from hf_rlft.dialog.extensions.word_head import fit_ridge, indicators
 from hf_rlft.dialog.modeling.bots import DialogBots
 from hf_rlft.dialog.rewards import count_questions, question_columns
@@ -37,6 +40,7 @@ _BESIDE_THE_HEAD = ("mrr", "object_mrr_over_shuffled")
 
 _PENALTIES = (0.3, 1.0, 3.0, 10.0)
 _MOST_HELD_OUT = 2000
+_SCRIPT_IMAGES = 500
 
 
 def evaluate_models(
@@ -63,13 +67,16 @@ def evaluate_models(
 
     rows: dict[str, dict[str, Measure]] = {}
     by_round: dict[str, np.ndarray] = {}
-    known, prior = None, None
+    tables: dict[str, list[list[str]]] = {}
+    known, prior, similar = None, None, None
     if train:
         known = {plain(question) for questions in train["questions"] for question in questions}
-        prior = percentile_ranks(guess_from_captions(train, dialogs["caption"]), targets)
+        from_captions = guess_from_captions(train, dialogs["caption"])
+        prior, similar = percentile_ranks(from_captions, targets), SimilarImages(from_captions, targets)
         by_frequency = score_by_frequency(train, dialogs, seed)
         rows["prior"] = {
             "percentile_rank": Measure.mean(prior, RATE),
+            "similar_percentile_rank": Measure.mean(similar.percentile_ranks(from_captions), RATE),
             # The prior asks nothing, so it shows the humans' figures.
             **_measure_questions(list(dialogs["questions"]), known),
             **measure_truth(list(map(texts_of, dialogs.select_columns(TEXT_COLUMNS))), objects, categories),
@@ -82,12 +89,38 @@ def evaluate_models(
     for name, bots in all_bots.items():
         corpus = Corpus(dialogs, bots.vocabulary)
         games = self_play(bots, corpus, config.batch_size)
-        played, human = (ranks_by_round(bots, talks, targets, config.batch_size) for talks in (games, corpus.dialogs))
+        guesses = guesses_by_round(bots, games, config.batch_size)
+        played, human = (
+            percentile_ranks(guesses, targets),
+            ranks_by_round(bots, corpus.dialogs, targets, config.batch_size),
+        )
+        controls = {"other_answers": with_other_answers(games)}
+        if train and config.script_candidates and name == list(all_bots)[-1]:
+            unseen = (split != "validation" and splits.get("validation")) or train
+            some = Corpus(unseen.take(min(_SCRIPT_IMAGES, len(unseen))), bots.vocabulary)
+            script = best_script(bots, some, config.script_candidates, config.batch_size)
+            controls["script"] = play_script(bots, corpus, script, config.batch_size)
+            tables["The best fixed script"] = [["question"], *([bots.vocabulary.decode(words)] for words in script)]
+        last = {
+            kind: ranks_by_round(bots, talks, targets, config.batch_size)[:, -1] for kind, talks in controls.items()
+        }
+        rivals = {"prior": prior, "refit": by_round["refit, self-play"][:, -1] if "refit" in rows else None}
+        rivals["script"] = last.get("script")
         by_round |= {f"{name}, self-play": played, f"{name}, human dialogs": human}
         by_head = score_by_head(bots, corpus, config.batch_size, seed) if has_head else None
         rows[name] = {
             "percentile_rank": Measure.mean(played[:, -1], RATE),
-            **({} if prior is None else {"percentile_rank_over_prior": Measure.mean(played[:, -1] - prior, (-1, 1))}),
+            **{
+                f"percentile_rank_over_{rival}": Measure.mean(played[:, -1] - ranks, (-1, 1))
+                for rival, ranks in rivals.items()
+                if ranks is not None
+            },
+            **(
+                {"similar_percentile_rank": Measure.mean(similar.percentile_ranks(guesses[:, -1]), RATE)}
+                if similar
+                else {}
+            ),
+            **{f"{kind}_percentile_rank": Measure.mean(ranks, RATE) for kind, ranks in last.items()},
             "caption_percentile_rank": Measure.mean(played[:, 0], RATE),
             "human_percentile_rank": Measure.mean(human[:, -1], RATE),
             **_measure_questions(questions_of(bots, games), known),
@@ -97,8 +130,8 @@ def evaluate_models(
         }
     if ranked and not any("mrr" in row for row in rows.values()):
         logger.warning("No round of the %s split has options with a known answer, so there is no `mrr`.", split)
-    results = {name: summarize(row, rows.get("sft") if name == "rl" else None) for name, row in rows.items()}
-    return ResultsWithTables(results, {"Percentile rank by round": _table(by_round)})
+    results = {name: summarize(row, rows.get("sft") if name in ("refit", "rl") else None) for name, row in rows.items()}
+    return ResultsWithTables(results, {"Percentile rank by round": _table(by_round), **tables})
 
 
 def _measure_questions(questions: Questions, known: set[str] | None) -> dict[str, Measure]:

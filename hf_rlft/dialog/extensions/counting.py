@@ -22,6 +22,10 @@ _MOST_COUNTED = 8
 _SHARE_ABOUT_OWN_IMAGE = 0.4
 
 
+def counting_question(category: str) -> str:
+    return f"how many {plural(category)} are there"
+
+
 def with_counting_rounds(dialogs: Dataset, rounds: int, seed: int) -> Dataset:
     """Add so many rounds to each dialog, at random places and about distinct categories. The options are left out."""
     if not rounds:
@@ -38,7 +42,7 @@ def with_counting_rounds(dialogs: Dataset, rounds: int, seed: int) -> Dataset:
         chances = _SHARE_ABOUT_OWN_IMAGE * present + (1 - _SHARE_ABOUT_OWN_IMAGE) * overall
         for name in generator.choice(names, min(rounds, len(names)), replace=False, p=chances).tolist():
             place = generator.integers(len(questions) + 1)
-            questions.insert(place, f"how many {plural(name)} are there")
+            questions.insert(place, counting_question(name))
             answers.insert(place, "lots" if counts[name] > _MOST_COUNTED else str(counts[name] or "none"))
     rest = dialogs.remove_columns([*talks, "options", "gt_index", "relevance"])
     return concatenate_datasets([rest, Dataset.from_dict(talks)], axis=1)

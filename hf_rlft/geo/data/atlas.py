@@ -5,7 +5,7 @@ A cell is `row · size + column`, and `C` in a shape is the number of cells. No 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -14,11 +14,13 @@ from datasets import Dataset
 from torch import Tensor
 
 from hf_rlft.errors import InputError
+from hf_rlft.geo.data.goals import Alteration, GoalPictures
 from hf_rlft.geo.data.images import clear_windows
 from hf_rlft.geo.data.settings import EmbeddingConfig, settings_of
 
 ACTIONS = ("up", "right", "down", "left")
 _SHIFTS = ((-1, 0), (0, 1), (1, 0), (0, -1))
+_ALTERATION_STREAM = 1
 
 
 class Grid:
@@ -29,6 +31,7 @@ class Grid:
         legal: Shape `(C, 4)`.
         distances: Shape `(C, C)`: Manhattan distances.
         offsets: Shape `(C, C)`: which of `num_offsets` displacements leads from the first cell to the second.
+        move_offsets: Shape `(4,)`: the displacement that each action makes.
     """
 
     def __init__(self, size: int) -> None:
@@ -41,6 +44,7 @@ class Grid:
         shifts = self.places[None] - self.places[:, None]
         self.distances = shifts.abs().sum(dim=-1)
         self.offsets = (shifts[..., 0] + size - 1) * (2 * size - 1) + shifts[..., 1] + size - 1
+        self.move_offsets = self.num_offsets // 2 + torch.tensor(_SHIFTS) @ torch.tensor([2 * size - 1, 1])
 
     def best_actions(self, cells: Tensor, goals: Tensor) -> Tensor:
         """Return which of the four actions shorten the way from each cell to its goal."""
@@ -86,19 +90,20 @@ class Tasks:
 
     Attributes:
         descriptions: Shape `(B, features)`: a photo or a text to show in place of each goal's own patch.
+        changes: From `Alteration.draw`: how each goal's picture differs from its patch.
     """
 
     areas: Tensor
     starts: Tensor
     goals: Tensor
     descriptions: Tensor | None = None
+    changes: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.areas)
 
     def __getitem__(self, rows: slice | Tensor) -> "Tasks":
-        descriptions = None if self.descriptions is None else self.descriptions[rows]
-        return Tasks(self.areas[rows], self.starts[rows], self.goals[rows], descriptions)
+        return Tasks(**{name: column[rows] for name, column in vars(self).items() if column is not None})
 
 
 def find_areas(name: str, blank: np.ndarray, grid_size: int) -> np.ndarray:
@@ -128,6 +133,8 @@ class Atlas:
         features: Shape `(patches, features)`, image after image.
         images: Shape `(areas,)`: the image of each area, in order.
         corners: Shape `(areas, 2)`: the row and column of its top left patch in that image.
+        goal_pictures: Unset for data that was prepared before goals could be altered.
+        grounds: Shape `(images,)`: a number that the two dates of a pair have in common.
     """
 
     def __init__(
@@ -142,6 +149,8 @@ class Atlas:
         self.names, self.features, self.grid, self.embedding = list(names), features, grid_of(grid_size), embedding
         self.corners = torch.cat(corners)
         self.images = torch.repeat_interleave(torch.tensor([len(found) for found in corners]))
+        self.goal_pictures: GoalPictures | None = None
+        self.grounds, self.has_pairs = torch.arange(len(names)), False
         self.widths = torch.tensor([blank.shape[1] for blank in blanks])
         self._first_patches = torch.tensor([0, *(blank.size for blank in blanks)]).cumsum(dim=0)
 
@@ -152,7 +161,12 @@ class Atlas:
         blanks, (embedding, prepared_for) = blanks_of(images), settings_of(images)
         flat = [row["features"][0].values.to_numpy() for row in images.select_columns("features").with_format("arrow")]
         features = torch.from_numpy(np.concatenate(flat)).view(sum(blank.size for blank in blanks), -1)
-        return cls(list(images["id"]), blanks, features, grid_size or prepared_for, embedding)
+        atlas = cls(list(images["id"]), blanks, features, grid_size or prepared_for, embedding)
+        if "goal_pixels" in images.column_names:
+            atlas.goal_pictures, others = GoalPictures.from_dataset(images, embedding), list(images["goal_id"])
+            atlas.grounds = torch.from_numpy(np.unique(list(map(min, atlas.names, others)), return_inverse=True)[1])
+            atlas.has_pairs = others != atlas.names
+        return atlas
 
     def look(self, areas: Tensor, cells: Tensor) -> Tensor:
         """Return the features `(B, T, features)` of cells `(B, T)` in areas `(B,)`."""
@@ -162,10 +176,30 @@ class Atlas:
         return self.features.index_select(0, patches.flatten()).unflatten(0, cells.shape).float()
 
     def goal_features(self, tasks: Tasks) -> Tensor:
-        return self.look(tasks.areas, tasks.goals[:, None])[:, 0] if tasks.descriptions is None else tasks.descriptions
+        if tasks.descriptions is not None:
+            return tasks.descriptions
+        if self.goal_pictures is None or not (self.has_pairs or tasks.changes is not None):
+            return self.look(tasks.areas, tasks.goals[:, None])[:, 0]
+        return self.goal_pictures.embed(self.goal_pixels(tasks)).float()
+
+    def goal_pixels(self, tasks: Tasks) -> np.ndarray:
+        places = self.corners[tasks.areas] + self.grid.places[tasks.goals]
+        return self.require_pictures().cut(self.images[tasks.areas], places, tasks.changes)
+
+    def require_pictures(self) -> GoalPictures:
+        if self.goal_pictures is None:
+            raise InputError("This prepared data holds no pixels to alter goals with. Run `hf-rlft prepare geo` again.")
+        return self.goal_pictures
+
+    def altered(self, tasks: Tasks, alteration: Alteration, seed: int, numbers: Tensor) -> Tasks:
+        """Return the tasks with their goals' pictures changed, each as its episode's number decides."""
+        if not alteration or self.goal_pictures is None:
+            return tasks
+        draws = episode_draws([seed, _ALTERATION_STREAM], numbers, alteration.DRAWS)
+        return replace(tasks, changes=alteration.draw(draws, self.embedding.patch_size))
 
 
-def episode_draws(seed: int, numbers: Tensor, width: int) -> Tensor:
+def episode_draws(seed: int | list[int], numbers: Tensor, width: int) -> Tensor:
     """Return `width` draws from [0, 1) for each numbered episode.
 
     They depend on the seed and the number alone, so neither a resume nor the number of processes can change them.

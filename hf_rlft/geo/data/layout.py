@@ -1,10 +1,11 @@
 """Finding the images in a folder, the split of each, and the goals that a table places on them."""
 
+import logging
 import os
 import random
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from hf_rlft.data.splits import SPLIT_NAMES, SPLITS, assign_splits
@@ -13,6 +14,8 @@ from hf_rlft.data.textfiles import name_key, plain_phrase
 from hf_rlft.errors import InputError, first_few, suggest
 from hf_rlft.geo.data.images import SUFFIXES
 from hf_rlft.geo.data.settings import GeoDataConfig
+
+logger = logging.getLogger(__name__)
 
 # Notes, tables and georeferencing, which nobody expects to be searched.
 _COMPANIONS = ("", ".md", ".txt", ".csv", ".tsv", ".json", ".yaml", ".xml", ".tfw", ".jgw", ".pgw", ".prj", ".db")
@@ -25,12 +28,17 @@ _AMBIGUOUS = re.compile(r"[1-9]\.\d{3}|\d+,\d{3}")
 
 @dataclass(frozen=True)
 class Source:
-    """An image, or with `strip` the part of its longer side between two fractions."""
+    """An image, or with `strip` the part of its longer side between two fractions.
+
+    Attributes:
+        other_date: The name and the path of the capture that its goals are cut from, if that is another.
+    """
 
     path: Path
     name: str
     split: str
     strip: tuple[float, float] | None = None
+    other_date: tuple[str, Path] | None = None
 
 
 def find_images(source: Path) -> tuple[dict[str, Path], list[str]]:
@@ -59,9 +67,14 @@ def find_table(name: str, source: Path) -> Path:
 
 
 class ImageNames:
-    """Finds the image that a table means: by its path or its file name, with or without the extension."""
+    """Finds the image that a table means: by its path or its file name, with or without the extension.
 
-    def __init__(self, images: dict[str, Path]) -> None:
+    Args:
+        stand_ins: The image to give in place of each of some others.
+    """
+
+    def __init__(self, images: dict[str, Path], stand_ins: dict[str, str] | None = None) -> None:
+        self._stand_ins = stand_ins or {}
         self._images, self._meanings, self._loose_meanings = images, defaultdict(set), defaultdict(set)
         for name, path in images.items():
             for alias in (name, name.removesuffix(path.suffix), path.name, path.stem):
@@ -73,17 +86,57 @@ class ImageNames:
         names = {written} if written in self._images else self._meanings.get(written.lower())
         if not (names := names or self._loose_meanings.get(name_key(written))):
             raise InputError(f"{where}: there is no image '{cell[:200]}'. {suggest(cell[:200], self._images)}")
-        if len(names) > 1:
+        if len(names := {self._stand_ins.get(name, name) for name in names}) > 1:
             raise InputError(
                 f"{where}: '{cell}' could be {first_few(sorted(names))}. Write its path within the folder."
             )
         return min(names)
 
 
+def find_pairs(images: dict[str, Path], dates: list[str | int]) -> dict[str, str]:
+    """Return the later image of each earlier one. Their paths differ in a date's folder, and perhaps the extension."""
+    wanted = [str(date).lower() for date in dates]
+    captures: dict[tuple[str, ...], dict[int, str]] = defaultdict(dict)
+    for name in images:
+        parts = list(Path(name.lower()).with_suffix("").parts)
+        if places := [place for place, part in enumerate(parts[:-1]) if part in wanted]:
+            date = wanted.index(parts.pop(places[-1]))
+            if (taken := captures[tuple(parts)].setdefault(date, name)) != name:
+                raise InputError(f"{images[taken]} and {images[name]} are of one ground and date. Keep one of them.")
+    pairs = {found[0]: found[1] for found in captures.values() if len(found) == 2}
+    if not pairs and len({date for found in captures.values() for date in found}) == 2:
+        raise InputError(
+            f"No image in {dates[0]}/ has one of its name in {dates[1]}/. Give each pair one file name, or, if they do "
+            "not show the same ground, set `dates: []`."
+        )
+    if not pairs and dates and dates != GeoDataConfig().dates:
+        raise InputError(f"dates: the images are not in folders named both {dates[0]} and {dates[1]}. Correct them.")
+    if pairs and (alone := [name for found in captures.values() if len(found) == 1 for name in found.values()]):
+        logger.warning("%d images have no other date, so hold their own goals: %s", len(alone), first_few(alone))
+    return pairs
+
+
 def split_images(source: Path, images: dict[str, Path], config: GeoDataConfig) -> tuple[list[Source], list[str]]:
-    """Split by a table, or else by folders, or else at random. Also returns a line about images in no split."""
+    """Both dates of a pair go to one split, and each is searched. Also returns a line about images in no split."""
+    pairs = find_pairs(images, config.dates)
+    earlier_of = {later: earlier for earlier, later in pairs.items()}
+    grounds, sources = {name: path for name, path in images.items() if name not in earlier_of}, []
+    found, lines = _split(source, grounds, ImageNames(images, earlier_of), config)
+    for ground in found:
+        if (later := pairs.get(ground.name)) is None:
+            sources.append(ground)
+        else:
+            sources.append(replace(ground, other_date=(later, images[later])))
+            sources.append(replace(ground, name=later, path=images[later], other_date=(ground.name, ground.path)))
+    return sources, lines
+
+
+def _split(
+    source: Path, images: dict[str, Path], names: ImageNames, config: GeoDataConfig
+) -> tuple[list[Source], list[str]]:
+    """Split by a table, or else by folders, or else at random."""
     if config.split_table:
-        splits = _from_table(find_table(config.split_table, source), ImageNames(images))
+        splits = _from_table(find_table(config.split_table, source), names)
     else:
         folders = {name: [part.lower() for part in Path(name).parts[:-1]] for name in images}
         splits = {name: SPLIT_NAMES[part] for name in images for part in folders[name][::-1] if part in SPLIT_NAMES}

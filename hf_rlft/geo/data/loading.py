@@ -5,6 +5,7 @@ import io
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,11 @@ COLUMNS = Features(
     goal_features=List(Value("float32")),
     preview=Value("large_binary"),
     settings=Value("string"),
+    goal_id=Value("string"),
+    goal_pixels=Value("large_binary"),
 )
+# The image that goals are cut from, which is this one or its other date, and its 8-bit RGB pixels.
+_LATER_COLUMNS = ("goal_id", "goal_pixels")
 _PREVIEW_PATCH_SIZE = 32
 # Water and sand can match pixel for pixel by chance. Patches whose brightness spans less than this are not compared.
 _LEAST_CONTRAST = 32
@@ -79,15 +84,24 @@ def read_raw(source: Path, skip_invalid: bool, config: GeoDataConfig) -> Data:
         raise InputError(listing(f"{source}: no image has an area to search.", left_out))
 
     embedder, placed = Embedder(config.embedding), set[Goal]()
+    dates = config.dates if any(image.other_date for image in sources) else None
 
     def rows(split: str) -> Iterator[dict[str, Any]]:
         for image in track([image for image in sources if image.split == split], f"Embedding {split}"):
             lattice, patches = _cut(image, read_image(image.path, config), goals.get(image.name, []), config)
-            blank = lattice.blank(config.max_blank_share)
+            other = _other_date(image, lattice, config)
+            blank = _blank(lattice, other, config)
             patches = {goal: at for goal, at in patches.items() if _in_an_area(at, blank, config.grid_size)}
             placed.update(patches)
             embedded = [(goal.kind, at, _embed_goal(goal, embedder)) for goal, at in patches.items()]
-            yield _image_row(image.name, lattice, embedder, config, embedded)
+            row = _image_row(image.name, lattice, embedder, config, embedded)
+            if image.other_date:
+                row |= {
+                    "blank": blank.flatten(),
+                    "goal_id": image.other_date[0],
+                    "goal_pixels": other.image().tobytes(),
+                }
+            yield row | {"settings": describe(embedder.config, config.grid_size, dates)}
 
     counts = Counter(image.split for image in sources)
     logger.info("Embedding %s images.", ", ".join(f"{counts[split]} {split}" for split in SPLITS))
@@ -125,7 +139,28 @@ def _image_row(
         "goal_features": [number for _, _, features in goals for number in features.tolist()],
         "preview": preview.getvalue(),
         "settings": describe(embedder.config, config.grid_size),
+        "goal_id": name,
+        "goal_pixels": lattice.image().tobytes(),
     }
+
+
+def _other_date(source: Source, lattice: Lattice, config: GeoDataConfig) -> Lattice:
+    """Return the patches that a source's goals are cut from."""
+    if source.other_date is None:
+        return lattice
+    return _cut(replace(source, path=source.other_date[1]), read_image(source.other_date[1], config), [], config)[0]
+
+
+def _blank(lattice: Lattice, other_date: Lattice, config: GeoDataConfig) -> np.ndarray:
+    blank = lattice.blank(config.max_blank_share)
+    return blank if other_date is lattice else blank | other_date.blank(config.max_blank_share)
+
+
+def _require_same_size(source: Source, image: Image.Image, config: GeoDataConfig) -> None:
+    if source.other_date and (other := read_image(source.other_date[1], config)).size != image.size:
+        sizes = sorted([(source.path, image.size), (source.other_date[1], other.size)])
+        found = " and ".join(f"{path} ({width}×{height})" for path, (width, height) in sizes)
+        raise InputError(f"{found}: two dates must have one size. Crop both to the same ground, or set `dates: []`.")
 
 
 def _usable(
@@ -140,10 +175,11 @@ def _usable(
             raster = read_raster(source.path, config.bands)
             image = to_rgb(raster.pixels, source.path, config.value_range)
             lattice, _ = _cut(source, image, goals.get(source.name, []), config)
+            _require_same_size(source, image, config)
+            blank = _blank(lattice, _other_date(source, lattice, config), config)
         except InputError as error:
             invalid.append(str(error))
             continue
-        blank = lattice.blank(config.max_blank_share)
         clear = clear_windows(blank, config.grid_size)
         blank_patches, lost_areas, areas = blank_patches + blank.sum(), lost_areas + (~clear).sum(), areas + clear.size
         if clear.any():
@@ -241,4 +277,7 @@ class _Ground:
                 )
 
 
-READER = DataReader("geo", GeoDataConfig, {DRAWN: _drawn_images}, read_raw, tuple(COLUMNS))
+_FIRST_COLUMNS = tuple(name for name in COLUMNS if name not in _LATER_COLUMNS)
+READER = DataReader(
+    "geo", GeoDataConfig, {DRAWN: _drawn_images}, read_raw, _FIRST_COLUMNS, later_columns=_LATER_COLUMNS
+)

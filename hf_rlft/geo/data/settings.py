@@ -71,11 +71,16 @@ class GeoDataConfig(EmbeddingConfig):
     validation_share: float = key(0.15, "This share of the images is for validation, if none has a split.", least=0)
     test_share: float = key(0.15, "This share of the images is for testing, if none has a split.", least=0)
     split_seed: int = key(0, "This seed decides the random split.", least=0)
+    dates: list[str | int] = key(
+        ["before", "after"], "Images of one name in folders with these two names are the same ground on two dates."
+    )
     goals: str | None = key(None, "This CSV file lists goals to evaluate on: `image`, `x`, `y`, `photo`, `text`.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_shares(self.validation_share, self.test_share)
+        if len({str(name).lower() for name in self.dates}) != len(self.dates) or len(self.dates) not in (0, 2):
+            raise ValueError("`dates` needs the names of two folders, such as [before, after], or none.")
         if self.goals and not self.goal_encoder:
             raise ValueError("`goals` needs a `goal_encoder`, such as openai/clip-vit-base-patch32.")
         if self.image_size and self.image_size < self.grid_size * self.patch_size:
@@ -86,11 +91,12 @@ class GeoDataConfig(EmbeddingConfig):
         return EmbeddingConfig(**{setting.name: getattr(self, setting.name) for setting in fields(EmbeddingConfig)})
 
 
-def describe(config: EmbeddingConfig, grid_size: int) -> str:
+def describe(config: EmbeddingConfig, grid_size: int, dates: list | None = None) -> str:
     """Return the `settings` of a row. Each row has them, since a dataset's metadata does not survive every format."""
     # Left out if unset, so that the rows keep the fingerprint by which a run of version 0.1.0 resumes.
     embedding = {name: value for name, value in asdict(config).items() if value or name not in ("bands", "value_range")}
-    return json.dumps({"format_version": FORMAT_VERSION, "grid_size": grid_size, "embedding": embedding})
+    settings = {"format_version": FORMAT_VERSION, "grid_size": grid_size, "embedding": embedding}
+    return json.dumps(settings | ({"dates": dates} if dates else {}))
 
 
 def settings_of(images: Dataset) -> tuple[EmbeddingConfig, int]:

@@ -15,8 +15,10 @@ from datasets import DatasetDict
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_rlft.data.storage import write_output
+from hf_rlft.errors import InputError
 from hf_rlft.geo.configs import EvaluationConfig
 from hf_rlft.geo.data.atlas import Atlas, Tasks, described_tasks, episode_draws, fixed_tasks
+from hf_rlft.geo.data.goals import SHIFTED
 from hf_rlft.geo.data.layout import GOAL_KINDS
 from hf_rlft.geo.evaluation.baselines import blind, random_walk
 from hf_rlft.geo.modeling import AgentPolicy, GeoAgent
@@ -32,7 +34,7 @@ _FEW_IMAGES = 5
 
 @dataclass
 class EpisodeMeasure(Measure):
-    """Its `n` units are images, since episodes on one image are alike. `episodes` is how many it counts."""
+    """Its `n` units are images or pairs, since episodes on one are alike. `episodes` is how many it counts."""
 
     episodes: int = 0
 
@@ -54,7 +56,7 @@ class Outcomes:
         distances = self.atlas.grid.distances[self.tasks.starts, self.tasks.goals].numpy()
         arrived = np.array([path[-1] for path in self.paths]) == self.tasks.goals.numpy()
         steps = np.array([len(path) - 1 for path in self.paths])
-        images = np.unique(self.atlas.images[self.tasks.areas].numpy(), return_inverse=True)[1]
+        images = np.unique(self.atlas.grounds[self.atlas.images[self.tasks.areas]].numpy(), return_inverse=True)[1]
         units = images if images.any() else np.arange(len(images))
         groups = {"": np.ones_like(arrived)}
         if by_distance:
@@ -128,11 +130,14 @@ def evaluate_models(
     budget = last.config.budget
     config.check(last.config.grid_size, budget)
     atlas = last.atlas_of(splits[split])
-    if len(atlas.names) < _FEW_IMAGES:
+    if len(atlas.grounds.unique()) < _FEW_IMAGES:
         logger.warning("The %s split has under %d images, so the intervals may be too narrow.", split, _FEW_IMAGES)
 
     # By what their metrics' names begin with: fixed tasks, and the distances that they were drawn at.
     protocols = {"": (fixed_tasks(atlas, config.distances, config.episodes, seed), config.distances)}
+    if _can_alter_goals(atlas):
+        tasks, _ = protocols[""]
+        protocols["shifted_"] = atlas.altered(tasks, SHIFTED, seed, torch.arange(len(tasks))), config.distances
     if far := config.paper_distances_on(atlas.grid.size, budget):
         protocols["paper_"] = fixed_tasks(atlas, far, config.episodes, seed), far
     for kind in GOAL_KINDS:
@@ -157,6 +162,14 @@ def evaluate_models(
     if config.trajectories and PartialState().is_main_process:
         write_output(Path(config.trajectories).expanduser(), "".join(trajectories).encode())
     return {name: _summarize_row(row, rows.get("gasp", {}) if name == "ppo" else {}) for name, row in rows.items()}
+
+
+def _can_alter_goals(atlas: Atlas) -> bool:
+    try:
+        return callable(atlas.require_pictures().embed)
+    except InputError as error:
+        logger.warning("There are no `shifted_` metrics. %s", error)
+        return False
 
 
 def _summarize_row(measures: dict[str, EpisodeMeasure], start: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -150,6 +150,18 @@ def best_episodes(split: Dataset, count: int | None = None) -> Dataset:
     return best
 
 
+def lasting_return(episodes: Sequence[Episode], limit: int) -> float:
+    """Return what the best episode would have earned by the time limit, at what a further step is worth in the data.
+
+    Where longer episodes earn no more, as when they end at a goal, that is its own return.
+    """
+    returns, lengths = np.array([(episode.total_reward, len(episode)) for episode in episodes]).T
+    best, slope = returns.argmax(), np.polyfit(lengths, returns, 1)[0] if lengths.std() else 0.0
+    # No more than its own typical step, which is nothing where the reward comes at a goal.
+    worth = np.clip(slope, 0, max(np.median(episodes[best].rewards), 0))
+    return float(returns[best] + worth * max(limit - lengths[best], 0))
+
+
 def seeds_of(split: Dataset, wanted: int, key: str) -> list[int]:
     if wanted > len(split):
         raise InputError(

@@ -22,7 +22,7 @@ stages:
     ranking_head: true
     cosine_penalty: 0.1
     huber_penalty: 0.007
-    num_train_epochs: 1
+    num_train_epochs: 1.25
     per_device_train_batch_size: 8
     train_sampling_strategy: group_by_length
     learning_rate: 5e-4
@@ -30,11 +30,12 @@ stages:
     warmup_steps: 30
     max_grad_norm: 1
     logging_steps: 100
-  rl:
+  refit: &self_play
     most_human_rounds: 1
     fewest_human_rounds: 0
     curriculum_steps: 1
-    counting_rounds: 3
+    counting_rounds: 8
+    baseline: round
     # Warmer samples meet the limit on repeats by chance, while greedy games still loop.
     temperature: 0.45
     refit_steps: 8
@@ -43,6 +44,8 @@ stages:
       learning_rate: 1.6e-4
       max_grad_norm: 1
       policy_weight: 10
+      task_coef: 0.5
+      information_coef: 1
       diversity_coef: 0.003
       informativity_coef: 0.003
     answerer:
@@ -61,6 +64,8 @@ stages:
     per_device_train_batch_size: 64
     logging_steps: 10
     save_steps: 20
+  rl: *self_play
 evaluation:
+  script_candidates: 16
   likelihood_dialogs: 50
   batch_size: 128

@@ -163,6 +163,9 @@ class ConstrainedSummarizationConfig(SharedKeys, ScorerKeys, GRPOConfig):
     )
     likelihood_weight: float = key(0.0, "This is γ in (1 − γ) · policy loss + γ · the references' SFT loss.", least=0)
     token_blame: float = key(0.0, "This is added to a cost's z-score at the very token that causes the cost.", least=0)
+    max_reference_cost: float | None = key(
+        None, "A cost of wording is left out if its mean on the references is above this.", least=0
+    )
     max_completion_length: int | None = key(None, "The default is the model's `max_summary_length`.", least=4)
     loss_type: str = key("dapo", "TRL normalises the loss in this way.", choices=LOSS_TYPES)
     temperature: float = key(1.0, "Rollouts are sampled at this temperature.", least=1e-3)

@@ -37,7 +37,7 @@ from hf_rlft.summarization.data.text import focus_on, fragment_density
 from hf_rlft.summarization.evaluation import SummaryEvaluator
 from hf_rlft.summarization.modeling import COUNTDOWN, Summarizer
 from hf_rlft.summarization.rewards.blame import content_finder, fault_finders, tokens_at_fault
-from hf_rlft.summarization.rewards.scorers import makers
+from hf_rlft.summarization.rewards.scorers import costs_of_references, makers
 from hf_rlft.trainers.base import BaseTrainer, ExtraPart, as_list
 from hf_rlft.trainers.checks import set_up_fast_path
 from hf_rlft.trainers.grpo import GRPOTrainer
@@ -186,6 +186,8 @@ class ConstrainedSummarizationTrainer(SummarizerTrainer, GRPOTrainer):
         args.check_fits(model.controls, has_adapter, len(train_dataset))
         args.max_completion_length = args.max_completion_length or model.settings.max_summary_length
         named = args.named_scorers(has_other_rewards=bool(reward_funcs))
+        if args.max_reference_cost is not None:
+            named.costs = _without_habits_of_references(named.costs, args.max_reference_cost, model, train_dataset)
         named_rewards, named_costs = named.build_scorers(makers(model.controls), args.device)
         self._limits = named.cost_limits() | {f"own {cost.name}": cost.bound for cost in as_list(costs)}
         starting_countdown = copy.deepcopy(model.countdown) if args.beta else None
@@ -361,3 +363,13 @@ def _named_for_its_weights(model: Summarizer) -> Iterator[None]:
             yield
         finally:
             config.name_or_path = name
+
+
+def _without_habits_of_references(
+    costs: dict[str, Any], most: float, model: Summarizer, pairs: Dataset
+) -> dict[str, Any]:
+    """No good summary avoids such a cost, so a model escapes into nonsense, such as words too short to count."""
+    habits = {name: mean for name, mean in costs_of_references(costs, model.controls, pairs).items() if mean > most}
+    for name, mean in habits.items():
+        logger.warning("The cost '%s' is left out, since the references themselves score %.2f on it.", name, mean)
+    return {name: settings for name, settings in costs.items() if name not in habits}

@@ -125,6 +125,15 @@ def test_at_a_likelihood_weight_of_one_the_loss_is_the_references_own(tmp_path):
     assert trainer.state.log_history[0]["loss"] == pytest.approx(total / count, rel=1e-4)
 
 
+def test_a_cost_that_the_references_cannot_avoid_is_left_out(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("hf_rlft.summarization.rewards.scorers.strays", lambda *args: [0])
+    costs = {"stray_words": 0.1, "unfinished": 0.1, "length_bin": 0}
+
+    trainer = rl_trainer(model, tmp_path, {"costs": costs, "max_reference_cost": 0.9})
+
+    assert trainer.multipliers.names == ["unfinished", "length_bin"] and "'stray_words' is left out" in caplog.text
+
+
 def test_blame_lowers_the_advantage_of_the_token_at_fault_and_of_no_other(model, tmp_path):
     costs = {"unfinished": {"limit": 0, "initial_multiplier": 1}, "fragments": {"limit": 0, "initial_multiplier": 3}}
     trainer = rl_trainer(model, tmp_path, {"costs": costs, "token_blame": 2})

@@ -35,6 +35,8 @@ stages:
       filler: {limit: 0.11, initial_multiplier: 1, max_multiplier: 1.5}
       repeated_words: {limit: 0.05, initial_multiplier: 2, max_multiplier: 2}
       stray_words: {limit: 0.15, initial_multiplier: 1.5, max_multiplier: 1.5}
+    # Where nearly every reference strays, as in abstractive news, charging for it turns summaries into nonsense.
+    max_reference_cost: 0.9
     token_blame: 12
     # With no pull towards the references, ROUGE falls, and the model meets a length with fragments or filler.
     likelihood_weight: 0.3

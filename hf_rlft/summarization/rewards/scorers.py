@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 from transformers import AutoModelForQuestionAnswering
 
 from hf_rlft.data.segmentation import sentences
@@ -47,6 +48,8 @@ _ONLY_ENGLISH = {
     "conjunction": 'It looks for the word "but", so remove it.',
     **dict.fromkeys(["bertscore", "qa", "unsupported"], "Set its `model` to one that knows the language."),
 }
+_OF_WORDING = ("repeated_trigrams", "repeated_words", "unfinished", "fragments", "filler", "stray_words")
+_REFERENCES_JUDGED = 500
 _BERTSCORE_WORDS = 200
 _MOST_ANSWER_TOKENS = 15
 _MASK = "[MASK]"
@@ -61,6 +64,13 @@ def make_scorer(name: str, controls: Controls, **options: Any) -> Callable[..., 
     if name not in (known := makers(controls)):
         raise InputError(f"There is no reward or cost '{name}'. {suggest(name, known)}")
     return build_scorer(name, Options(**options), known, torch.get_default_device())
+
+
+def costs_of_references(names: Iterable[str], controls: Controls, pairs: Dataset) -> dict[str, float]:
+    """Return the mean, on some references, of each of these costs that judges wording alone."""
+    some = pairs.select(range(0, len(pairs), max(1, len(pairs) // _REFERENCES_JUDGED)))
+    columns = {"prompts": some["document"][:], "completions": some["summary"][:], "document": some["document"][:]}
+    return {name: float(np.mean(make_scorer(name, controls)(**columns))) for name in names if name in _OF_WORDING}
 
 
 def makers(controls: Controls) -> Makers:

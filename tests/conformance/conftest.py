@@ -74,6 +74,13 @@ def leaving_to_test_all(*names):
     return [pytest.param(name, marks=[pytest.mark.exhaustive] if name in names else []) for name in CASES]
 
 
+def in_make_test(*names):
+    """Of a slow test that every system takes, leave the others to `make test-all`."""
+    return pytest.mark.parametrize(
+        "name", leaving_to_test_all(*CASES.keys() - set(names)), indirect=True, scope="module"
+    )
+
+
 # Captioning has motion's trainers and files, and `test_scale_out.py` shows that it resumes.
 @pytest.fixture(scope="module", params=leaving_to_test_all("motion_captioning"))
 def name(request):

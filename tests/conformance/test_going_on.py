@@ -1,6 +1,8 @@
 """Divergence, damage and extension in every system. `tests/runs` has the details, on a toy."""
 
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 from torch.testing import assert_close
@@ -22,8 +24,9 @@ def test_the_files_of_a_run_are_known_without_their_receipts(case):
     folders = [case.unbroken / "model", *case.unbroken.glob("*/final"), *case.unbroken.glob("*/checkpoint-*")]
     names = {name for folder in folders for name in our_files(folder)}
 
-    # No run of the first release had a `grammar.json`, so one that is on no receipt is the user's.
-    assert "progress.json" in names and {name for name in names if not is_first_release_name(name)} <= {"grammar.json"}
+    later = {Path(name).name for name in names if not is_first_release_name(name)}
+    # No run of the first release had these, so one that is on no receipt is the user's.
+    assert "progress.json" in names and all(re.match(r"grammar\.|round-\d\.|policy_gradient\.", name) for name in later)
 
 
 def test_every_stage_stops_when_it_diverges(case, copy, capsys):

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from hf_rlft.cli import main
+from tests.conformance.conftest import in_make_test
 from tests.conformance.local_hub import TOKEN, local_hub
 from tests.conformance.runs import results
 
@@ -82,6 +83,7 @@ def in_threes(names, outcomes):
     return {name: outcomes[3 * n : 3 * n + 3] for n, name in enumerate(names)}
 
 
+@in_make_test("motion", "text", "geo")
 def test_a_model_and_its_data_make_the_round_trip_and_then_work_offline(name, case, round_trips, tmp_path):
     trip, repo, data_repo = round_trips, f"user/{name}", f"datasets/user/{name}-data"
     (pushed, pushed_data, evaluated), offline, (text, output) = trip.online[name], trip.offline[name], case.example

@@ -22,7 +22,7 @@ ENGINES = {
     "text": ["deepspeed_zero3"],
     # These shard no stage, and so only have to turn the engine off.
     "dialog": [],
-    "geo": ["fsdp2"],
+    "geo": [],
     "online_dt": ["deepspeed_zero3"],
 }
 PAIRS = [

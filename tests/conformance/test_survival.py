@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from hf_rlft.cli import main
 from tests.conformance import mishaps
-from tests.conformance.conftest import leaving_to_test_all
+from tests.conformance.conftest import in_make_test, leaving_to_test_all
 from tests.conformance.runs import final_weights, results, untimed_metrics, without_samples
 
 # The core handles these for every system alike, and the kills show that each system resumes.
@@ -39,6 +39,7 @@ def survive(case, mishap, scratch, statuses):
     return messages
 
 
+@in_make_test("motion", "online_dt", "dialog")
 def test_a_run_killed_again_and_again_ends_as_an_unbroken_one(case, tmp_path):
     deaths = survive(case, mishaps.kill, tmp_path, {-signal.SIGKILL})
 
@@ -70,6 +71,7 @@ def test_a_busy_folder_is_refused(case, tmp_path, capsys):
     assert "busy" in capsys.readouterr().err
 
 
+@in_make_test("motion", "geo")
 def test_report_to_reaches_tensorboard_from_every_stage(case, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 

@@ -145,7 +145,9 @@ def often_none(**columns):
 
 
 @pytest.mark.parametrize(
-    "cost", [Cost(odd_share, 0.3), Cost(in_thousands, 700), Cost(often_none, 0.2)], ids=lambda cost: cost.name
+    "cost",
+    [pytest.param(Cost(odd_share, 0.3), marks=pytest.mark.exhaustive), Cost(in_thousands, 700), Cost(often_none, 0.2)],
+    ids=lambda cost: cost.name,
 )
 def test_a_cost_settles_within_a_fifth_of_its_limit(cost, tmp_path, caplog):
     means, _ = train_against_cost(tmp_path, cost)

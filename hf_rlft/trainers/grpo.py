@@ -51,6 +51,7 @@ from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.lark import larks_as_tensor, larks_of_tensor
 from hf_rlft.trainers.base import BaseTrainer
 from hf_rlft.trainers.caches import CacheLog
+from hf_rlft.trainers.card import extend_card
 from hf_rlft.trainers.checks import (
     require_enforceable,
     require_followed,
@@ -481,6 +482,13 @@ class GRPOTrainer(GRPOSeams, BaseTrainer):
             prefix = f"{metric_key_prefix}_"
             output.metrics.update({prefix + name.removeprefix(prefix): float(value) for name, value in metrics.items()})
         return output
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write TRL's model card, with each cost, its limit and the grammar added."""
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            source = None if self.grammar is None else self.grammar.source
+            extend_card(Path(self.args.output_dir, "README.md"), self.multipliers, source)
 
     def save_weights(self, folder: Path) -> None:
         patches = []

@@ -33,6 +33,12 @@ class BotKeys:
 
 @dataclass
 class PlayerKeys(BotKeys):
+    """The keys under `questioner` and `answerer` in `rl` and `refit`.
+
+    With a few regions in place of dozens, the paper's `diversity_coef` and `informativity_coef` outweigh the task
+    reward.
+    """
+
     policy_weight: float = key(1.0, "This scales the bot's policy loss. 0 leaves only its supervised losses.", least=0)
     diversity_coef: float = key(0.1, "This scales the reward for moving the answerer's attention.", least=0)
     informativity_coef: float = key(0.01, "This scales the reward for attending to a new region.", least=0)
@@ -80,7 +86,15 @@ class GameKeys(BestCheckpointKeys):
 
 @dataclass
 class DialogSFTConfig(GameKeys, TrainingArguments):
-    """The settings of `DialogSFTTrainer`. The fields below shape new bots, in `DialogBots.from_dataset`."""
+    """The settings of `DialogSFTTrainer`. They also shape new bots, in `DialogBots.from_dataset`.
+
+    A batch size counts dialogs, and with `eval_strategy` the stage keeps its lowest loss. Models with ALiBi or
+    recurrent layers are refused. Murahari et al. use a `cosine_penalty` of 0.1 and a `huber_penalty` of 0.007.
+
+    A `state` feature head is the paper's linear head on the questioner's state. A `words` head adds up a vector for
+    each word that was said, English fillers aside, marked by its place and by the kind of its answer. Ridge regression
+    solves it, so a repeated question earns nothing. `counting_rounds` needs `categories.json`, in English.
+    """
 
     model_name_or_path: str = key(UNTRAINED, "The bots start from this causal LM. `untrained` is a tiny new one.")
     num_hidden_layers: int | None = key(None, "The LM keeps this many lowest layers. An untrained LM has 2.", least=1)
@@ -88,7 +102,7 @@ class DialogSFTConfig(GameKeys, TrainingArguments):
     shared_lm: bool = key(False, "If true, one LM learns both roles at `learning_rate`, and `rl` then copies it.")
     min_token_count: int = key(1, "Tokens that occur less often become one unknown token. 0 keeps all.", least=0)
     sight_size: int = key(128, "The answerer's attention over regions has this width.", least=1)
-    feature_head: str = key("state", "The questioner guesses the image from this.", choices=["state", "words"])
+    feature_head: str = key("state", "The questioner guesses from its state or the words.", choices=["state", "words"])
     ranking_head: bool = key(False, "If true, the answerer also learns to rank options by a dot product.")
     caption_ridge: float = key(3.0, "A `words` head has this ridge penalty on the caption's words.", least=1e-3)
     dialog_ridge: float = key(30.0, "A `words` head has this ridge penalty on the rounds' words.", least=1e-3)
@@ -109,6 +123,17 @@ class DialogSFTConfig(GameKeys, TrainingArguments):
 
 @dataclass
 class DialogRLConfig(GameKeys, TrainingArguments):
+    """The settings of `DialogRLTrainer` and `DialogRefitTrainer`.
+
+    A batch size counts dialogs, and with `eval_strategy` the stage keeps its highest `percentile_rank`.
+    `most_human_rounds: 0` is pure self-play. `lookahead` reads each history again, so it is slow. `feature_weight` and
+    `task_weight` multiply a squared distance: their defaults equal the paper's 2500 and 10000 at its 2048 features.
+
+    The built-in costs are `repeated_questions`, `repeated_topics`, `novel_questions` and `question_words`. Your own
+    `module:function` gets `prompts`, `completions`, `earlier_questions` and `times_asked` (the question's count in the
+    training split), with a row for each question. A multiplier moves after its batch has been charged.
+    """
+
     task_weight: float = key(4.88, "This scales both bots' reward for bringing the guess nearer the image.", least=0)
     most_human_rounds: int = key(9, "At first, the bots take over after this many human rounds.", least=0)
     fewest_human_rounds: int = key(4, "The human rounds fall to this number, and then start again.", least=0)
@@ -121,7 +146,7 @@ class DialogRLConfig(GameKeys, TrainingArguments):
         "A reward is judged against its `running` mean, or the batch's mean in the same `round`.",
         choices=["running", "round"],
     )
-    costs: dict[str, float | dict[str, Any]] = key({}, "Each named cost of a question has a limit, or keys of `Cost`.")
+    costs: dict[str, float | dict[str, Any]] = key({}, "This maps each cost's name to a limit, or to keys of `Cost`.")
 
     bot_keys = PlayerKeys
     validation_metrics = {"percentile_rank": HIGHER, "repeated_questions": LOWER}  # noqa: RUF012
@@ -144,6 +169,8 @@ class DialogRLConfig(GameKeys, TrainingArguments):
 
 @dataclass
 class EvaluationConfig(UserScoreKeys):
+    """The keys of a recipe's `evaluation`. Play is greedy, and a tie counts against the true answer or image."""
+
     likelihood_dialogs: int | None = key(None, "Only this many dialogs get the slow ranking by likelihood.", least=0)
     script_candidates: int = key(0, "The best fixed script has this many candidates of each kind. 0 is off.", least=0)
     batch_size: int = key(64, "The evaluation plays this many games at once.", least=1)
@@ -151,6 +178,8 @@ class EvaluationConfig(UserScoreKeys):
 
 @dataclass
 class GenerateConfig:
+    """The flags of `hf-rlft generate`, and the settings of a `DialogGame` call."""
+
     data: str | None = key(None, "An image id is looked up in this data, by default the run's.")
     caption: str | None = key(None, "Both bots are told this caption, by default the data's.")
     seat: str | None = key(None, "You play this role, typing at the terminal.", choices=list(BOTS))

@@ -32,7 +32,7 @@ from hf_rlft.dialog.data.dataset import (
     unit_regions,
 )
 from hf_rlft.dialog.data.english import as_lines
-from hf_rlft.dialog.data.sources import READER, RegionEncoder, image_id_of
+from hf_rlft.dialog.data.sources import IMAGE_SUFFIXES, READER, RegionEncoder, image_id_of
 from hf_rlft.dialog.data.tokens import BOTS, join_turns, pad, speaker_of, split_turns
 from hf_rlft.dialog.evaluation.games import image_ranks
 from hf_rlft.dialog.extensions.photo_answerer import PhotoAnswerer
@@ -51,7 +51,6 @@ logger = logging.getLogger(__name__)
 _SAMPLES = 6
 _FORMATS = (".txt", ".json")
 _VERSION_WITH_PICK = 2
-_PHOTOS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
 # A vision-language model describes each, which takes seconds on a CPU.
 _MOST_PHOTOS = 200
 # Takes the turns so far, from the caption on, and returns the next. No text ends the game.
@@ -206,7 +205,7 @@ def _photo(image: Any) -> Image.Image:
 def _photos_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise InputError(f"gallery: {folder} is no folder. Name a folder of pictures.")
-    paths = sorted(x for x in folder.iterdir() if x.suffix.lower() in _PHOTOS and not x.name.startswith("."))
+    paths = sorted(x for x in folder.iterdir() if x.suffix.lower() in IMAGE_SUFFIXES and not x.name.startswith("."))
     if len(paths) > _MOST_PHOTOS:
         raise InputError(f"{folder}: holds {len(paths)} pictures. Name a `--gallery` of at most {_MOST_PHOTOS}.")
     return paths
@@ -220,7 +219,12 @@ def _read_array(path: Path) -> np.ndarray:
 
 
 class DialogGame:
-    """Plays a game about an image. This is what `hf_rlft.load` returns."""
+    """Plays a game about an image. This is what `hf_rlft.load` returns.
+
+    An image of the data is ranked within its split. Any other image needs a `caption`, and is ranked among up to 999
+    validation images whose mean features the model keeps, or among a `gallery`. Captions, questions and answers are
+    always text, even where they spell a control token.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.bots = DialogBots.from_pretrained(folder).to(PartialState().device)
@@ -302,6 +306,7 @@ def _describe(regions: np.ndarray, settings: RegionSettings) -> str:
 
 
 def generate(folder: Path, image: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
+    """Run `hf-rlft generate`: save the game if there is an `output`, and return it as text."""
     output_suffix(output, _FORMATS, "a transcript")
     transcript = DialogGame(folder)(image, seed, **asdict(config))
     if output is not None:

@@ -180,6 +180,14 @@ class DialogSFTTrainer(BaseTrainer):
 class DialogRLTrainer(DialogSFTTrainer):
     """Lets the bots finish each human dialog, and rewards every round that they play. The supervised losses go on.
 
+    It takes `Trainer`'s arguments. With your own `optimizers`, the bots' separate learning rates do not apply.
+
+    It follows the paper where the published code departs from it. Informativity pays only for a region that no earlier
+    round marked. Each bot's rewards have their own keys, and each baseline follows its bot's whole reward. A guess
+    follows the last round, so that round is paid too. Padded regions change no reward, and dropout never reaches one.
+    Choosing to stop is reinforced, lookahead scores its completions, and the two penalties are in the loss. The data is
+    shuffled, and resuming keeps the baselines and the curriculum.
+
     Args:
         costs: Limits on the questions, beside those that `args.costs` names.
 

@@ -24,16 +24,24 @@ _PAPER_DISTANCES = [4, 5, 6, 7, 8]
 
 @dataclass
 class EpisodeKeys(BestCheckpointKeys):
-    """What both stages share. A batch size counts episodes."""
+    """What both stages share. A batch size counts episodes, and `max_steps` sets the length.
+
+    An episode's randomness follows from the seed and its number, so more processes play the same episodes as one with a
+    larger batch. With `eval_strategy: steps`, `gasp` keeps its lowest loss and `ppo` its highest success ratio.
+    """
 
     distances: list[int] | None = key(None, "Goals lie one of these distances from the start. By default, anywhere.")
     goal_shift: float = key(0.0, "A training goal is moved by up to this share of a patch, along each axis.", least=0)
-    goal_light: float = key(0.0, "It is made brighter or darker by up to this share, and tinted by a quarter.", least=0)
-    goal_blur: float = key(0.0, "It goes up to this share of the way to its 3×3 mean.", least=0)
-    altered_share: float = key(0.75, "This share of the goals is altered so, in training and validation.", least=0)
-    validation_distances: list[int] | None = key(None, "Validation uses these in place of `distances`.")
+    goal_light: float = key(0.0, "A goal's light changes by up to this share, and its tint by a quarter.", least=0)
+    goal_blur: float = key(0.0, "A goal is blurred by up to this share of the way to its 3×3 mean.", least=0)
+    altered_share: float = key(
+        0.75, "This share of training and validation goals is moved, relit and blurred.", least=0
+    )
+    validation_distances: list[int] | None = key(None, "Validation uses these distances in place of `distances`.")
     validation_episodes: int = key(2400, "Each validation plays at least this many fixed episodes.", least=1)
-    logged_trajectories: int = key(32, "Each validation writes this many episodes to a file.", least=0)
+    logged_trajectories: int = key(
+        32, "Each validation writes this many episodes to `trajectories-STEP.jsonl`.", least=0
+    )
     max_steps: int = key(1000, "Training takes this many optimiser steps. There are no epochs.", least=1)
     per_device_train_batch_size: int = key(128, "A training batch holds this many episodes.", least=1)
     per_device_eval_batch_size: int = key(1024, "Validation plays this many episodes at once.", least=1)
@@ -61,7 +69,11 @@ class EpisodeKeys(BestCheckpointKeys):
 
 @dataclass
 class GASPConfig(EpisodeKeys, TrainingArguments):
-    """Settings of `GASPTrainer`. A recipe builds its agent from the keys below; a script builds the agent itself."""
+    """The settings of `GASPTrainer`, and of a recipe's `gasp` stage. A batch size counts episodes.
+
+    A recipe builds its agent from these keys. A script gives the grid, the budget and the sizes to
+    `GeoAgent.from_dataset` instead. `sight_size: 0` with `action_tokens: true` is the paper's model.
+    """
 
     grid_size: int | None = key(None, "An area is this many cells wide. By default, the data decides.", least=2)
     budget: int = key(10, "An episode ends after this many moves.", least=1)
@@ -92,7 +104,12 @@ class GASPConfig(EpisodeKeys, TrainingArguments):
 
 @dataclass
 class GeoPPOConfig(EpisodeKeys, TrainingArguments):
-    """Settings of `GeoPPOTrainer`. A round is a set of episodes that are played together and then learnt from."""
+    """The settings of `GeoPPOTrainer`. A round is a set of episodes that are played together and then learnt from.
+
+    The `dense` reward is +2 on the goal, +1 for a new cell that is nearer to it, and −1 otherwise. The `sparse` reward
+    is +2 on the goal. Your own function takes three tensors with a value for each move: the distances to the goal
+    `before` and `after` it, and whether the new cell is `revisited`.
+    """
 
     reward: str = key("dense", "Moves are scored by `dense` (the paper's reward), `sparse` or a `module:function`.")
     learning_rate: float = key(1e-3, "The backbone learns at this rate. 0 freezes it.", least=0)
@@ -142,6 +159,8 @@ def _holds_episodes(path: Path) -> bool:
 
 @dataclass
 class EvaluationConfig(UserScoreKeys):
+    """The keys of a recipe's `evaluation`. Agents take their likeliest action, and intervals resample images."""
+
     episodes: int = key(9600, "Each protocol plays at least this many episodes, as many on each image.", least=1)
     distances: list[int] | None = key(None, "Goals lie one of these distances from the start. By default, anywhere.")
     paper_distances: list[int] | None = key(None, "The `paper_` metrics use these distances: 4 to 8 by default.")
@@ -170,6 +189,8 @@ class EvaluationConfig(UserScoreKeys):
 
 @dataclass
 class GenerateConfig:
+    """The flags of `hf-rlft generate`, and the settings of a `GeoSearch` call. The seed picks what is left out."""
+
     row: int | None = key(None, "The area begins at this row of patches. By default, it is random.", least=0)
     column: int | None = key(None, "The area begins at this column. By default, it is random.", least=0)
     start: int | None = key(None, "The agent starts in this cell of the area: row × grid size + column.", least=0)

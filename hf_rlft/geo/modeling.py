@@ -108,7 +108,15 @@ def _head(inputs: int, width: int, outputs: int) -> nn.Sequential:
 
 
 class GeoAgent(SystemModel):
-    """It is given the goal's picture and never the goal's cell."""
+    """The searching agent: a causal Falcon with an actor and a critic. It sees the goal's picture, never its cell.
+
+    Make one with `from_dataset`. An agent that is made from a bare config is fitted to the data by its first trainer.
+
+    Each cell and each step has a learnt embedding, because the published sine code is the same for all four corners.
+    The sight scores every displacement from a visited patch to the goal. Those scores add up to a belief about the
+    goal's cell, which joins each token. With only a goal token and pooled embeddings, the agent does no better than a
+    blind sweep.
+    """
 
     config_class = GeoAgentConfig
     system = "geo"

@@ -45,9 +45,10 @@ _MAY_BE_DEEP = ("PNG", "TIFF", "JPEG2000")
 
 @dataclass
 class Search:
-    """Cells are `row · size + column` within the area.
+    """What a call of `GeoSearch` returns. Cells are `row · size + column` within the area.
 
     Attributes:
+        path: The cells that the agent went through, from its start.
         area: The patches that could be visited.
         corner: The row and column of the area's top left patch in its image.
         goal: Its cell, if that is known.
@@ -296,6 +297,7 @@ def _search(
 
 
 def generate(folder: Path, image: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
+    """Run `hf-rlft generate`: save the search if there is an `output`, and return it as JSON."""
     output_suffix(output, _FORMATS, "a search")
     search = GeoSearch(folder)(image, seed, **asdict(config))
     if output is not None:

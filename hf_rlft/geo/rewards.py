@@ -29,12 +29,12 @@ _ARRIVAL = 2.0
 
 
 def dense_reward(before: Tensor, after: Tensor, revisited: Tensor) -> Tensor:
-    """The paper's: +2 on the goal, +1 for a new cell that is nearer to it, and −1 for any other."""
+    """The paper's reward: +2 on the goal, +1 for a new cell that is nearer to it, and −1 for any other."""
     return torch.where(after == 0, _ARRIVAL, torch.where((after < before) & ~revisited, 1.0, -1.0))
 
 
 def sparse_reward(before: Tensor, after: Tensor, revisited: Tensor) -> Tensor:
-    """+2 on the goal, and 0 elsewhere."""
+    """A reward of +2 on the goal, and 0 elsewhere."""
     return torch.where(after == 0, _ARRIVAL, 0.0)
 
 
@@ -134,6 +134,7 @@ class GeoSearchEnv(gymnasium.Env if gymnasium else object):  # type: ignore[misc
     """One episode at a time, under the rules that the trainers use.
 
     An observation has the features of the `goal` and of the current `patch`, the `cell`, and `moves_left`.
+    The actions are up, right, down and left. `terminated` means arrived, and `truncated` means out of moves.
     `info["action_mask"]` marks the moves that stay on the grid. Any other stays put, and counts as a revisit.
 
     Args:

@@ -176,7 +176,11 @@ class RandomWalks:
 class GASPTrainer(EpisodeTrainer):
     """Along random walks, teaches the actor the moves that near the goal, and the agent's sight the goal's cell.
 
-    Both are labels only, and no reward is used. `EpisodeTrainer` describes the arguments.
+    Both are labels only, and no reward is used. Unlike the published code, this trains the actor itself, so PPO starts
+    from that policy. Walks last the whole budget or end at the goal, since a walk's prefixes are the shorter walks.
+
+    It takes `Trainer`'s arguments. The datasets are splits from `load_data`, and `env` may replace `train_dataset`, as
+    for `GeoPPOTrainer`. A `data_collator` gets the labelled walks.
     """
 
     config_class = GASPConfig
@@ -221,7 +225,15 @@ class GeoPPOTrainer(EpisodeTrainer):
     """Plays a round of episodes, then learns from it for `num_ppo_epochs` × `num_mini_batches` optimiser steps.
 
     The agent's sight stays as it was pretrained, so its beliefs stay probabilities, and are worked out only once.
-    `EpisodeTrainer` describes the arguments.
+
+    It takes `Trainer`'s arguments, with splits from `load_data` as the datasets, and two more. `reward` is a function
+    or a name. `env`, in place of `train_dataset`, is a `GeoSearchEnv` or a function that makes one. The trainer takes
+    its areas, distances and reward, and plays whole batches itself, so it refuses a wrapper or an overridden `step`.
+
+    These differ from the published code. Moves off the grid are masked in the update too, so the first probability
+    ratio is exactly 1. "Nearer" compares two Manhattan distances. A return ends with its episode, and nothing is
+    bootstrapped when the moves run out. Training uses the full budget, and a distance that cannot be reached is
+    refused.
     """
 
     config_class = GeoPPOConfig

@@ -13,7 +13,12 @@ AUTO = "auto"
 
 @dataclass
 class OfflineDTConfig(BestCheckpointKeys, TrainingArguments):
-    """The arguments of `OfflineDTTrainer`. An example is a window: some consecutive steps of one episode."""
+    """The arguments of `OfflineDTTrainer`. An example is a window: some consecutive steps of one episode.
+
+    Windows, noise and episodes follow from the seed and the step, so more processes make the updates of one with a
+    larger batch. With `eval_strategy: steps`, a stage keeps the weights of its highest validation return. Entropies are
+    measured with actions scaled to (−1, 1), and the temperature rises while the entropy is under its target.
+    """
 
     max_steps: int = key(5000, "Training makes this many updates. Windows are drawn afresh, not in epochs.", least=1)
     per_device_train_batch_size: int = key(256, "One forward pass takes this many windows.", least=1)
@@ -24,11 +29,11 @@ class OfflineDTConfig(BestCheckpointKeys, TrainingArguments):
     target_entropy: float | None = key(
         None, "The entropy is held above this. The default is −1 for each dimension, or 0.3 log n for n choices."
     )
-    entropy_from_data: bool = key(False, "If true, that default follows how widely the logged actions vary.")
+    entropy_from_data: bool = key(False, "If true, the default entropy target follows the logged actions' spread.")
     initial_temperature: float = key(0.1, "The temperature, which weighs the entropy in the loss, starts here.")
     temperature_learning_rate: float = key(1e-4, "The temperature learns at this rate, and 0 fixes it.", least=0)
     validation_episodes: int = key(10, "Each evaluation plays this many episodes.", least=1)
-    may_keep_start: bool = key(False, "If true, and no validation beats that of `eval_on_start`, nothing changes.")
+    may_keep_start: bool = key(False, "If true, the starting weights stay unless a validation beats them.")
     validation_metrics = {"return": HIGHER}  # noqa: RUF012
 
     def __post_init__(self: Any) -> None:
@@ -53,21 +58,27 @@ OfflineDTTrainingConfig = OfflineDTConfig
 
 @dataclass
 class OnlineDTTrainingConfig(OfflineDTConfig):
-    """The arguments of `OnlineDTTrainer`. A round plays some episodes, and then makes some updates."""
+    """The arguments of `OnlineDTTrainer`. A round plays some episodes, and then makes some updates.
+
+    The buffer starts with the best logged episodes. With `replay_keeps: latest`, keep it small enough that new episodes
+    replace those within the run. In a recipe, the stage goes on with the temperature and the optimiser of `offline`,
+    and its schedule counts those updates as made. The log has `environment_steps`, `reward` (the return of the latest
+    exploration), `buffer_return` and `truncated_ratio`.
+    """
 
     replay_size: int = key(1000, "The replay buffer holds this many episodes.", least=1)
     episodes_per_round: int = key(1, "Each round begins by playing this many episodes.", least=1)
     updates_per_round: int = key(300, "Each round then makes this many updates.", least=1)
     steps_per_round: int | None = key(None, "A round plays more episodes, to take about this many steps.", least=1)
-    replay_keeps: str = key("latest", "A full buffer keeps these episodes.", choices=["latest", "best"])
+    replay_keeps: str = key("latest", "A full buffer keeps the latest or the best.", choices=["latest", "best"])
     online_rtg: float | None = key(
         None, "Exploration aims for this return. The default is `eval_rtg`, plus its size with no policy gradient."
     )
     policy_gradient_weight: float = key(0.0, "PPO's loss on the latest round has this weight. 0 is off.", least=0)
-    played_steps_per_window: int = key(8, "That loss takes this many steps for each window of a batch.", least=1)
-    gamma: float = key(0.995, "Its critic discounts rewards by this factor for each step.", least=0)
-    lam: float = key(0.9, "Its advantages use this λ of GAE.", least=0)
-    cliprange: float = key(0.2, "Its probability ratio is clipped at this distance from 1.", least=0)
+    played_steps_per_window: int = key(8, "PPO's loss takes this many steps for each window of a batch.", least=1)
+    gamma: float = key(0.995, "PPO's critic discounts rewards by this factor for each step.", least=0)
+    lam: float = key(0.9, "PPO's advantages use this λ of GAE.", least=0)
+    cliprange: float = key(0.2, "PPO's probability ratio is clipped at this distance from 1.", least=0)
     critic_steps: int = key(150, "Each round fits the critic in two sweeps of this many updates.", least=1)
 
     def __post_init__(self) -> None:
@@ -90,7 +101,7 @@ class ModelKeys:
     context_length: int = key(20, "A training window has this many steps: the paper's K.", least=1)
     eval_context_length: int | None = key(None, "The model acts on this many steps. The default is up to 5.", least=1)
     eval_rtg: float | None = key(None, "The model aims for this return. The default is the best in the data.")
-    extend_eval_rtg: bool = key(False, "If true, that default is what the best episode would earn by the time limit.")
+    extend_eval_rtg: bool = key(False, "If true, the default `eval_rtg` extends the best episode to the time limit.")
     action_head: str = key(
         "tanh",
         "Continuous actions are a Gaussian through `tanh`, or `clipped` to their bounds. `auto` follows the data.",
@@ -111,6 +122,8 @@ class ModelKeys:
 
 @dataclass
 class OfflineStageConfig(ModelKeys, OfflineDTConfig):
+    """The `offline` stage. In Python, the model's keys go to `OnlineDT.from_dataset` and the rest to the trainer."""
+
     def __post_init__(self) -> None:
         ModelKeys.__post_init__(self)
         OfflineDTConfig.__post_init__(self)
@@ -118,16 +131,22 @@ class OfflineStageConfig(ModelKeys, OfflineDTConfig):
 
 @dataclass
 class FurtherOfflineStageConfig(OfflineDTConfig):
-    replay_size: int | None = key(None, "It learns from this many of the best episodes, or else from all.", least=1)
+    """The control that goes on from `offline` without acting."""
+
+    replay_size: int | None = key(None, "The stage learns from this many best episodes, or from all.", least=1)
 
 
 @dataclass
 class CloningStageConfig(OfflineDTConfig):
-    best_share: float = key(0.1, "It learns from this share of the episodes, with the highest returns.", least=0)
+    """The baseline that imitates the best episodes, with no return to aim for."""
+
+    best_share: float = key(0.1, "The stage learns from this share of the episodes, the best first.", least=0)
 
 
 @dataclass
 class EvaluationConfig:
+    """The keys of a recipe's `evaluation`. Models take their likeliest actions."""
+
     episodes: int = key(20, "Each model plays this many episodes, from the split's first seeds.", least=1)
     eval_rtg: float | None = key(None, "Each model aims for this return. The default is the model's `eval_rtg`.")
     batch_size: int = key(32, "A process plays this many episodes at once.", least=1)
@@ -135,6 +154,8 @@ class EvaluationConfig:
 
 @dataclass
 class GenerateConfig:
+    """The flags of `hf-rlft generate`."""
+
     sample: bool = key(False, "If true, the actions are sampled. Otherwise they are the likeliest.")
 
 

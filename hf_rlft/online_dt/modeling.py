@@ -119,7 +119,10 @@ class Categoricals:
 
 
 class OnlineDTConfig(PreTrainedConfig):
-    """`environment` is `Environment.describe(env).to_json()`. `configs.ModelKeys` explains the other keys."""
+    """The config of `OnlineDT`, whose keys are those of the `offline` stage.
+
+    `environment` is `Environment.describe(env).to_json()`.
+    """
 
     model_type = "hf_rlft_online_dt"
 
@@ -154,7 +157,12 @@ class _Head(nn.Linear):
 
 
 class OnlineDT(SystemModel):
-    """It takes everything in the environment's own units, and holds the statistics that scale them."""
+    """A GPT-2 over returns-to-go, states and actions, with a policy at its head. Make one with `from_dataset`.
+
+    It takes everything in the environment's own units, and holds the statistics that scale them. Unlike the published
+    model, each dimension of an action spans its own bounds, discrete actions have a categorical head, and a number of
+    the state that never moves in the data is not scaled.
+    """
 
     config_class = OnlineDTConfig
     system = "online_dt"
@@ -203,11 +211,8 @@ class OnlineDT(SystemModel):
         """Return a new model whose spaces, scales and target return suit a split. `settings` are `ModelKeys`."""
         keys, environment, episodes = ModelKeys(**settings), environment_of(dataset), episodes_of(dataset)
         returns = [episode.total_reward for episode in episodes]
-        best = (
-            lasting_return(episodes, environment.max_episode_steps)
-            if vars(keys).pop("extend_eval_rtg")
-            else max(returns)
-        )
+        extends = vars(keys).pop("extend_eval_rtg")
+        best = lasting_return(episodes, environment.max_episode_steps) if extends else max(returns)
         keys.eval_rtg = best if keys.eval_rtg is None else keys.eval_rtg
         keys.return_scale = keys.return_scale or 1 / (max(map(abs, [*returns, keys.eval_rtg])) or 1)
         model = cls(OnlineDTConfig(environment=environment.to_json(), **vars(keys)))

@@ -57,7 +57,8 @@ class Policy:
         return self.model.environment.make(**kwargs)
 
     def reset(self, target_return: float | None = None, *, sample: bool = False, seed: int | None = None) -> None:
-        """
+        """Begin an episode.
+
         Args:
             target_return: What to aim for. By default, the model's `eval_rtg`.
             sample: Whether to sample the actions, from `seed`, in place of taking the likeliest.
@@ -79,6 +80,7 @@ class Policy:
 
 
 def generate(folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
+    """Run `hf-rlft generate`: play one episode, draw it if there is an `output`, and return its summary as JSON."""
     pictures = {".gif": film_or_plot, ".png": plot}
     suffix = output_suffix(output, pictures, "an episode")
     model = Policy(folder).model

@@ -63,6 +63,8 @@ class OfflineDTTrainer(BaseTrainer):
     """Learns from logged episodes which actions go with which return. An evaluation plays new episodes.
 
     An update's windows and noise follow from the seed and its number, however many passes and processes share it.
+    Unlike the published code, this masks padding in the entropy too, drops no logged episode, takes the time limit from
+    the environment, and leaves biases and norms without weight decay.
 
     Args:
         data_collator: Takes a list of windows. Without one, a whole batch is cut at once, which is quicker.
@@ -239,6 +241,9 @@ class OfflineDTTrainer(BaseTrainer):
 
 class OnlineDTTrainer(OfflineDTTrainer):
     """Each round plays some episodes with sampled actions, then makes `updates_per_round` updates.
+
+    It takes the arguments of `OfflineDTTrainer`, and `train_dataset` fills its buffer. With `policy_gradient_weight`,
+    PPO's loss on the latest round joins the likelihood, as TD3's does in Yan et al. (arXiv 2410.24108).
 
     Attributes:
         buffer: Whole episodes. It starts with the best logged ones, in order of rising return, and loses its first.

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_ENCODER = "microsoft/resnet-18"
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
 
 _VISDIAL_IMAGES = "visualdialog_"
 # Takes an image's id and its dialog's place in the file, and returns what reads its regions.
@@ -232,5 +232,19 @@ def load_data(source: str | Path, **options: Any) -> DatasetDict:
     """Return the splits of a folder of VisDial files, of prepared data, of a Hub dataset, or of `drawn`.
 
     The options are `skip_invalid`, and for pictures `encoder`, `regions_per_side` and `image_size`.
+
+    Beside the dialog files, a folder may hold these:
+
+    - `visdial_1.0_val_dense_annotations.json`, with relevances for NDCG, for any share of the rounds.
+    - `features_train.h5`, `.hdf5` or `.npz`, with `features` of shape (images, regions, size) or (images, size), and
+      `image_id` or `image_ids`. All-zero regions are padding. A file with no split in its name serves every split.
+    - The paper's `.hdf5`, with `image_features` and `pos_boxes`. Its pickle of ids is never loaded, so save that
+      mapping as JSON, named like `train_ids.json` beside `train.hdf5`.
+    - `features_train.npy`, in the order of the dialogs or of `features_train_ids.json`.
+    - Pictures at any depth, whose names end in the image's id. They are used if there is no feature file, or if
+      `encoder` is set.
+
+    A split's JSON is read whole, and the training split's options are not kept. Features are read an image at a time,
+    except from `.npz`. A malformed dialog, or an image with no features, is an error unless `skip_invalid` is set.
     """
     return load_splits(READER, source, **options)

@@ -80,7 +80,13 @@ class DialogBotsOutput(ModelOutput):
 
 
 class DialogBots(SystemModel):
-    """Both LMs read the same text. Only the answerer's `sight` is shown the image, after its LM.
+    """The questioner and the answerer, as one model. Make new ones with `from_dataset`.
+
+    Each bot is a causal LM over the whole dialog, in place of the paper's LSTMs, so that its cache serves every round.
+    Only the answerer's `sight` is shown the image, after its LM. A region's attention score includes its best match
+    with a word of the question, and the scores also gate a sum and a count, because attention that sums to 1 cannot say
+    "none" or "three". States are normalised before the feature head and the penalties, since the Huber term would
+    otherwise fall without end.
 
     Attributes:
         questioner: Its `lm`, unless that is shared, and its feature `head`.

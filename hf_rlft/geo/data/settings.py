@@ -65,6 +65,29 @@ class EmbeddingConfig:
 
 @dataclass
 class GeoDataConfig(EmbeddingConfig):
+    """The keys of a recipe's `prepare`, and the options of `load_data`. Prepared data and models carry them.
+
+    With JPEG files, keep `patch_size` a multiple of 16, or the phase of the file's blocks could tell where a patch
+    lies. An `encoder`'s patches are resized and never cropped.
+
+    **Bands.** Without `bands`, the reader takes those that the file names red, green and blue, or else the first three,
+    or the first of two. `bands` applies to every TIFF, JPEG 2000 and 16-bit PNG file.
+
+    **Contrast.** Values of more than 8 bits are spread linearly over 1 to 254, on one scale for all three bands. The
+    scale runs between the image's 0.5th and 99.5th percentiles, unless `value_range` gives its ends. An image that lies
+    wholly outside that range is an error. A goal photo ignores both keys.
+
+    **No data.** A pixel is blank if the file's no-data value, mask or alpha band says so, if all its bands are 0, NaN,
+    or −9999 and below, or if it has its type's highest value. Only the named file is opened, so a VRT mosaic is refused
+    and `.aux.xml`, `.msk` and `.ovr` files are not read. An image may have up to 178 million pixels. The published
+    `.npy` embeddings are pickles, and are not read.
+
+    **Photos and text as goals** need `encoder_features: pooled`, `edge_depth: 0`, and a `goal_encoder` that shares the
+    `encoder`'s space. Training always uses aerial goals. To measure the others, name a table in `goals` with the
+    columns `image`, `x` and `y` (pixels from the top left, or empty for the centre), and `photo` (a path from the
+    table's folder) or `text`. The results then have `photo_` and `text_` metrics.
+    """
+
     grid_size: int = key(5, "A search area has this many patches along each side.", least=2)
     max_blank_share: float = key(0.5, "A patch is blank if more of it is white, black or transparent.", least=0)
     split_table: str | None = key(None, "This CSV file of `image_id` and `partition` sets each image's split.")

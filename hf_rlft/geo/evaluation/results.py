@@ -125,6 +125,11 @@ def _mean(values: np.ndarray, counted: np.ndarray, units: np.ndarray, bounds: tu
 def evaluate_models(
     models: dict[str, Path], splits: DatasetDict, split: str, config: EvaluationConfig, seed: int
 ) -> Results:
+    """Measure the baselines, and each of the saved `models` by its row's name, on one split.
+
+    `blind` is the best fixed sweep for each protocol, found by listing the sets of cells that a path can visit. On a
+    grid too large for that it is the best one found, and a warning bounds the shortfall.
+    """
     agents = {name: GeoAgent.from_pretrained(folder).to(PartialState().device) for name, folder in models.items()}
     last = list(agents.values())[-1]
     budget = last.config.budget

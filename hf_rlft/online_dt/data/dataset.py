@@ -25,6 +25,16 @@ _TOLERANCE = 1e-3
 
 @dataclass
 class EpisodeDataConfig:
+    """The keys of a recipe's `prepare`, and the options of `load_data`. Prepared data and models carry the environment.
+
+    In a D4RL file, an episode ends at `terminals` or `timeouts`, or where `next_observations` is not the next row. With
+    no `timeouts`, it also ends at the time limit. An unfinished last episode is kept, and `infos` and `metadata` are
+    not read. A Minari id is looked for under `MINARI_DATASETS_PATH` and then downloaded. A local dataset is never
+    replaced, and the entry points and wrappers that it names are never imported. A table's row may have one more
+    observation than actions. An episode that does not fit the spaces, or that holds NaN, is an error unless
+    `skip_invalid` is set.
+    """
+
     env_id: str | None = key(None, "This Gymnasium id names the environment, in place of the id in the data.")
     env_kwargs: dict[str, Any] = key({}, "The environment gets these arguments, on top of those in the data.")
     max_episode_steps: int | None = key(None, "This time limit replaces that of the data or environment.", least=1)

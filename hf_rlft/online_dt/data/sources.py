@@ -56,7 +56,11 @@ def load_data(source: Any, env: EnvSource | None = None, skip_invalid: bool = Fa
     Args:
         source: An environment to record episodes in, as an object, a factory or an id. Or episodes, as a `Dataset` or
             a list of dicts, each with `observations`, `actions` and `rewards`. Or anything else that `--data` takes.
-        env: The environment that the episodes come from, if they do not name it.
+        env: The environment that the episodes come from, if they do not name it. An id or a factory plays several
+            episodes at once. An object plays one at a time, and is never copied or closed. Without a `TimeLimit`
+            wrapper, episodes are cut off at `max_episode_steps`, which is then 1,000 by default. A split loses an
+            object or a factory when it is saved or filtered, so give `env` to the trainer then. A saved model acts
+            without it, but `make_env`, `hf-rlft generate` and `hf-rlft evaluate` need an id.
         skip_invalid: Whether to leave out episodes that do not fit the environment, in place of refusing them.
         options: The keys of a recipe's `prepare`. `policy` may also be a model, or a function of an observation.
     """

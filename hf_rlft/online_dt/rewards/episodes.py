@@ -34,7 +34,9 @@ Behaviour = Callable[[Sequence[int]], Act]
 
 @dataclass(frozen=True)
 class Episode:
-    """It holds rewards, never the returns that a policy was told to aim for. That is the hindsight relabelling.
+    """The arrays of one episode.
+
+    It holds rewards, never the returns that a policy was told to aim for. That is the hindsight relabelling.
 
     Attributes:
         states: Shape `(T, S)`, not standardised.

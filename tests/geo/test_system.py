@@ -63,8 +63,9 @@ def test_the_results_are_of_the_test_images_and_agree_with_the_trajectories(home
     assert results["blind"]["success_ratio"] == {"value": 0.166667, "low": 0.166667, "high": 0.166667, "n": 1200}
     assert {episode["image"] for episode in episodes} == {"test/4.png", "test/5.png"}
     for name, row in results.items():
-        arrivals = [episode["terminated"] for episode in episodes if episode["policy"] == name]
-        assert row["success_ratio"]["value"] == pytest.approx(sum(arrivals) / 1200, abs=1e-6)
+        for protocol, metric in {"main": "success_ratio", "shifted": "shifted_success_ratio"}.items():
+            arrivals = [x["terminated"] for x in episodes if (x["policy"], x["protocol"]) == (name, protocol)]
+            assert row[metric]["value"] == pytest.approx(sum(arrivals) / 1200, abs=1e-6)
     gain = results["ppo"]["success_ratio"]["value"] - results["gasp"]["success_ratio"]["value"]
     assert results["ppo"]["success_ratio"]["gain"]["value"] == pytest.approx(gain, abs=1e-5)
 
@@ -131,7 +132,7 @@ def test_a_recipe_that_cannot_work_is_refused_before_training(home, tmp_path, ca
         (["drawn", "--start", 3, "--goal", 3], "Choose two cells"),
         (["drawn", "--row", 44], "0 to 43, but not 44"),
         (["drawn", "--output", "a.mp4"], "End the name in .png"),
-        (["drawn", "--goal_text", "a lake"], "needs a dual encoder"),
+        (["drawn", "--goal_text", "a lake"], "Give an aerial picture as `--goal_image`"),
         (["drawn", "--goal_text", "a lake", "--goal_encoder", "clip"], "cannot take such a goal"),
         (["nowhere.png"], "nowhere.png: the file is missing"),
     ],

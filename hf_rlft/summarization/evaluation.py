@@ -42,10 +42,24 @@ _OF_ANY_LENGTH = ("control_accuracy", "repeated_trigrams", "filler", "unsupporte
 
 
 class SummaryEvaluator:
-    """Measures a model on a split. Each document has two requests: the next in a rotation, and its reference's.
+    """Measures a `Summarizer` in memory on a split.
+
+    `evaluator(model)` returns each metric by its name, and a metric's `value` is its mean. Each document is summarized
+    greedily under two requests. Nothing is cut or kept from repeating, and a summary that reaches the token limit does
+    not obey.
+
+    - The first request is the next in a rotation through all bins, with one to three of the document's own entities. It
+      gives `control_accuracy` and every other metric but ROUGE.
+    - The second is the request that the document's reference obeys, and it gives ROUGE. That is `rouge-score`'s F1 with
+      stemming on text whose letters are a to z. That library drops other letters, so reads `Müller` and `Möller` as the
+      same, where we keep both whole. Only English endings are stemmed.
 
     Args:
-        judge: Gives the metric `unsupported`.
+        controls: The `controls` of the summarizer.
+        pairs: A split from `load_data`.
+        batch_size: The number of summaries that are written at once.
+        num_beams: The number of beams. A model with a countdown takes only 1.
+        judge: The NLI model that gives the metric `unsupported`, which is otherwise left out.
         judged_words: The judge reads only as many documents as take about this many words, the same ones every time.
     """
 
@@ -96,7 +110,13 @@ class SummaryEvaluator:
     def measure(
         self, outputs: list[Output], like_references: list[Output], requests: list[Request] | None = None
     ) -> dict[str, Measure]:
-        """`requests` are those of `outputs`, if they are not the rotation's."""
+        """Return the metrics of one summary for each document.
+
+        Args:
+            outputs: The summaries under the rotation's requests, or under `requests`.
+            like_references: The summaries under the references' requests, which give ROUGE.
+            requests: The requests of `outputs`, if they are not the rotation's.
+        """
         texts, names, requests = [output.text for output in outputs], self.controls.names, requests or self.requests
         met = map(self.controls.obeyed, requests, self.documents, texts)
         obeyed = [
@@ -128,6 +148,7 @@ class SummaryEvaluator:
         return _means(rates, RATE) | _means(amounts, (0.0, math.inf))
 
     def measure_costs(self, outputs: list[Output], costs: dict[str, Any]) -> dict[str, Measure]:
+        """Return the mean of each of these costs as the metric `cost_NAME`."""
         texts = [output.text for output in outputs]
         values = {f"cost_{name}": cost(self.documents, texts, **self.columns) for name, cost in costs.items()}
         return _means(values, (-math.inf, math.inf))
@@ -164,7 +185,10 @@ class SummaryEvaluator:
 def evaluate_models(
     models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int
 ) -> ResultsWithTables:
-    """Measure the models beside the references, and the documents' first three sentences or turns, uncut."""
+    """Return a run's results: each stage's model, the references, and the documents' first three sentences or turns.
+
+    `hf-rlft run` and `hf-rlft evaluate` call this. `models` maps each stage's name to its model's folder.
+    """
     device, last = PartialState().device, [*models.values()][-1]
     manifest, pairs = read_json(last / MANIFEST), sample_pairs(data[split], config.max_examples)
     controls, limits = Controls.from_stored(manifest["controls"]), manifest["settings"]["costs"]

@@ -73,10 +73,16 @@ class Settings:
 
 
 class Summarizer(nn.Module):
-    """A language model `lm` that summarizes as it is asked to. Make one with `from_data` or `from_pretrained`.
+    """A language model that summarizes as it is asked to. Make one with `from_data` or `from_pretrained`.
+
+    Documents, summaries, entities and styles are always text, so `</s>` in one is read as characters and not as the end
+    token. A character that the tokenizer lacks is unknown to the model, as `<` is to T5.
 
     Attributes:
-        is_as_saved: Whether the folder that `lm` names holds its weights. Training ends that.
+        lm: The transformers or PEFT model.
+        tokenizer: That model's tokenizer.
+        controls: What a request can ask of this model, with the bins.
+        is_as_saved: Whether the folder that `lm` names still holds its weights. Training makes this false.
     """
 
     def __init__(self, lm: Any, tokenizer: PreTrainedTokenizerBase, controls: Controls, settings: Settings) -> None:
@@ -101,7 +107,13 @@ class Summarizer(nn.Module):
 
     @classmethod
     def from_data(cls, train: Dataset, config: SummarizerConfig | None = None, **options: Any) -> Self:
-        """Start from a base model, with bins that fit a training split. `options` change the config's fields."""
+        """Return a new summarizer from a base model, with bins that fit a training split.
+
+        Args:
+            train: The `train` split from `load_data`.
+            config: The base model, the controls and the prompt.
+            options: Fields of `SummarizerConfig`, which take the place of those in `config`.
+        """
         given = {setting.name: getattr(config, setting.name) for setting in fields(SummarizerConfig) if config}
         chosen: SummarizerConfig = build_config(SummarizerConfig, given | options, "SummarizerConfig", {})
         chosen.check_base_model()
@@ -217,15 +229,17 @@ class Summarizer(nn.Module):
 
     @property
     def countdown(self) -> nn.Module | None:
+        """The module that tells the decoder how much length is left, or `None` if the model has none."""
         return getattr(causal_lm(self.lm), "steering", None)
 
     @cached_property
     def text_tokenizer(self) -> TextTokenizer:
-        """For prompts and summaries, which are text throughout."""
+        """A tokenizer that reads control tokens as plain characters, for prompts and summaries."""
         return TextTokenizer(self.tokenizer)
 
     @cached_property
     def rollouts(self) -> Rollouts:
+        """What samples and scores the language model's completions."""
         return Rollouts(self.lm, None)
 
     def write_prompts(self, documents: Sequence[str], requests: Sequence[Request]) -> tuple[list[str], int]:
@@ -256,6 +270,7 @@ class Summarizer(nn.Module):
         return self.text_tokenizer.ids(texts, add_special_tokens=False)
 
     def report_cuts(self, cut: int, total: int) -> None:
+        """Warn that `cut` of `total` documents were longer than the model reads, if any were."""
         if cut:
             which = "The document is" if total == 1 else f"{cut} of {total} documents are"
             limit = self.settings.max_source_length

@@ -29,7 +29,12 @@ _REPORT_SAMPLES = 8
 
 
 class Summarization:
-    """What `hf_rlft.load` returns for a summarization model. It also takes a `Summarizer` that is in memory."""
+    """What `hf_rlft.load` returns for a summarization model. It also wraps a `Summarizer` that is in memory.
+
+    Call it with a text or a list of texts, and with the keys of `GenerateConfig`, as in `summarize(text, length=10)`. A
+    document longer than the model reads is cut, with a warning. A text that looks like a file's name is refused, so
+    read the file first.
+    """
 
     def __init__(self, model: Summarizer | str | Path) -> None:
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
@@ -52,6 +57,7 @@ class Summarization:
         return summaries[0] if isinstance(text, str) else summaries
 
     def generate(self, documents: Sequence[str], config: GenerateConfig, seed: int | None = None) -> list[str]:
+        """Return a summary of each document, under the request in `config`."""
         for number, document in enumerate(documents, start=1):
             if not isinstance(document, str) or not document.strip():
                 which = "The document" if len(documents) == 1 else f"Document {number}"
@@ -80,7 +86,11 @@ class Summarization:
 
 
 def generate(folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
-    """Summarize a text, a text file, standard input, or each row of a table. Return a line for each document."""
+    """Do the work of `hf-rlft generate`, and return what it prints: a line for each document.
+
+    `text` is a document, a text file, `-` for standard input, or a table with a document on each row. A text that looks
+    like a file's name is never summarized, so a missing file is an error.
+    """
     suffix = output_suffix(output, (".txt", ".jsonl"), "summaries")
     documents = _documents(text)
     summaries = Summarization(folder).generate(documents, config, seed)
@@ -130,3 +140,4 @@ def _documents(given: str) -> list[str]:
 
 
 PIPELINE = Pipeline(GenerateConfig, load=Summarization, generate=generate)
+"""Tells `hf_rlft.load` and `hf-rlft generate` how to open and use a summarizer."""

@@ -97,10 +97,17 @@ class SummarizerTrainer(BaseTrainer):
 
 
 class SummarizationSFTTrainer(SummarizerTrainer):
-    """Teaches each reference under the request that it obeys, scored just as RL scores samples.
+    """Teaches a `Summarizer` each reference, under the request that the reference obeys.
+
+    Other keywords, such as `callbacks` and `optimizers`, go to transformers' `Trainer`. The trainer's own `model` is
+    the summarizer's `lm`.
 
     Args:
+        model: The summarizer, which is trained in place.
+        args: The settings of training.
         data_collator: Turns rows of `prompt_ids` and `completion_ids` into the fields of a `RolloutBatch`.
+        train_dataset: A split from `load_data`.
+        eval_dataset: A split from `load_data`, or several by name.
     """
 
     config_class = SummarizationSFTConfig
@@ -131,6 +138,7 @@ class SummarizationSFTTrainer(SummarizerTrainer):
 
     @staticmethod
     def had_chat_template(checkpoint: Path) -> bool:
+        """Whether the training that saved this checkpoint put its prompts into a chat template."""
         return (checkpoint / _CHAT_MARKUP).exists()
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Batch], Tensor]:
@@ -160,11 +168,48 @@ class SummarizationSFTTrainer(SummarizerTrainer):
 
 
 class ConstrainedSummarizationTrainer(SummarizerTrainer, GRPOTrainer):
-    """`GRPOTrainer` on requests for summaries, with the paper's greedy baseline and its likelihood term as options.
+    """A `GRPOTrainer` that teaches a `Summarizer` to obey requests, by holding costs to their limits.
+
+    The method is the constrained MDP of Chan, Wang and King (arXiv 2108.03405). Your own reward or cost gets each
+    summary with no white space around it, the columns `document`, `summary` and `id`, and the fields of `Request`.
+    Other keywords, such as `callbacks` and `optimizers`, go to `GRPOTrainer`.
+
+    With `token_blame`, these tokens take the blame for a cost:
+
+    - For `repeated_trigrams`, `repeated_words`, `stray_words` and `fragments`, it is the word that repeats or strays,
+      or the place where a sentence breaks off.
+    - For `filler`, it is each word of the sentence. Under a length bin, it is also the sentence's first word if the
+      summary was already long enough, and otherwise the full stop before it.
+    - For `length_bin`, if `filler` is a cost too, it is the last full stop and the end token of a short summary, and
+      the first word of the sentence that made a summary too long. A small model ends a sentence a few words short, and
+      then only a stub such as "Ada will come." fits. Blaming the full stop teaches it to go on with the sentence.
+    - For `abstractiveness`, each word that goes on with a copied run gets a quarter: as blame where the summary copies
+      too much, and as credit where it copies too little, unless it completes a repeat.
+
+    We differ from the paper in these ways:
+
+    - Requests are drawn at random, since a model can ignore them if it meets only its references' own. `requests:
+      reference` is the paper's way.
+    - The baseline is the group's mean, and each cost is z-scored in its group, since a request unlike the reference
+      lowers every sample's reward. `advantage_baseline: greedy` is the paper's r − Σ λc − r(greedy).
+    - Multipliers are damped, since the paper's Adam steps need tens of thousands of batches. A limit is tied to its
+      cost by name, since the paper's README swaps two limits.
+    - The hinge applies to each cost, since a sum over costs would let one hide another.
+    - Punctuation is part of the word that it touches, and bins come from the data. The paper's edges and its divisor of
+      10 fit only tokenised CNN/DailyMail.
+    - A copied fragment can start at the document's first word, which the paper's code misses. Entities match whole
+      words, where that code finds "Al" in "also".
+    - Under entity control, a reference keeps the sentences that name an entity or go on from one with a pronoun, which
+      needs no coreference model.
 
     Args:
-        reward_funcs: As in TRL. They follow those that `args` names. With no reward in either, it is ROUGE-L.
-        costs: These follow those that `args` names.
+        model: The summarizer, which is trained in place.
+        args: The settings of training.
+        train_dataset: A split from `load_data`.
+        eval_dataset: A split from `load_data`, or several by name.
+        reward_funcs: Rewards as in TRL, added to those that `args` names. With none in either place, the reward is
+            `rouge_l`.
+        costs: Costs that are added to those that `args` names.
     """
 
     config_class = ConstrainedSummarizationConfig

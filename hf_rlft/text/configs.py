@@ -30,21 +30,38 @@ ADAPTER_KEYS = [setting.name for setting in fields(trl.ModelConfig) if "lora" in
 
 @dataclass
 class ModelKeys(trl.ModelConfig):
-    """TRL's keys for a model and its adapter, and ours for the shape of its completions."""
+    """The keys of TRL's `ModelConfig` for a model and its adapter, and ours for the grammar of its completions.
+
+    A stage takes at most one grammar. A model that needs `trust_remote_code` cannot be named here: load it yourself,
+    and pass it to a trainer.
+    """
 
     model_name_or_path: str | None = key(
-        None, "A causal LM, an encoder-decoder, a trained folder, or `untrained`. By default, the stage before's model."
+        None,
+        "The model to train is a Hub id, a folder, an earlier run, or `untrained` for a tiny model whose tokenizer is "
+        "learned from the data. A later stage by default goes on from the stage before it, with that stage's adapter "
+        "and grammar.",
     )
     json_schema: dict[str, Any] | str | None = key(
-        None, "Every completion fits this schema: a mapping, a JSON file, or a Pydantic model as `module:Class`."
+        None,
+        "Every completion fits this JSON Schema, which is a mapping, a JSON file, or a Pydantic model as "
+        "`module:Class`.",
     )
-    regex: str | None = key(None, "Every completion matches this pattern.")
+    regex: str | None = key(None, "Every completion matches this regular expression.")
     choices: list[str] | None = key(None, "Every completion is one of these texts.")
-    json_schema_column: str | None = key(None, "The column that holds each row's own schema.")
-    regex_column: str | None = key(None, "The column that holds each row's own pattern.")
-    choices_column: str | None = key(None, "The column that holds each row's own choices.")
-    grammar_after: str | None = key(None, "Free text comes first, up to this marker, such as `</think>`.")
-    validation_examples: int = key(200, "The most rows that one validation reads.", least=1)
+    json_schema_column: str | None = key(
+        None, "This column holds a JSON Schema for each row. A null leaves the row free."
+    )
+    regex_column: str | None = key(
+        None, "This column holds a regular expression for each row. A null leaves the row free."
+    )
+    choices_column: str | None = key(
+        None, "This column holds the allowed texts for each row. A null leaves the row free."
+    )
+    grammar_after: str | None = key(
+        None, "The model writes free text up to this marker, such as `</think>`, and then the grammar applies."
+    )
+    validation_examples: int = key(200, "Each validation reads at most this many rows.", least=1)
 
     def __post_init__(self) -> None:
         if len(given := self._grammar_keys()) > 1:
@@ -63,9 +80,11 @@ class ModelKeys(trl.ModelConfig):
 
     @property
     def grammar_column(self) -> str | None:
+        """The column that holds each row's grammar, if there is one."""
         return self.json_schema_column or self.regex_column or self.choices_column
 
     def build_grammar(self, tokenizer: Any) -> Grammar | None:
+        """Return the grammar that these keys describe, or `None` if they describe none."""
         for name in self._grammar_keys():
             with prefixed(f"{name}:"):
                 value, kind = getattr(self, name), name.removesuffix("_column")
@@ -89,13 +108,20 @@ def _read_schema(given: str) -> Any:
 
 @dataclass
 class TextScorerKeys(ScorerKeys):
-    reward_funcs: list[str] = key([], "The rewards: built-in names, `module:function`, or classifiers' ids or paths.")
+    """The keys that name a text stage's rewards and costs."""
+
+    reward_funcs: list[str] = key(
+        [],
+        "Each reward is a built-in name, your own `module:function`, or a classifier's Hub id or path. "
+        "`hf_rlft.text.make_scorer` lists the built-in names, which `costs` takes too.",
+    )
 
     def _options_by_name(self) -> dict[str, Any]:
         costs = {name: given if isinstance(given, dict) else {} for name, given in self.costs.items()}
         return {name: self.reward_options.get(name, {}) for name in self.reward_funcs} | costs
 
     def check_names(self, needs_reward: bool = True) -> None:
+        """Refuse a reward or cost that is unknown, is named twice, or has options that it does not take."""
         known: dict[str, tuple[str, ...]] = {name: ("arguments",) if name in TRLS else () for name in BUILT_IN}
         for name, options in self._options_by_name().items():
             if is_classifier(name, options):
@@ -109,22 +135,38 @@ class TextScorerKeys(ScorerKeys):
         self.check_scorers(known, known, needs_reward)
 
     def makers(self) -> Makers:
+        """Return what builds each named reward and cost, other than a user's own functions."""
         return {name: maker(name) for name in self._options_by_name() if ":" not in name}
 
 
 @dataclass
 class TextSFTConfig(BestCheckpointKeys, ModelKeys, WeightedSFTConfig):
+    """The stage `sft`, and the config of `TextSFTTrainer`.
+
+    It also takes the keys of `WeightedSFTConfig`, and those of TRL's `ModelConfig`, such as `use_peft`, `lora_r`,
+    `dtype` and `load_in_4bit`.
+    """
+
     validation_metrics = {"loss": LOWER, "mean_token_accuracy": HIGHER}  # noqa: RUF012
 
 
 @dataclass
 class RLKeys(BestCheckpointKeys, ModelKeys, TextScorerKeys):
+    """The keys that the stages `grpo` and `ppo` share."""
+
     max_prompt_length: int | None = key(
-        None, "Prompts with more tokens are left out of training and validation, and counted.", least=1
+        None,
+        "Prompts with more tokens than this are left out of training and validation, with a warning that counts them. "
+        "They stay in the final results.",
+        least=1,
     )
-    loss_type: str = key("dapo", "How TRL normalises the loss.", choices=LOSS_TYPES)
-    temperature: float = key(1.0, "The temperature of sampling in training.", least=1e-3)
-    disable_dropout: bool = key(True, "Whether to turn dropout off, so that the policy that is scored was sampled.")
+    loss_type: str = key(
+        "dapo", "This picks TRL's policy loss, and how it is averaged over tokens.", choices=LOSS_TYPES
+    )
+    temperature: float = key(1.0, "Training samples its completions at this temperature.", least=1e-3)
+    disable_dropout: bool = key(
+        True, "Dropout is off if this is true, so that the policy that is scored is the one that was sampled."
+    )
 
     def __post_init__(self) -> None:
         self.check_names(needs_reward=False)
@@ -134,24 +176,57 @@ class RLKeys(BestCheckpointKeys, ModelKeys, TextScorerKeys):
 
 @dataclass
 class TextGRPOConfig(RLKeys, GRPOConfig):
-    pass
+    """The stage `grpo`, and the config of `TextGRPOTrainer`.
+
+    It also takes the keys of `hf_rlft.GRPOConfig`, and those of TRL's `ModelConfig`, such as `use_peft`, `lora_r`,
+    `dtype` and `load_in_4bit`.
+    """
 
 
 @dataclass
 class TextPPOConfig(RLKeys, PPOConfig):
-    pass
+    """The stage `ppo`, and the config of `TextPPOTrainer`.
+
+    It also takes the keys of `hf_rlft.PPOConfig`, and those of TRL's `ModelConfig`, such as `use_peft`, `lora_r`,
+    `dtype` and `load_in_4bit`.
+    """
 
 
 @dataclass
 class EvaluationConfig(UserScoreKeys):
-    reward_funcs: list[str] = key([], "More rewards to measure, named as in a stage. They are no part of `reward`.")
-    costs: list[str] = key([], "More costs to measure, named as in a stage.")
-    reward_options: dict[str, dict[str, Any]] = key({}, "The options of each of those rewards and costs.")
-    baselines: list[str] = key([], "Columns of ready-made completions, each of which is measured as a row.")
-    max_examples: int | None = key(1000, "The most prompts that are measured, picked at random.", least=1)
-    temperature: float = key(0.0, "The temperature of sampling. At 0, the likeliest token is taken.", least=0)
-    max_completion_length: int | None = key(None, "By default, that of the last RL stage, or else 256.", least=1)
-    batch_size: int = key(32, "Number of prompts that are completed at once.", least=1)
+    """A recipe's `evaluation`, and the flags of `hf-rlft evaluate`.
+
+    The base model and each stage's model complete the same prompts, under the last stage's grammar and length limit,
+    and without quantization. A stage's gain is over the model that it started from. `reward` is the weighted sum of the
+    last RL stage's rewards. `loss` is measured only if the recipe has `sft` and no grammar.
+
+    `hf-rlft evaluate` on a model folder or a Hub id has the row `base` only if the model was trained directly from a
+    Hub model or from `untrained`.
+    """
+
+    reward_funcs: list[str] = key(
+        [], "These further rewards, named as in a stage, are measured. They are no part of `reward`."
+    )
+    costs: list[str] = key([], "These further costs, named as in a stage, are measured.")
+    reward_options: dict[str, dict[str, Any]] = key(
+        {}, "This maps the name of each further reward or cost to its options."
+    )
+    baselines: list[str] = key(
+        [], "Each of these columns holds ready-made completions, and becomes a row of the results."
+    )
+    max_examples: int | None = key(1000, "At most this many prompts are measured, picked at random.", least=1)
+    temperature: float = key(
+        0.0,
+        "Completions are sampled at this temperature, and at 0 the likeliest token is taken. Training holds a cost on "
+        "samples, so use the temperature of training to check a limit.",
+        least=0,
+    )
+    max_completion_length: int | None = key(
+        None,
+        "A completion has at most this many tokens. The default is the last RL stage's limit, or else 256.",
+        least=1,
+    )
+    batch_size: int = key(32, "This many prompts are completed at once.", least=1)
 
     def named_scorers(self) -> TextScorerKeys:
         return TextScorerKeys(list(dict.fromkeys([*self.reward_funcs, *self.costs])), self.reward_options)
@@ -165,11 +240,18 @@ class EvaluationConfig(UserScoreKeys):
 
 @dataclass
 class GenerateConfig:
+    """The flags of `hf-rlft generate` for a language model."""
+
     max_new_tokens: int | None = key(
-        None, "The length limit. By default 256, or that of training if it is more.", least=1
+        None,
+        "A completion has at most this many tokens. The default is 256, or the limit in training if that is more.",
+        least=1,
     )
-    temperature: float = key(0.0, "The temperature of sampling. At 0, the likeliest token is taken.", least=0)
-    chat: bool | None = key(None, "Whether a text is a user's message. By default, if the model learned from messages.")
+    temperature: float = key(0.0, "Tokens are sampled at this temperature. At 0, the likeliest is taken.", least=0)
+    chat: bool | None = key(
+        None,
+        "If this is true, a text is sent as a user's message. By default it is, if the model learned from messages.",
+    )
 
 
 # Where the keys of `trl grpo` go that are no settings of the stage.

@@ -43,12 +43,21 @@ class Completion(NamedTuple):
 
 
 class TextEvaluator:
-    """Completes some rows' prompts with any model of one tokenizer, and scores the completions.
+    """Measures models in memory: it completes some rows' prompts, and scores the completions.
+
+    `evaluator(model)` returns each metric by its name, and a metric's `value` is its mean. Beside your scores, the
+    metrics are `completion_tokens` and `truncated`.
 
     Args:
-        scorers: Called as TRL calls a reward, by the names of their metrics.
-        trained: How the model was prompted in training.
-        temperature: At 0, the likeliest token is taken.
+        rows: A split from `load_data`.
+        tokenizer: The tokenizer of every model that is measured.
+        scorers: Maps a metric's name to a function, which is called as TRL calls a reward.
+        grammar: Every completion follows it.
+        trained: How the model was prompted in training, which is a text trainer's attribute `trained`.
+        max_completion_length: The most tokens in a completion. The default is the limit in `trained`, or else 256.
+        temperature: The temperature of sampling. At 0, the likeliest token is taken.
+        batch_size: The number of prompts that are completed at once.
+        seed: The seed of sampling.
     """
 
     def __init__(
@@ -64,12 +73,8 @@ class TextEvaluator:
         seed: int = 0,
     ) -> None:
         self.rows: list[Row] = list(map(with_prompt, rows))
-        self.tokenizer, self.scorers, self.grammar, self.trained = (
-            tokenizer,
-            scorers or {},
-            grammar,
-            trained or Trained(),
-        )
+        self.tokenizer, self.scorers, self.grammar = tokenizer, scorers or {}, grammar
+        self.trained = trained or Trained()
         self.limit = max_completion_length or self.trained.max_completion_length or DEFAULT_LENGTH
         self.temperature, self.batch_size, self.seed = temperature, batch_size, seed
         self.prompts: list[Text] = [row["prompt"] for row in self.rows if "prompt" in row]
@@ -81,7 +86,10 @@ class TextEvaluator:
 
     @torch.no_grad()
     def complete(self, model: Any, alone: bool = False) -> list[Completion]:
-        """Every process must call this, and takes a share of the prompts, unless one process calls it `alone`."""
+        """Return the model's completion of each prompt.
+
+        Every process must call this, and takes a share of the prompts, unless one process calls it with `alone`.
+        """
         rollouts, strings = Rollouts(model.eval(), self.grammar), self.trained.stop_strings
         stops = Stops(
             end_tokens(model, self.tokenizer), StopStringCriteria(self.tokenizer, strings) if strings else None
@@ -122,7 +130,7 @@ class TextEvaluator:
         return [Completion([*ids, self.tokenizer.eos_token_id], True) for ids in encoded]
 
     def scores(self, completions: list[Completion]) -> dict[str, np.ndarray]:
-        """Call each function with what it had in training."""
+        """Return each scorer's value for each completion. A scorer gets the same columns as in training."""
         if not completions:
             return {}
         names = [name for name in self.rows[0] if name not in ("prompt", "completion")]
@@ -139,7 +147,7 @@ class TextEvaluator:
         return text if is_plain else [{"role": "assistant", "content": text}]
 
     def measure(self, completions: list[Completion], weights: dict[str, float] | None = None) -> dict[str, Measure]:
-        """`weights` are those of the metrics whose sum is `reward`."""
+        """Return the metrics of these completions. `reward` is the weighted sum of the metrics in `weights`."""
         if not completions:
             return {}
         scores = self.scores(completions)
@@ -190,7 +198,10 @@ class TextEvaluator:
 def evaluate_models(
     models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int
 ) -> ResultsWithTables:
-    """Measure each model, with its gain over the one that it started from. `reward` is the last RL stage's."""
+    """Return a run's results: the base model, and each stage's model with its gain over the model it started from.
+
+    `hf-rlft run` and `hf-rlft evaluate` call this. `models` maps each stage's name to its model's folder.
+    """
     scorers, weights, bounds = _scorers(config, list(models))
     if config.max_examples is not None and len(data[split]) > config.max_examples:
         logger.warning(

@@ -147,7 +147,10 @@ class Trained:
 
 
 def forget_local_base(folder: Path, final_path: Path) -> None:
-    """Models get shared, and a path on the machine that trained one is of no use to anyone else."""
+    """Remove a local base model's path from a saved model's manifest. A run calls this on its final model.
+
+    Models get shared, and a path on the machine that trained one is of no use to anyone else.
+    """
     trained = Trained.read(folder)
     if trained.base and Path(trained.base["name"]).is_absolute():
         trained.base = None

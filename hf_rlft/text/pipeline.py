@@ -27,8 +27,14 @@ logger = logging.getLogger(__name__)
 class TextGenerator:
     """What `hf_rlft.load` returns for a language model, from a text recipe or from one of the core's trainers.
 
+    Call it with a text, a list of messages, or a list of either, and with any options of transformers' `generate`. A
+    model that learned from messages takes a text as a user's message, unless you pass `chat=False`. If the grammar came
+    from a column, pass the row as `example={"COLUMN": ...}`. A warning counts the completions that `max_new_tokens`
+    cuts, and those need not fit the grammar.
+
     Attributes:
-        grammar: The one that was saved with the model, which every completion follows. Set it to `None` for free text.
+        grammar: The grammar that was saved with the model, which every completion follows. Set it to `None` for free
+            text.
     """
 
     def __init__(self, folder: str | Path) -> None:
@@ -104,7 +110,11 @@ class TextGenerator:
 
 
 def generate(folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig) -> str:
-    """Complete a prompt, a text file, standard input, or each row of a table, which gives a JSON line for each."""
+    """Do the work of `hf-rlft generate`, and return what it prints.
+
+    `text` is a prompt, a text file, `-` for standard input, or a table of prompts, which gives a JSON line for each
+    row.
+    """
     suffix, (rows, is_table) = output_suffix(output, (".txt", ".jsonl"), "completions"), _rows(text)
     complete, completions = TextGenerator(folder), []
     settings: dict[str, Any] = {"chat": config.chat, "temperature": config.temperature}
@@ -131,3 +141,4 @@ def _rows(given: str) -> tuple[list[Row], bool]:
 
 
 PIPELINE = Pipeline(GenerateConfig, load=TextGenerator, generate=generate)
+"""Tells `hf_rlft.load` and `hf-rlft generate` how to open and use a language model."""

@@ -150,5 +150,28 @@ def maker(name: str) -> Callable[[Options], Reward]:
 
 
 def make_scorer(name: str, **options: Any) -> Reward:
-    """Return a built-in reward or cost, or a classifier, as a recipe would from this name and these options."""
+    """Return a built-in reward or cost, or a classifier, as a TRL reward function.
+
+    A recipe's `reward_funcs` and `costs` take the same names.
+
+    | name | score |
+    |---|---|
+    | `exact_match` | 1 if the completion is the `solution`, as text without its outer spaces or as a JSON value. |
+    | `json_match` | The F1 between the scalars of the completion and of the `solution`, each under its keys. |
+    | `json_format` | 0 unless it is JSON, and then 0.25 to 1 by how far its keys and types are the `solution`'s. |
+    | `word_recall` | The share of the `solution`'s distinct words that the completion has. |
+    | `words`, `tokens` | The completion's length. |
+
+    The names in `trl.rewards`, such as `accuracy_reward` and `think_format_reward`, work too, on plain text as well as
+    on messages. Those that begin with `get_` take the option `arguments`, as in `arguments={"ngram_size": 2}`. The
+    accuracy rewards need the package `math-verify`.
+
+    A classifier is named by its Hub id or its path, or by any name with the option `model`. Its score is the
+    probability of its `label` for the completion. A model with one label gives its raw score for the prompt and the
+    completion, as in TRL. The option `reads` changes what it is given, to `completion` or `prompt_and_completion`.
+
+    Args:
+        name: One of the names above.
+        options: What a recipe would give under `reward_options` for that name.
+    """
     return maker(name)(Options(**options))

@@ -80,10 +80,7 @@ class TextTrainer(BaseTrainer):
             super().__init__(model=model, **kwargs)
             return
         if not has_adapter:
-            loading = {
-                "dtype": source.dtype,
-                "attn_implementation": args.attn_implementation,
-            }
+            loading = {"dtype": source.dtype, "attn_implementation": args.attn_implementation}
             # TRL would spread the model over every GPU that it sees. A quantized one cannot be moved after loading.
             is_quantized = args.load_in_4bit or args.load_in_8bit
             loading["device_map"] = {"": str(args.device)} if is_quantized else None
@@ -104,12 +101,19 @@ class TextTrainer(BaseTrainer):
 
 
 class TextSFTTrainer(TextTrainer, WeightedSFTTrainer):
-    """`WeightedSFTTrainer` from a `TextSFTConfig`."""
+    """A `WeightedSFTTrainer` that loads its model, adapter and grammar as a `TextSFTConfig` says.
+
+    Call it as `TextSFTTrainer(model, args, train_dataset, eval_dataset)`. `model` is a loaded model, or a name as in
+    `args.model_name_or_path`, which is the default. The datasets are in any of TRL's formats, as `load_data` returns
+    them. `grammar` is by default the one that `args` describes, or else the one that is saved with the model. Other
+    keywords go to `WeightedSFTTrainer`.
+    """
 
     config_class = TextSFTConfig
 
     @staticmethod
     def examples(rows: Dataset, args: Any, tokenizer: Any, needs_pairs: bool) -> Dataset:
+        """Return the rows with only the text columns that SFT learns from."""
         columns = set(rows.column_names)
         if "completion" in columns and "prompt" in columns:
             unread = {"messages", args.dataset_text_field}
@@ -162,6 +166,7 @@ class TextRLTrainer(TextTrainer):
 
     @staticmethod
     def examples(rows: Dataset, args: Any, tokenizer: Any, needs_pairs: bool) -> Dataset:
+        """Return the rows that fit `max_prompt_length`, each with a `prompt`."""
         rows = _with_prompts(rows)
         if args.max_prompt_length is None:
             return rows
@@ -175,13 +180,29 @@ class TextRLTrainer(TextTrainer):
 
 
 class TextGRPOTrainer(TextRLTrainer, GRPOTrainer):
-    """`GRPOTrainer` from a `TextGRPOConfig`."""
+    """A `GRPOTrainer` that loads its model, adapter, grammar and rewards as a `TextGRPOConfig` says.
+
+    Call it as `TextGRPOTrainer(model, args, train_dataset, eval_dataset)`. `model` is a loaded model, or a name as in
+    `args.model_name_or_path`, which is the default. The datasets are in any of TRL's formats, as `load_data` returns
+    them. `grammar` is by default the one that `args` describes, or else the one that is saved with the model.
+
+    The keywords `reward_funcs` and `costs` add to those that `args` names, and other keywords go to `GRPOTrainer`.
+    Prompts are tokenized as TRL does it, so a control token that is spelled in a prompt acts as that token.
+    """
 
     config_class = TextGRPOConfig
 
 
 class TextPPOTrainer(TextRLTrainer, PPOTrainer):
-    """`PPOTrainer` from a `TextPPOConfig`."""
+    """A `PPOTrainer` that loads its model, adapter, grammar and rewards as a `TextPPOConfig` says.
+
+    Call it as `TextPPOTrainer(model, args, train_dataset, eval_dataset)`. `model` is a loaded model, or a name as in
+    `args.model_name_or_path`, which is the default. The datasets are in any of TRL's formats, as `load_data` returns
+    them. `grammar` is by default the one that `args` describes, or else the one that is saved with the model.
+
+    The keywords `reward_funcs` and `costs` add to those that `args` names, and other keywords go to `PPOTrainer`.
+    Prompts are tokenized as TRL does it, so a control token that is spelled in a prompt acts as that token.
+    """
 
     config_class = TextPPOConfig
 
@@ -209,7 +230,7 @@ def _prompt_lengths(rows: Dataset, args: Any, tokenizer: Any) -> list[int]:
 
 
 def check_stages(data: DatasetDict, configs: dict[str, Any]) -> None:
-    """Refuse now what would otherwise fail after a stage has trained. It loads no weights."""
+    """Refuse a recipe that would fail after a stage has trained. A run calls this, and it loads no weights."""
     stages = {name: args for name, args in configs.items() if name != "evaluation"}
     first_name, first = next(iter(stages.items()))
     with prefixed(f"{first_name}:"):

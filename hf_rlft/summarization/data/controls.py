@@ -42,8 +42,11 @@ class Request:
     """What is asked of one summary. A control that is unset is left to the model.
 
     Attributes:
-        length: In the model's unit. With `length_bin`, the length within that bin to aim for.
-        abstractiveness: A bin: 0 copies most.
+        length_bin: The bin that the length should be in. Bin 0 is the shortest.
+        length: The length, in the model's unit. With `length_bin`, it is the length within that bin to aim for.
+        abstractiveness: The bin that the density of copied fragments should be in. Bin 0 copies most.
+        entities: Names that should each appear, as whole words in any letter case.
+        style: A label of the training data. Nothing measures a style, so it is learned from the references alone.
     """
 
     length_bin: int | None = None
@@ -59,21 +62,40 @@ class Request:
 
 @dataclass(frozen=True)
 class Controls:
-    """A model's controls, with what its training split says about them. An edge belongs to the bin below it.
+    """A model's controls, with the bins and lengths that were fitted to its training split.
+
+    Get them from a `Summarizer`, as its `controls`. An edge belongs to the bin below it. Lengths have one of three
+    units:
+
+    - `words` are whatever lies between white space, so `well-known` is one. In Chinese, Japanese, Thai, Lao, Khmer and
+      Burmese, they are the words of [ICU](https://icu.unicode.org)'s dictionaries: 我们明天去北京。 has four. That is a
+      convention, by which Japanese particles are words and a compound or a name may be split, so Chinese and Japanese
+      lengths are usually given in characters. A text with under 5% of its letters in such scripts is split at white
+      space alone.
+    - `characters` are what a reader sees as one: a letter with its accents or vowel signs, a punctuation mark or a
+      space.
+    - `tokens` are those of the model's tokenizer, without special tokens.
+
+    A model counts words by spaces on any text if its references all had spaces between their words, or if its
+    `hf_rlft.json` is of version 1 or 2. A countdown of characters or of dictionary words runs on the host, so sampling
+    on a GPU waits for it at each token.
 
     Attributes:
+        names: The controls that a request can set.
+        length_edges: The longest length in each bin but the last.
         length_targets: For each bin, the length to aim for.
         length_range: The shortest and the longest exact length that is drawn.
-        density_edges: Rising. The lowest densities are the last bin of abstractiveness.
+        density_edges: The rising edges of the bins of abstractiveness. The lowest densities are the last bin.
+        styles: The style labels of the training split.
         entity_window: Entities are drawn from this many of a document's first words, so that the model reads them.
-        open_words: Those that leave a sentence hanging if it ends on them.
-        length_unit: One of `UNITS`. A model that was asked for words has `SPACED_WORDS` if its references all have
-            spaces between their words, since those can be counted token by token.
-        units_per_word: The mean over the references, which scales a countdown.
-        document_sizes: In words, rising. Empty if any document can be asked for any length.
+        open_words: The words that leave a sentence hanging if it ends on them, such as "the".
+        length_unit: One of the three units, or `spaced_words` for words that are counted by spaces alone, which can be
+            done token by token.
+        units_per_word: The mean number of units in a word of the references, which scales a countdown.
+        document_sizes: Rising sizes of documents, in words. It is empty if any document can be asked for any length.
         supported_lengths: The most that a document of each of those sizes is asked for.
         needs_full_stop: Whether most references end as a sentence does. Headlines do not.
-        tokenizer: It counts a length in tokens. It is the model's, and is not stored here.
+        tokenizer: The model's tokenizer, which counts a length in tokens. It is not stored with the controls.
     """
 
     names: Sequence[str]
@@ -135,10 +157,12 @@ class Controls:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "Controls":
+        """Return the controls that a model's manifest holds, of any version."""
         return cls(**{**LATER_CONTROLS, **stored})
 
     @property
     def unit_name(self) -> str:
+        """The unit of length as a user sees it: `words`, `characters` or `tokens`."""
         return WORDS if self.length_unit == SPACED_WORDS else self.length_unit
 
     def takes(self, name: str) -> bool:
@@ -167,12 +191,15 @@ class Controls:
         return replace(self, document_sizes=(), supported_lengths=())
 
     def length_bin(self, length: int) -> int:
+        """Return the bin that a length is in."""
         return bisect_left(self.length_edges, length)
 
     def abstractiveness(self, density: float) -> int:
+        """Return the bin that a density of copied fragments is in."""
         return len(self.density_edges) - bisect_left(self.density_edges, density)
 
     def length_labels(self) -> list[str]:
+        """Return each length bin's range as text, such as `13 to 18`."""
         closed = [f"{low + 1} to {high}" for low, high in pairwise([0, *self.length_edges])]
         return [*closed, f"over {self.length_edges[-1]}"]
 
@@ -216,11 +243,14 @@ class Controls:
         return self._aimed(replace(self.of_reference(example), **{n: asked[n] for n in self.names if n != STYLE}))
 
     def at_random(self, example: Mapping[str, Any], generator: np.random.Generator) -> Request:
-        """Draw a request. A model that never meets a long one for a short document falls short of it later."""
+        """Draw a request for an example, among those that `in_rotation` gives.
+
+        A model that never meets a long request for a short document falls short of such a request later.
+        """
         return self.in_rotation(example, int(generator.integers(2**31)))
 
     def checked(self, request: Request) -> Request:
-        """Check a user's request."""
+        """Return a user's request with its length and its bin filled in, or refuse one that the model cannot take."""
         for name in NAMES:
             if getattr(request, name) not in (None, (), []) and not self.takes(name):
                 known = ", ".join(self.names) or "no controls"

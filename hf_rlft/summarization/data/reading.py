@@ -65,14 +65,32 @@ _SIZES = {"train": 4000, "validation": 100, "test": 200}
 
 @dataclass
 class SummaryDataConfig:
-    document_column: str | None = key(None, "This column holds the documents. Usual names, such as `text`, are found.")
-    summary_column: str | None = key(None, "This column holds the summaries. Usual names, such as `target`, are found.")
+    """A recipe's `prepare`, and the options of `load_data`: how documents and summaries are read and split."""
+
+    document_column: str | None = key(
+        None, "This column holds the documents. The default is `document`, `article`, `dialogue`, `text` or `source`."
+    )
+    summary_column: str | None = key(
+        None, "This column holds the summaries. The default is `summary`, `highlights`, `abstract` or `target`."
+    )
     style_column: str | None = key(None, "This column holds style labels. The default is `style` or `news_src`.")
-    entities_column: str | None = key(None, "This column holds lists of names, or names between semicolons.")
-    entity_model: str | None = key(None, "This Hub model tags named entities. Without it, capitals mark the names.")
+    entities_column: str | None = key(
+        None,
+        "This column holds each summary's entities, as a list or as names between semicolons. The default is "
+        "`entities`, or the paper's `reference_entity_list_non_numerical`.",
+    )
+    entity_model: str | None = key(
+        None,
+        "This Hub model, such as `dslim/bert-base-NER`, tags named entities. Without it, names are told by their "
+        "capitals, so German and any script without capitals need this or `entities_column`.",
+    )
     hub_config: str | None = key(None, "This configuration of a Hub dataset is loaded, such as 3.0.0.")
-    validation_share: float = key(0.05, "This share of the documents validates if the data has no such split.", least=0)
-    test_share: float = key(0.05, "This share of the documents is for testing if the data has no such split.", least=0)
+    validation_share: float = key(
+        0.05, "This share of the training documents is held out if there is no validation split.", least=0
+    )
+    test_share: float = key(
+        0.05, "This share of the training documents is held out if there is no test split.", least=0
+    )
 
     def __post_init__(self) -> None:
         check_shares(self.validation_share, self.test_share)
@@ -81,8 +99,13 @@ class SummaryDataConfig:
 def load_data(source: str | Path, **options: Any) -> DatasetDict:
     """Return the `train`, `validation` and `test` splits of documents and their summaries.
 
+    A folder has files or folders named for each split, which covers the paper's `train/0.json` layout. A single file
+    may have a `split` column. A missing split is taken from `train`, and a document's repeats stay in one split. An
+    empty document or summary is an error, unless `skip_invalid` is true.
+
     Args:
-        source: A file, a folder, prepared data, a Hub dataset's id, or `made_up_chats`.
+        source: A JSONL, JSON, CSV, TSV or Parquet file, a folder, prepared data, a Hub dataset's id, or
+            `made_up_chats`.
         options: `skip_invalid`, and the keys of a recipe's `prepare`, such as `summary_column`.
     """
     return load_splits(READER, source, **options)
@@ -266,7 +289,11 @@ def _with_held_out(pairs: DatasetDict, config: SummaryDataConfig) -> DatasetDict
 
 
 def made_up_chats(sizes: Mapping[str, int] = _SIZES) -> DatasetDict:
-    """Return so many chats for each split, with summaries of one to four sentences. They need no download."""
+    """Return made-up chats, with summaries of one to four sentences. They need no download.
+
+    Args:
+        sizes: The number of chats in each split, by the split's name.
+    """
     splits = {split: _chats(split, size) for split, size in sizes.items()}
     return to_pairs(splits, False, SummaryDataConfig(), sizes).splits
 
@@ -287,3 +314,4 @@ def _chats(split: str, count: int) -> Iterator[Located]:
 READER = DataReader(
     "summarization", SummaryDataConfig, {"made_up_chats": made_up_chats}, read_raw, tuple(COLUMNS), convert
 )
+"""Tells `hf-rlft run` and `hf-rlft prepare` how to read this system's data. A script calls `load_data`."""

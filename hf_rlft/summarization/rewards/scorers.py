@@ -57,9 +57,44 @@ _ENTAILED = 0.5
 
 
 def make_scorer(name: str, controls: Controls, **options: Any) -> Callable[..., Scores]:
-    """Return a built-in reward or cost, such as `rouge_l` or `length_bin`, for a model with these `controls`.
+    """Return a built-in reward or cost as a TRL reward function. A recipe takes the same names.
 
-    It reads the columns `document` and `summary`, and the fields of `Request`. The options are those of a recipe.
+    The rewards are `rouge_l` and `bertscore`, which takes the options `model`, `layer` and `baseline`. Each cost is
+    `None` where its control was not asked for.
+
+    | cost | value |
+    |---|---|
+    | `length_bin`, `abstractiveness` | The distance from the requested bin, over the number of bins. |
+    | `length` | The distance from the requested length, over that length. |
+    | `missing_entities` | The share of the requested entities that are absent. |
+    | `repeated_entities` | The share of sentences that name a requested entity twice. |
+    | `qa` | How badly the summary answers questions about the entities. See `Answerability`. |
+    | `repeated_trigrams` | 1 − distinct trigrams / all trigrams, and 1 under three words. |
+    | `repeated_words` | 1 if a sentence uses a telling word twice. |
+    | `conjunction` | 1 if the summary has "but" and the reference has not. |
+    | `unfinished` | 1 if the summary does not end as a sentence does. |
+    | `fragments` | 1 if it is unfinished, or a sentence has under three words or ends on an open word. |
+    | `filler` | 1 if a later sentence has, after its first word, no telling word of the document not yet used. |
+    | `stray_words` | 1 if a sentence's telling words do not all come from one passage of 32 words in the document. |
+    | `unsupported` | The share of sentences that the document does not entail. See `Unsupported`. |
+
+    An *open word* is one that the training references use at least 50 times and hardly ever end a sentence on, such as
+    "the". A corpus of a few hundred pairs has few of them. A *telling word* is any other word of four letters or more,
+    or a number, and it matches by its first four letters. In Chinese characters, katakana or Hangul, any word counts,
+    and matches by its first two. So `filler` also flags a sentence that paraphrases, or whose news is a short word such
+    as "bus". If most references have no full stop, as with headlines, `fragments` asks for none.
+
+    A *sentence* ends at a line break, at `.`, `!` or `?` before a space, and at another script's full stop, such as
+    `。`, `।` or `؟`. Only common English abbreviations are known, so the German `z. B.` ends a sentence. Thai and Lao
+    have no full stop: a line is one sentence, `filler` finds nothing in it, and it always counts as finished.
+
+    `conjunction` knows only English, and so do the default models of `bertscore`, `qa` and `unsupported`. Each warns on
+    other text.
+
+    Args:
+        name: One of the names above.
+        controls: The `controls` of the `Summarizer` that is trained.
+        options: What a recipe would give for that name, such as `model` or `batch_size`.
     """
     if name not in (known := makers(controls)):
         raise InputError(f"There is no reward or cost '{name}'. {suggest(name, known)}")
@@ -113,7 +148,10 @@ def _row_by_row(name: str, function: Callable[..., float | None], columns: list[
 
 
 def warn_if_only_english(name: str, model: str | None, texts: Iterable[str]) -> None:
-    """Say so if a reward or cost cannot read such texts. `model` is the one that the user has named for it."""
+    """Warn if the reward or cost `name` knows only English, and these texts are in another language.
+
+    There is no warning if the user has named a `model` for it.
+    """
     if name in _ONLY_ENGLISH and model is None and not is_english(texts):
         logger.warning("'%s' knows only English, and this text is in another language. %s", name, _ONLY_ENGLISH[name])
 
@@ -177,9 +215,21 @@ def repeated_entities(text: str, entities: list[str]) -> float | None:
 
 
 class Unsupported(Reward):
-    """The cost `unsupported`: the share of a summary's sentences that an NLI model does not find in the document.
+    """The cost `unsupported`: the share of a summary's sentences that the document does not entail.
 
-    It is 1 for an empty summary, so that saying nothing is no way to avoid it.
+    An NLI (natural language inference) model reads each sentence beside the document. The sentence is supported if the
+    probability of entailment is 0.5 or more. A long document is read in overlapping windows, and the best window
+    counts, so evidence that lies in two distant windows is not found. An empty summary costs 1, so that saying nothing
+    is no way to avoid the cost.
+
+    Small NLI models reject many good sentences, so set the limit near what the model gives your references, and not
+    near 0. No shipped recipe uses this cost: on chats the small models do not see who did what, and a larger one is
+    several times slower than the rest of a step. It has been trained against only on tiny models, in the tests.
+
+    Args:
+        model: The NLI model, as a Hub id or a folder.
+        max_length: The most tokens that the model reads at once. A window takes three quarters of them.
+        device: The device of the NLI model.
     """
 
     DEFAULT = Support.DEFAULT
@@ -190,6 +240,7 @@ class Unsupported(Reward):
         self._check_language = _LanguageCheck("unsupported", None if model == self.DEFAULT else model)
 
     def score(self, completions: list[str], document: list[str]) -> Scores:  # type: ignore[override]
+        """Return the cost of each summary in `completions`."""
         self._check_language(document)
         claims = list(map(sentences, completions))
         premises = [whole for whole, of_row in zip(document, claims, strict=True) for _ in of_row]
@@ -200,7 +251,14 @@ class Unsupported(Reward):
 class Answerability(Reward):
     """The cost `qa`: can the reference's facts about each entity be read out of the summary?
 
-    It is minus the mean F1 of an extractive model's answers, 0 for an empty summary, and `None` with no questions.
+    Each question is a sentence of the reference with a requested entity masked. The cost is minus the mean F1 of an
+    extractive model's answers, 0 for an empty summary, and `None` with no questions.
+
+    Args:
+        model: The question-answering model. The default, a stock SQuAD model, only stands in for the paper's, which was
+            tuned on such questions.
+        max_length: The most tokens that the model reads at once.
+        device: The device of that model.
     """
 
     DEFAULT = "distilbert/distilbert-base-cased-distilled-squad"
@@ -211,6 +269,7 @@ class Answerability(Reward):
         self._check_language = _LanguageCheck("qa", None if model == self.DEFAULT else model)
 
     def score(self, completions: list[str], summary: list[str], entities: list[list[str]]) -> Scores:  # type: ignore[override]
+        """Return the cost of each summary in `completions`."""
         self._check_language(summary)
         mask = self.reader.text_tokenizer.markup(_MASK)
         quizzes = [cloze_questions(*pair, mask) for pair in zip(summary, entities, strict=True)]

@@ -37,16 +37,34 @@ _SCALARS = {str: "string", bool: "bool", int: "int64", float: "float64"}
 
 @dataclass
 class TextDataConfig:
-    prompt_column: str | None = key(None, "The column that becomes `prompt`.")
-    completion_column: str | None = key(None, "The column that becomes `completion`, which SFT learns.")
-    solution_column: str | None = key(None, "The column that becomes `solution`, which built-in rewards read.")
-    task: str | None = key(None, "Turns each raw row into one of TRL's formats: `speakers`, or `module:function`.")
-    hub_config: str | None = key(None, "The configuration of a Hub dataset.")
-    train_split: str | None = key(None, "The split of a Hub dataset to train on, if its name does not say.")
-    validation_split: str | None = key(None, "The same for validation.")
-    test_split: str | None = key(None, "The same for the test.")
-    validation_share: float = key(0.05, "The share of the prompts that validates, if no split does.", least=0)
-    test_share: float = key(0.1, "The share of the prompts that is for testing, if no split is.", least=0)
+    """A recipe's `prepare`, and the options of `load_data`: how rows are read and split."""
+
+    prompt_column: str | None = key(None, "This column, such as `question`, becomes `prompt`.")
+    completion_column: str | None = key(None, "This column becomes `completion`, which SFT learns.")
+    solution_column: str | None = key(
+        None,
+        "This column becomes `solution`, which the built-in rewards compare a completion with. By default, the "
+        "solution is the text of the row's completion.",
+    )
+    task: str | None = key(
+        None,
+        "This `module:function` takes a raw row and returns a row in one of TRL's formats. The built-in task "
+        "`speakers` asks who speaks in a chat.",
+    )
+    hub_config: str | None = key(None, "This configuration of a Hub dataset is loaded.")
+    train_split: str | None = key(
+        None, "This split of a Hub dataset is for training. Set it if the splits' names do not say."
+    )
+    validation_split: str | None = key(
+        None, "This split of a Hub dataset is for validation. Set it if the splits' names do not say."
+    )
+    test_split: str | None = key(
+        None, "This split of a Hub dataset is for testing. Set it if the splits' names do not say."
+    )
+    validation_share: float = key(
+        0.05, "This share of the training prompts is held out if there is no validation split.", least=0
+    )
+    test_share: float = key(0.1, "This share of the training prompts is held out if there is no test split.", least=0)
 
     def __post_init__(self) -> None:
         check_shares(self.validation_share, self.test_share)
@@ -60,8 +78,25 @@ class TextDataConfig:
 def load_data(source: str | Path, **options: Any) -> DatasetDict:
     """Return the `train`, `validation` and `test` splits of a dataset in one of TRL's formats.
 
+    Each text is plain, or is a list of messages with `role` and `content`. Images are not supported.
+
+    | columns | SFT learns | RL prompts with |
+    |---|---|---|
+    | `prompt` | | `prompt` |
+    | `prompt`, `completion` | `completion` | `prompt` |
+    | `messages`, or ShareGPT's `conversations` | The chat, or its last answer under a grammar | All but that answer |
+    | `chosen`, `rejected` | | `prompt`, or else what both begin with |
+    | `text` | `text` | |
+
+    Every other column reaches the rewards by its name. In a CSV or TSV file every cell is text, and a column `Right
+    Answer` is called `right_answer`.
+
+    A single file may have a `split` column. A missing split is taken from `train`, and a prompt's repeats stay in one
+    split, unless there are fewer than ten distinct prompts.
+
     Args:
-        source: A file, a folder, prepared data, a Hub dataset's id, or `made_up_lists`.
+        source: A JSONL, JSON, CSV, TSV or Parquet file, a folder with such files for each split, a folder from
+            `save_to_disk`, prepared data, a Hub dataset's id, or `made_up_lists`.
         options: `skip_invalid`, and the keys of a recipe's `prepare`, such as `prompt_column`.
     """
     return load_splits(READER, source, **options)
@@ -273,3 +308,4 @@ def _feature(shape: Any) -> Any:
 
 
 READER = DataReader("text", TextDataConfig, {"made_up_lists": made_up_lists}, read_raw, columns=(), convert=convert)
+"""Tells `hf-rlft run` and `hf-rlft prepare` how to read this system's data. A script calls `load_data`."""

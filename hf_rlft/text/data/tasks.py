@@ -40,7 +40,10 @@ TASKS = {"speakers": speakers}
 def made_up_lists(sizes: Mapping[str, int] = _SIZES) -> DatasetDict:
     """Return notes that ask for two to four foods, each with its shopping list as `solution`. No note repeats.
 
-    `completion` is a careless list for SFT to start from, in which half of the entries are wrong.
+    `completion` is a careless list for SFT to start from, in which about half of the entries are drawn from all foods.
+
+    Args:
+        sizes: The number of rows in each split, by the split's name.
     """
     generator, rows = random.Random(0), dict[str, Row]()
     while len(rows) < sum(sizes.values()):

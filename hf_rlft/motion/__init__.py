@@ -1,9 +1,10 @@
 """Text to motion: VQ motion tokens in a pretrained LM, trained by SFT and then GRPO (MoRL, arXiv 2602.14534).
 
-INPUT is a sentence, a .txt file or a table of them, or - for stdin, to .gif, .mp4, .glb, .bvh, .npz or .npy; or a .bvh
-or .npy file to caption. It takes --duration SECONDS, --num_return_sequences N, --best_of N, --start CLIP, --end CLIP,
---loop, --in_place, --foot_lock, --sequence (for "walks; sits down") with --durations "[3, 2]", --fps N, --rig FILE
-(your .bvh or .glb skeleton), --temperature T, --top_k K, --top_p P, and --chain_of_motion.
+INPUT is a sentence, a .txt file or a table of sentences, or - for stdin. The output is a .gif, .mp4, .glb, .bvh, .npz
+or .npy file. If INPUT is a .bvh or .npy clip, the model captions it. The flags are --duration SECONDS,
+--num_return_sequences N, --best_of N, --start CLIP, --end CLIP, --loop, --in_place, --foot_lock, --sequence (for
+"walks; sits down") with --durations "[3, 2]", --fps N, --rig FILE (your .bvh or .glb skeleton), --temperature T,
+--top_k K, --top_p P, --guidance_scale S and --chain_of_motion.
 """
 
 from typing import TYPE_CHECKING
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
     from hf_rlft.motion.evaluation.metric import MotionMetrics
     from hf_rlft.motion.evaluation.results import evaluate_models
     from hf_rlft.motion.modeling.encoder import TextMotionEncoder, TextMotionEncoderConfig
-    from hf_rlft.motion.modeling.lm import MotionLM, pack_reward_encoder
+    from hf_rlft.motion.modeling.folder import pack_reward_encoder
+    from hf_rlft.motion.modeling.lm import MotionLM
     from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae, load_encoder
     from hf_rlft.motion.modeling.vqvae import MotionVQVAE, MotionVQVAEConfig
     from hf_rlft.motion.pipeline.app import launch_app

@@ -28,9 +28,12 @@ from hf_rlft.tokens.text import UNTRAINED
 from hf_rlft.trainers.configs import GRPOConfig, PPOConfig, WeightedSFTConfig
 
 TEMPLATED = "templated"
-_META = "The published mean.npy and std.npy are in this folder. By default, they are sought near `pretrained`."
-_REWARD_NAMES = "Each entry is a built-in reward's name, or `module:function`."
-_TOWERS = "The text tower and the motion tower are both of this kind."
+_META = "The folder of the published model's `mean.npy` and `std.npy`. By default, they are sought near `pretrained`."
+_REWARD_NAMES = (
+    "The rewards, each as `module:function` or a built-in name. Text to motion has `format`, `consistency`, `sides`, "
+    "`foot`, `physical`, `duration` and `seam`. Captioning has `consistency`, `cider`, `semantic` and `coherence`."
+)
+_TOWERS = "The kind of layers in the encoder's two towers, of which one reads captions and the other motions."
 _ARCHITECTURES = ["convolutional", "recurrent"]
 _R_PRECISIONS = {f"r_precision_top{rank}": HIGHER for rank in (1, 2, 3)}
 # By task, what an evaluator measures on a model's samples. The first picks the best checkpoint by default.
@@ -42,13 +45,28 @@ SAMPLE_METRICS = {
 
 @dataclass
 class MirrorKeys(TrainingKeys):
-    mirror: bool = key(False, "Whether to train on each clip's left-right mirror too. Held-out clips stay as they are.")
+    """The keys that every motion trainer has."""
+
+    mirror: bool = key(
+        False, "Whether to train on each clip's left-right mirror image too. Held-out clips are not mirrored."
+    )
 
 
 @dataclass
 class MotionVQVAETrainingConfig(MirrorKeys, TrainingArguments):
-    window_size: int = key(64, "A training window has this many frames, a multiple of 4.", least=FRAMES_PER_CODE)
-    foot_weight: float = key(0.0, "The loss on the feet's velocity over the ground has this weight.", least=0)
+    """The `args` of `MotionVQVAETrainer`: transformers' `TrainingArguments`, and our keys."""
+
+    window_size: int = key(
+        64,
+        "Number of frames in each window that is cut from a clip to train on. It must be a multiple of 4.",
+        least=FRAMES_PER_CODE,
+    )
+    foot_weight: float = key(
+        0.0,
+        "Weight of a loss on the feet's velocity over the ground. The other losses let a planted foot drift, so this "
+        "one lowers foot skating.",
+        least=0,
+    )
     validation_metrics = {"loss": LOWER, "reconstruction_error": LOWER, "codebook_use": HIGHER}  # noqa: RUF012
 
     def __post_init__(self) -> None:
@@ -59,6 +77,8 @@ class MotionVQVAETrainingConfig(MirrorKeys, TrainingArguments):
 
 @dataclass
 class TextMotionEncoderTrainingConfig(MirrorKeys, TrainingArguments):
+    """The `args` of `TextMotionEncoderTrainer`: transformers' `TrainingArguments`, and our keys."""
+
     validation_metrics = {"loss": LOWER} | _R_PRECISIONS
 
 
@@ -66,11 +86,33 @@ class TextMotionEncoderTrainingConfig(MirrorKeys, TrainingArguments):
 class LMKeys(MirrorKeys, BestCheckpointKeys):
     """The keys of every trainer of a `MotionLM`."""
 
-    task: str = key(T2M, "The model learns text to motion (`t2m`) or motion to text (`m2t`).", choices=[T2M, M2T])
-    validation_repeats: int = key(1, "`eval_fid` uses this many samples for each validation clip.", least=1)
-    duration_share: float = key(0.0, "This share of the prompts states how long the motion must last.", least=0)
-    infill_share: float = key(0.0, "This share of the prompts asks to lead into a given motion.", least=0)
-    continuation_share: float = key(0.0, "This share of the prompts goes on from the middle of another clip.", least=0)
+    task: str = key(
+        T2M,
+        "What the model learns: text to motion (`t2m`), or motion to text (`m2t`), which is captioning.",
+        choices=[T2M, M2T],
+    )
+    validation_repeats: int = key(
+        1, "Number of motions that are sampled for each validation clip, to measure FID and R-precision.", least=1
+    )
+    duration_share: float = key(
+        0.0,
+        "Share of the prompts that state how long the motion must last. In RL, this and the other two shares need a "
+        "model whose supervised stage had them.",
+        least=0,
+    )
+    infill_share: float = key(
+        0.0,
+        "Share of the examples that are a part of a clip, with the three codes that follow it in the prompt. They "
+        "teach the model to lead into a given motion. Supervised training also needs `duration_share`.",
+        least=0,
+    )
+    continuation_share: float = key(
+        0.0,
+        "Share of the examples that begin with four codes of another clip. They teach the model to change from one "
+        "action to the next. Supervised training also needs `duration_share`, and RL does not use this for a model "
+        "that reasons.",
+        least=0,
+    )
 
     def check_request_shares(self) -> None:
         for name in ("duration_share", "infill_share", "continuation_share"):
@@ -82,22 +124,74 @@ class LMKeys(MirrorKeys, BestCheckpointKeys):
 
 @dataclass
 class MotionSFTConfig(LMKeys, WeightedSFTConfig):
-    prompt_template: str = key("", "The prompt is this text, with `{caption}` or under `m2t` `{motion}` filled in.")
-    token_learning_rate: float | None = key(None, "If set, the added tokens' embeddings learn at this rate.", least=0)
+    """The `args` of `MotionSFTTrainer`: the keys of `WeightedSFTConfig`, and those of a motion model.
+
+    If it validates, training ends with its best checkpoint by `fid`, or for captioning by `cider`, unless
+    `metric_for_best_model` names another. The loss is a poor guide: with few clips it rises on validation while the
+    samples improve. Packing, `padding_free` and label smoothing are refused.
+    """
+
+    prompt_template: str = key(
+        "",
+        "The text of the prompt. It must contain `{caption}`, or `{motion}` for captioning, and by default it is only "
+        "that. Control tokens count as tokens in the template, but as plain text in a caption.",
+    )
+    token_learning_rate: float | None = key(
+        None, "The learning rate of the added tokens' embeddings. By default, it is `learning_rate`.", least=0
+    )
     disable_dropout: bool = key(False, "Whether to turn off the base model's dropout. The adapter's dropout stays.")
-    code_dropout: float = key(0.0, "This share of the codes that the model reads is swapped at random.", least=0)
-    final_code_dropout: float | None = key(None, "`code_dropout` moves to this in training's second half.", least=0)
-    caption_dropout: float = key(0.0, "This share of the examples has no caption, which guidance needs.", least=0)
-    guidance_scale: float | None = key(None, "If set, this is saved as the model's default guidance scale.", least=0)
-    crops: int = key(1, "Each clip is encoded this often, each time from a frame later.", choices=[1, 2, 3, 4])
-    reasoning: str | None = key(None, "The model trains on this chain-of-thought JSONL file. `templated` makes one.")
-    reasoning_weight: float = key(1.0, "The loss on the reasoning and the tags after it has this weight.", least=0)
-    answer_weight: float = key(1.0, "The loss on the answer has this weight.", least=0)
-    refinement_share: float = key(0.0, "This share of the prompts asks to improve a draft of the reasoning.", least=0)
-    max_reasoning_length: int = key(144, "The reasoning may have this many tokens.", least=1)
-    max_caption_length: int = key(96, "Under `m2t`, a caption may have this many tokens.", least=1)
+    code_dropout: float = key(
+        0.0,
+        "Share of the motion codes in the model's input that are swapped for random ones, so that it must rely on the "
+        "caption. Let it fall with `final_code_dropout`, or samples freeze and run on.",
+        least=0,
+    )
+    final_code_dropout: float | None = key(
+        None, "If set, `code_dropout` moves linearly to this value during the second half of training.", least=0
+    )
+    caption_dropout: float = key(
+        0.0, "Share of the examples whose caption is left out. Classifier-free guidance needs some.", least=0
+    )
+    guidance_scale: float | None = key(
+        None,
+        "The scale of classifier-free guidance that is saved as the model's default. Above 1, each token is pushed "
+        "away from what the model writes for an empty caption, and with a fixed scale of 2 away from the caption with "
+        "left and right swapped. That takes two or three passes for each token, and needs `caption_dropout`. RL and "
+        "plain PEFT sample without guidance.",
+        least=0,
+    )
+    crops: int = key(
+        1,
+        "Number of times that each clip is encoded. Each time starts one frame later, which gives other codes.",
+        choices=[1, 2, 3, 4],
+    )
+    reasoning: str | None = key(
+        None,
+        "A JSONL file of chains of thought, which takes the place of the training split, or `templated` to describe "
+        "the run's own clips by rules. With a file, the validation clips have no reasoning, so `eval_loss` covers "
+        "only their answers.",
+    )
+    reasoning_weight: float = key(
+        1.0, "Weight of the loss on the reasoning, up to and including the tags that open the answer.", least=0
+    )
+    answer_weight: float = key(1.0, "Weight of the loss on the answer, which is the motion or the caption.", least=0)
+    refinement_share: float = key(
+        0.0,
+        "Share of the prompts that hold a draft to improve, which is the reasoning less some of its sentences. A "
+        "small model needs these to make sense of Chain-of-Motion's later rounds.",
+        least=0,
+    )
+    max_reasoning_length: int = key(
+        144, "The most tokens that the reasoning may have. Longer reasoning in the data is an error.", least=1
+    )
+    max_caption_length: int = key(
+        96, "For captioning, the most tokens that a caption may have. A longer one in the data is an error.", least=1
+    )
     text_vocabulary: str = key(
-        "all", "Text may use `all` tokens, or those `seen` in training.", choices=["all", "seen"]
+        "all",
+        "The tokens that captions and reasoning may be written in: `all` of the base model's, or only those `seen` in "
+        "the training text, which lets the LM head skip the rest.",
+        choices=["all", "seen"],
     )
     max_length: int | None = key(None, "This must stay unset: a motion that is cut short teaches the model not to end.")
 
@@ -150,12 +244,19 @@ class RLKeys(LMKeys, ScorerKeys):
     """The keys of the trainers that learn from rewards."""
 
     reward_funcs: list[str] = key([], f"{_REWARD_NAMES} The trainer's `reward_funcs` come after these.")
-    rewording_share: float = key(0.0, "This share of the training captions is reworded, in English.", least=0)
-    max_completion_length: int = key(
-        MAX_COMPLETION_LENGTH, "The trainer raises this to fit the longest completion.", least=MAX_COMPLETION_LENGTH
+    rewording_share: float = key(
+        0.0,
+        "Share of the English training captions that get another subject, such as 'she', and may keep only one of "
+        "their steps. RL needs no motion for a prompt, so it can learn from wordings that the data lacks.",
+        least=0,
     )
-    disable_dropout: bool = key(True, "Whether to turn off dropout, which would part the policy from its reference.")
-    loss_type: str = key("dapo", "The loss is normalised in this one of TRL's ways.", choices=LOSS_TYPES)
+    max_completion_length: int = key(
+        MAX_COMPLETION_LENGTH,
+        "The most tokens in a completion. The trainer raises it to fit the longest that the model may write.",
+        least=MAX_COMPLETION_LENGTH,
+    )
+    disable_dropout: bool = key(True, "Whether to turn off dropout, which would add noise to the KL term.")
+    loss_type: str = key("dapo", "Which of TRL's policy losses is used.", choices=LOSS_TYPES)
     temperature: float = key(1.0, "Rollouts are sampled at this temperature.", least=1e-3)
 
     def __post_init__(self: Any) -> None:
@@ -191,24 +292,51 @@ class RLKeys(LMKeys, ScorerKeys):
 
 @dataclass
 class MotionGRPOConfig(RLKeys, GRPOConfig):
-    pass
+    """The `args` of `MotionGRPOTrainer`: the keys of our `GRPOConfig`, and those of a motion model.
+
+    `costs` takes `foot_skating` or `module:function`. `reference_adapter` may be a checkpoint, a model or a run, and by
+    default the reference is the model that training starts from. The best checkpoint is picked as for
+    `MotionSFTConfig`. vLLM, continuous batching, `generation_kwargs` and `sync_ref_model` are refused.
+
+    Our small recipes set `scale_rewards: batch`. MoRL z-scores each reward within its group, which is
+    `reward_normalization: [group, ...]`. A waving figure's still feet then count as much as a walker's sliding ones,
+    and foot skating barely fell.
+    """
 
 
 @dataclass
 class MotionPPOConfig(RLKeys, PPOConfig):
-    pass
+    """The `args` of `MotionPPOTrainer`: the keys of our `PPOConfig`, and those that `MotionGRPOConfig` adds."""
 
 
 @dataclass
 class VQVAEModelKeys:
-    hidden_size: int = key(512, "The convolutions have this many channels.", least=1)
-    codebook_size: int = key(512, "The codebook has this many codes.", least=2)
-    codebook_dim: int = key(512, "Each code's vector has this size.", least=1)
-    ema_decay: float = key(0.99, "The codebook's moving averages decay at this rate.", least=0)
-    reset_below: float = key(1.0, "A code used less than this often in a batch, on average, is replaced.", least=0)
-    position_weight: float = key(0.5, "The extra loss on joint positions has this weight.", least=0)
-    commitment_weight: float = key(0.02, "The loss that keeps the encoder near its codes has this weight.", least=0)
-    feat_bias: float = key(5.0, "The root's and the contacts' columns count this many times more.", least=1e-3)
+    """The keys that shape the VQ-VAE. In Python, they are arguments of `MotionVQVAE.from_clips`."""
+
+    hidden_size: int = key(512, "Number of channels in the convolutions.", least=1)
+    codebook_size: int = key(
+        512, "Number of codes in the codebook. Each becomes a token of the language model.", least=2
+    )
+    codebook_dim: int = key(512, "The size of each code's vector.", least=1)
+    ema_decay: float = key(
+        0.99, "The decay of the exponential moving averages by which the codes follow the encoder.", least=0
+    )
+    reset_below: float = key(
+        1.0,
+        "A code is replaced by one of the encoder's outputs when its average number of uses in a batch falls under "
+        "this. Lower it if a batch has fewer vectors than the codebook has codes.",
+        least=0,
+    )
+    position_weight: float = key(0.5, "Weight of an extra loss on the joints' positions.", least=0)
+    commitment_weight: float = key(
+        0.02, "Weight of the commitment loss, which keeps the encoder's outputs near their codes.", least=0
+    )
+    feat_bias: float = key(
+        5.0,
+        "The features of the root and of the foot contacts are scaled up by this factor, so they count for more in "
+        "the loss.",
+        least=1e-3,
+    )
 
     @property
     def model_settings(self) -> dict[str, Any]:
@@ -217,7 +345,11 @@ class VQVAEModelKeys:
 
 @dataclass
 class VQVAEStageConfig(VQVAEModelKeys, MotionVQVAETrainingConfig):
-    pretrained: str | None = key(None, "This checkpoint of T2M-GPT's is imported, and nothing is trained.")
+    """The stage `vqvae`, which learns to turn every four frames into one code, and back."""
+
+    pretrained: str | None = key(
+        None, "A checkpoint of T2M-GPT's VQ-VAE, such as `net_last.pth`. It is imported, and the stage trains nothing."
+    )
     meta: str | None = key(None, _META)
 
     @property
@@ -227,17 +359,42 @@ class VQVAEStageConfig(VQVAEModelKeys, MotionVQVAETrainingConfig):
 
 @dataclass
 class EncoderStageConfig(TextMotionEncoderTrainingConfig):
+    """The keys of a stage that learns to match captions and motions.
+
+    In Python, those that shape the model are arguments of `TextMotionEncoder.from_clips`.
+    """
+
     architecture: str = key("convolutional", _TOWERS, choices=_ARCHITECTURES)
-    hidden_size: int = key(128, "Both towers have this width.", least=1)
+    hidden_size: int = key(128, "The width of the text tower and of the motion tower.", least=1)
     embedding_size: int = key(
-        32, "Embeddings have this size. FID is noise unless test clips far outnumber it.", least=1
+        32, "The size of the embeddings. FID is mostly noise unless the test clips far outnumber it.", least=1
     )
-    contrastive_temperature: float = key(0.1, "The InfoNCE loss divides cosines by this temperature.", least=1e-6)
-    feature_noise: float = key(0.1, "Training adds an offset with this std to a clip's normalised features.", least=0)
-    text_model: str | None = key(None, "This pretrained sentence model reads the captions, and stays frozen.")
-    crop_share: float = key(0.0, "With `text_model`, training cuts up to this share from a clip's ends.", least=0)
-    dropout: float = key(0.1, "With `text_model`, both towers have this dropout.", least=0)
-    side_weight: float = key(0.0, "With `text_model`, the loss that tells left from right has this weight.", least=0)
+    contrastive_temperature: float = key(
+        0.1, "The temperature by which the contrastive loss (InfoNCE) divides cosines.", least=1e-6
+    )
+    feature_noise: float = key(
+        0.1,
+        "The standard deviation of a random offset that training adds to a clip's normalised features, so that a clip "
+        "is not recognised by its exact pose.",
+        least=0,
+    )
+    text_model: str | None = key(
+        None,
+        "A pretrained sentence model that reads the captions, so that the encoder knows words that the training "
+        "captions never use. It stays frozen, is saved by name only, and is loaded again wherever the encoder is. "
+        "Without one, the encoder learns its words from the training captions.",
+    )
+    crop_share: float = key(
+        0.0, "The largest share of a clip that training cuts from its ends at random. It needs `text_model`.", least=0
+    )
+    dropout: float = key(0.1, "The dropout in both towers. It needs `text_model`.", least=0)
+    side_weight: float = key(
+        0.0,
+        "Weight of a loss that makes a clip fit its caption better than the same caption with left and right swapped. "
+        "To a sentence model the two are nearly the same, and R-precision hardly notices a swap. It needs "
+        "`text_model`.",
+        least=0,
+    )
 
     def __post_init__(self) -> None:
         if max(self.crop_share, self.dropout) >= 1:
@@ -255,8 +412,16 @@ class EncoderStageConfig(TextMotionEncoderTrainingConfig):
 
 @dataclass
 class EvaluatorStageConfig(EncoderStageConfig):
-    pretrained: str | None = key(None, "This `finest.tar` of HumanML3D's is imported, and nothing is trained.")
-    glove: str | None = key(None, "The word vectors are in this folder. By default, they are sought near `pretrained`.")
+    """The stage `evaluator`, which trains the encoder that FID and R-precision are measured with."""
+
+    pretrained: str | None = key(
+        None,
+        "The checkpoint `finest.tar` of HumanML3D's or KIT-ML's published evaluator. It is imported, and the stage "
+        "trains nothing.",
+    )
+    glove: str | None = key(
+        None, "The folder of the published evaluator's word vectors. By default, they are sought near `pretrained`."
+    )
     meta: str | None = key(None, _META)
 
     @property
@@ -266,21 +431,52 @@ class EvaluatorStageConfig(EncoderStageConfig):
 
 @dataclass
 class RewardEncoderStageConfig(EncoderStageConfig):
+    """The stage `reward_encoder`, which trains the encoder behind the rewards `consistency` and `sides`.
+
+    It has other layers and another seed than the evaluator, so that RL cannot tune a policy to its judge.
+    """
+
     architecture: str = key("recurrent", _TOWERS, choices=_ARCHITECTURES)
 
 
 @dataclass
 class SFTStageConfig(MotionSFTConfig):
-    start_from: str | None = key(None, "Training goes on from this motion model, and needs no earlier stage.")
-    model_name_or_path: str = key("distilbert/distilgpt2", "The base is this causal LM. `untrained` is a tiny new one.")
-    num_hidden_layers: int | None = key(None, "Only this many of the LM's lowest layers are kept and saved.", least=1)
-    dtype: str = key("float32", "The base model's weights have this type.", choices=["float32", "bfloat16", "float16"])
-    lora_r: int = key(64, "The adapter has this rank.", least=1)
-    lora_alpha: int = key(64, "The adapter is scaled by this over its rank.", least=1)
-    lora_dropout: float = key(0.0, "The adapter's input has this dropout.", least=0)
-    lora_target_modules: list[str] | str = key("all-linear", "These layers get an adapter.")
+    """The stages `sft` and `t2m_sft`, which train the added tokens' embeddings and a LoRA adapter on the clips.
+
+    A recipe that teaches both tasks learns text to motion in `t2m_sft` and optionally `t2m_grpo`, and then captioning
+    in `sft` and `grpo`.
+    """
+
+    start_from: str | None = key(
+        None,
+        "A trained motion model to go on from, as a run folder, a model folder or a Hub id. It brings its VQ-VAE and "
+        "its encoders, so the recipe needs no stage before this one.",
+    )
+    model_name_or_path: str = key(
+        "distilbert/distilgpt2",
+        "The causal language model to start from, as a Hub id or a folder. `untrained` is a tiny model with random "
+        "weights, which needs no download.",
+    )
+    num_hidden_layers: int | None = key(
+        None,
+        "If set, only this many of the base model's lowest layers are kept, and they are saved in the model's folder. "
+        "On a CPU, a small model that sees more examples does better than a larger one.",
+        least=1,
+    )
+    dtype: str = key(
+        "float32", "The data type of the base model's weights.", choices=["float32", "bfloat16", "float16"]
+    )
+    lora_r: int = key(64, "The rank of the LoRA adapter.", least=1)
+    lora_alpha: int = key(64, "LoRA's alpha. The adapter's output is scaled by this over `lora_r`.", least=1)
+    lora_dropout: float = key(0.0, "The dropout on the LoRA adapter's input.", least=0)
+    lora_target_modules: list[str] | str = key(
+        "all-linear", "The layers that get a LoRA adapter, as in PEFT: a list of names, a pattern, or `all-linear`."
+    )
     new_adapter: bool = key(
-        False, "Whether to start a new LoRA when going on from a motion model, and not copy its LoRA."
+        False,
+        "When the stage goes on from a motion model, whether to start a LoRA adapter from zero, with `lora_r` and the "
+        "like, and keep only the added tokens. That is MoRL's way to teach captioning, but it keeps less of what was "
+        "learned than a copy of the model's adapter does.",
     )
 
     def __post_init__(self) -> None:
@@ -302,12 +498,12 @@ class RLStageKeys(RLKeys):
 
 @dataclass
 class GRPOStageConfig(RLStageKeys, MotionGRPOConfig):
-    pass
+    """The stages `grpo` and `t2m_grpo`, which improve the supervised model on its own samples."""
 
 
 @dataclass
 class PPOStageConfig(RLStageKeys, MotionPPOConfig):
-    pass
+    """The stage `ppo`, which a recipe can have in place of `grpo`."""
 
 
 def starting_stage(name: str, stages: Collection[str]) -> str | None:
@@ -331,20 +527,45 @@ def earlier_stages(name: str, stages: dict[str, dict[str, Any]]) -> tuple[str, .
 
 @dataclass
 class EvaluationConfig(UserScoreKeys, ChainConfig):
-    task: str | None = key(None, "This task is measured. By default, it is the last one trained.", choices=[T2M, M2T])
-    repeats: int = key(3, "Each clip gets this many samples, each from the next of its captions.", least=1)
+    """A recipe's `evaluation` section, whose keys are also flags of `hf-rlft evaluate`."""
+
+    task: str | None = key(
+        None,
+        "The task to measure, of a model that has learned both. By default, it is the one that was trained last.",
+        choices=[T2M, M2T],
+    )
+    repeats: int = key(
+        3, "Number of motions that are sampled for each clip, going through its captions in turn.", least=1
+    )
     temperature: float = key(1.0, "Motions are sampled at this temperature. 0 takes the likeliest token.", least=0)
     guidance_scale: float | None = key(None, GUIDANCE_HELP, least=0)
-    tuning_temperatures: list[float] = key([], "These temperatures are tried on validation, for the row `sft_tuned`.")
-    tuning_guidance_scales: list[float] = key([], "These guidance scales are tried with each of `tuning_temperatures`.")
-    tuning_repeats: int = key(2, "Each sampler that is tried makes this many motions for a validation clip.", least=1)
-    caption_temperature: float = key(0.0, "Captions are sampled at this temperature.", least=0)
-    multimodality_captions: int = key(100, "Multimodality is measured on this many captions.", least=1)
-    multimodality_samples: int = key(30, "Multimodality compares this many motions for each caption.", least=2)
-    batch_size: int = key(256, "This many motions are sampled at once.", least=1)
-    bertscore_model: str = key(BERTScore.DEFAULT, "This model gives captions' BERTScore. An empty name leaves it out.")
-    bertscore_layer: int | None = key(None, "BERTScore reads this layer. By default, it follows its paper.", least=0)
-    bertscore_baseline: float = key(0.0, "This BERTScore is rescaled to 0.")
+    tuning_temperatures: list[float] = key(
+        [],
+        "Temperatures to try on the validation split. The row `sft_tuned` is then the supervised model under the "
+        "sampler with the best top-3 R-precision, so that RL has more than a default to beat, and the RL model's row "
+        "gains `r_precision_top3_over_sft_tuned`.",
+    )
+    tuning_guidance_scales: list[float] = key(
+        [], "Guidance scales to try for the row `sft_tuned`, each with every one of `tuning_temperatures`."
+    )
+    tuning_repeats: int = key(
+        2, "Number of motions that each sampler under trial makes for a validation clip.", least=1
+    )
+    caption_temperature: float = key(
+        0.0, "Captions are sampled at this temperature. 0 takes the likeliest token.", least=0
+    )
+    multimodality_captions: int = key(100, "Number of captions on which `multimodality` is measured.", least=1)
+    multimodality_samples: int = key(
+        30, "Number of motions that `multimodality` compares for each of those captions.", least=2
+    )
+    batch_size: int = key(256, "Number of motions or captions that are sampled at once.", least=1)
+    bertscore_model: str = key(
+        BERTScore.DEFAULT, "The model behind the BERTScore of captions. An empty name leaves that metric out."
+    )
+    bertscore_layer: int | None = key(
+        None, "The layer whose hidden states BERTScore compares. By default, the layer that its paper chose.", least=0
+    )
+    bertscore_baseline: float = key(0.0, "The raw BERTScore that is rescaled to 0, while 1 stays 1.")
 
     def __post_init__(self) -> None:
         if min([*self.tuning_temperatures, *self.tuning_guidance_scales], default=0) < 0:

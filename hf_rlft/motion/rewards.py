@@ -89,7 +89,11 @@ Decoder = MotionVQVAE | SharedDecoder
 
 
 class Format(Reward):
-    """1 for a usable motion. −1 with no codes, −0.5 with too few or many, else −0.3 × the share of unknown codes."""
+    """The reward `format`: 1 for a usable motion, which under the motion grammar is every completion.
+
+    Without the grammar, a completion scores −1 if it has no codes, −0.5 if it has fewer than 4 or more than 52, and
+    otherwise −0.3 × the share of its codes that are not in the codebook, if there are any.
+    """
 
     def __init__(self, codebook_size: int) -> None:
         super().__init__(name="format", columns=["completions"], cache_size=0)
@@ -132,7 +136,12 @@ class _MotionReward(Reward):
 
 
 class Consistency(_MotionReward):
-    """The cosine between the `caption` column and the motion, under an encoder that is not the judge."""
+    """The reward `consistency`: the cosine between the embeddings of the `caption` column and of the motion.
+
+    Args:
+        vqvae: The VQ-VAE that decodes the completions.
+        encoder: A trained `TextMotionEncoder`. It should not be the evaluator, or RL can tune the policy to its judge.
+    """
 
     name = "consistency"
     columns = ("completions", "caption")
@@ -148,9 +157,11 @@ class Consistency(_MotionReward):
 
 
 class Sides(Consistency):
-    """How much better the motion fits its caption than that caption with left and right swapped.
+    """The reward `sides`: how much better a motion fits its caption than that caption with left and right swapped.
 
     A motion and its mirror differ little in `consistency`, so by that alone a policy is slow to learn which is meant.
+    The score is 0 for a caption that names no side. No gain from this reward has been shown. It takes the arguments of
+    `Consistency`.
     """
 
     name = "sides"
@@ -165,7 +176,10 @@ class Sides(Consistency):
 
 
 class Physical(_MotionReward):
-    """MoRL's penalty on large normalised features, steps and jerks. It knows no feet, and favours a frozen body."""
+    """The reward `physical`: MoRL's penalty on large normalised features, steps and jerks.
+
+    It knows nothing of feet and favours a frozen body, so the small recipes give it no weight and use `foot`.
+    """
 
     name = "physical"
 
@@ -175,7 +189,10 @@ class Physical(_MotionReward):
 
 
 class Foot(_MotionReward):
-    """Minus the toes' horizontal speed while they touch the ground, in metres a second."""
+    """The reward `foot`: minus the toes' mean horizontal speed while they are under 5 cm, in metres a second.
+
+    A motion that never touches the ground scores 0, which is the best score, so keep `consistency` beside it.
+    """
 
     name = "foot"
 
@@ -184,7 +201,12 @@ class Foot(_MotionReward):
 
 
 class FootSkating(_MotionReward):
-    """A cost: the share of steps in which a toe slides, as the metric counts it."""
+    """The cost `foot_skating`: the share of steps in which a toe under 5 cm moves faster than 0.5 m/s.
+
+    It equals the metric of that name. A low swinging toe counts, so real motion scores above 0. A limit holds on
+    average over the training captions, so another split can end a little over it, and a limit far under the VQ-VAE's
+    own skating is hard to meet.
+    """
 
     name = "foot_skating"
 
@@ -193,7 +215,10 @@ class FootSkating(_MotionReward):
 
 
 class Duration(Reward):
-    """Minus how far the length is from the `num_codes` column, as a share of that. `None` where that is 0."""
+    """The reward `duration`: minus the relative error of the length at which the model stops, down to −1.
+
+    The length that was asked for is the column `num_codes`. Where that is 0, the score is `None`.
+    """
 
     def __init__(self) -> None:
         super().__init__(name="duration", columns=["completions", "num_codes"], cache_size=0)
@@ -204,9 +229,10 @@ class Duration(Reward):
 
 
 class Seam(_MotionReward):
-    """Minus the jumps from the `start_codes` column to the motion and from it to `end_codes`, in metres a joint.
+    """The reward `seam`: minus the distance between the poses on the two sides of each join, in metres a joint.
 
-    Each part is decoded by itself, since the decoder would smooth a jump over. With neither part, the score is 0.
+    The joins are from the column `start_codes` to the motion, and from the motion to `end_codes`. Each part is decoded
+    by itself, since the decoder would smooth a jump over. With neither column filled, the score is 0.
     """
 
     name = "seam"
@@ -223,7 +249,10 @@ class Seam(_MotionReward):
 
 
 class CaptionConsistency(Reward):
-    """The cosine between the answer and the motion in the `codes` column. It needs no reference caption."""
+    """The captioning reward `consistency`: the cosine between a caption and the motion in the `codes` column.
+
+    It needs no reference caption, so it can also rank candidates. It takes the arguments of `Consistency`.
+    """
 
     def __init__(self, vqvae: Decoder, encoder: ContrastiveEncoder) -> None:
         super().__init__(name="consistency", columns=["completions", "codes"], batch_size=256, device=vqvae.device)
@@ -235,7 +264,14 @@ class CaptionConsistency(Reward):
 
 
 class Semantic(Reward):
-    """The mean cosine between the answer and each of the `captions` column, under a sentence encoder. 0 if empty."""
+    """The captioning reward `semantic`: the mean cosine between a caption and each reference in `captions`.
+
+    An empty caption scores 0.
+
+    Args:
+        **model: `model`, a sentence encoder that is by default `sentence-transformers/all-MiniLM-L6-v2`, and its
+            `max_length` and `device`.
+    """
 
     def __init__(self, **model: Any) -> None:
         super().__init__(name="semantic", columns=["completions", "captions"], batch_size=64)
@@ -252,7 +288,11 @@ class Semantic(Reward):
 
 
 class Consensus(Reward):
-    """The answer's CIDEr-D against the `captions` column, with the training captions as the corpus."""
+    """The captioning reward `cider`: a caption's CIDEr-D against the references in `captions`, from 0 to 10.
+
+    Args:
+        corpus: The captions of each training clip. An n-gram weighs less the more clips have it.
+    """
 
     def __init__(self, corpus: Sequence[Sequence[str]]) -> None:
         super().__init__(name="cider", columns=["completions", "captions"])
@@ -263,7 +303,14 @@ class Consensus(Reward):
 
 
 class Coherence(Reward):
-    """The probability that the reasoning entails the answer, under an NLI model. 0 if either is empty."""
+    """The captioning reward `coherence`: the probability that the reasoning entails the caption.
+
+    It is 0 if either is empty. A caption that says less is easier to entail, so weigh this reward lightly.
+
+    Args:
+        **model: `model`, an NLI model that is by default `cross-encoder/nli-MiniLM2-L6-H768`, and its `max_length` and
+            `device`.
+    """
 
     def __init__(self, **model: Any) -> None:
         super().__init__(name="coherence", columns=["completions"], batch_size=64)

@@ -10,7 +10,7 @@ from sacrebleu import BLEU
 from scipy.spatial.distance import cdist
 
 from hf_rlft.motion.data.clips import iter_features
-from hf_rlft.motion.evaluation.motions import measure_user_scores, retrieval_hits, sample_in_batches
+from hf_rlft.motion.evaluation.motions import SHUFFLES, measure_user_scores, retrieval_hits, sample_in_batches
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder, split_words
 from hf_rlft.motion.modeling.language import split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM, Sampler
@@ -20,7 +20,6 @@ from hf_rlft.rewards.text_models import BERTScore
 from hf_rlft.runs.results import RATE, Measure
 from hf_rlft.runs.user_scores import Scorers
 
-_SHUFFLES = 10
 _ORDERS = 4
 
 
@@ -43,7 +42,7 @@ class CaptionJudge:
     def measure(self, captions: Sequence[str]) -> dict[str, Measure]:
         """Measure one caption for each clip."""
         counts, texts = bleu_counts(captions, self.references), self.evaluator.embed_captions(captions)
-        hits = retrieval_hits(texts, self.real, np.random.default_rng(self.seed), _SHUFFLES)
+        hits = retrieval_hits(texts, self.real, np.random.default_rng(self.seed), SHUFFLES)
         pairs = [
             (caption, other)
             for caption, references in zip(captions, self.references, strict=True)

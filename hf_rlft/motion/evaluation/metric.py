@@ -8,7 +8,11 @@ from hf_rlft.motion.evaluation.motions import frechet_distance, mean_pair_distan
 
 
 class MotionMetrics(evaluate.Metric):
-    """FID, R-precision, matching score and diversity, for the embeddings of any evaluator."""
+    """An `evaluate` module for FID, R-precision, matching score and diversity, on the embeddings of any evaluator.
+
+    `compute` takes `predictions`, `references` and `captions`, which are the embeddings of the generated motions, of
+    the real motions and of their captions, row by row.
+    """
 
     def _info(self) -> evaluate.MetricInfo:
         embedding = datasets.List(datasets.Value("float32"))

@@ -14,14 +14,15 @@ from hf_rlft.motion.data.features import contact_share, features_to_joints, foot
 from hf_rlft.motion.evaluation.instructions import check_instructions
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
-from hf_rlft.motion.modeling.lm import MotionLM, Sampler, Subject
+from hf_rlft.motion.modeling.lm import MotionLM, Sampler
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.rewards import SharedDecoder
 from hf_rlft.runs.processes import map_batches
 from hf_rlft.runs.results import RATE, Measure
 from hf_rlft.runs.user_scores import Scorers, mean_scores, score_rows
 
-_SHUFFLES = 10
+# R-precision is the mean over this many ways to draw its pools.
+SHUFFLES = 10
 POOL_SIZE = 32
 
 
@@ -54,7 +55,7 @@ class Judge:
         followed, instructions = np.zeros((2, len(self.clips)))
         for written, captions, clips in zip(self.rounds, self._as_read, rounds, strict=True):
             texts, motions = self.evaluator.embed_captions(captions), self.evaluator.embed_motions(clips)
-            hits, joints = retrieval_hits(texts, motions, generator, _SHUFFLES), list(map(features_to_joints, clips))
+            hits, joints = retrieval_hits(texts, motions, generator, SHUFFLES), list(map(features_to_joints, clips))
             embeddings.append(motions)
             checks = list(map(check_instructions, written, joints))
             followed += [sum(check.values()) for check in checks]
@@ -152,7 +153,7 @@ def _diversity(rounds: Sequence[np.ndarray]) -> Measure:
 
 def sample_in_batches(
     model: MotionLM,
-    subjects: Sequence[Subject],
+    subjects: Sequence[language.Subject],
     seeds: tuple[int, ...],
     temperature: float,
     batch_size: int,
@@ -160,7 +161,7 @@ def sample_in_batches(
 ) -> list[str]:
     """Return a completion for each subject. A batch's seed does not depend on which process samples it."""
 
-    def sample_batch(batch: Sequence[Subject], start: int) -> list[str]:
+    def sample_batch(batch: Sequence[language.Subject], start: int) -> list[str]:
         seed = int(np.random.SeedSequence([*seeds, start]).generate_state(1)[0])
         return (sample or model.sample)(batch, seed, temperature)
 

@@ -21,8 +21,9 @@ from hf_rlft.motion.data.skeleton import skeleton_for, skeleton_of
 from hf_rlft.motion.evaluation.captions import CaptionJudge
 from hf_rlft.motion.evaluation.motions import Judge, measure_vqvae
 from hf_rlft.motion.evaluation.requests import measure_requests
-from hf_rlft.motion.modeling.language import M2T
-from hf_rlft.motion.modeling.lm import MotionLM, Sampler, Subject, models_for, task_of
+from hf_rlft.motion.modeling.folder import EVALUATOR, models_for, task_of
+from hf_rlft.motion.modeling.language import M2T, Subject
+from hf_rlft.motion.modeling.lm import MotionLM, Sampler
 from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.pipeline.search import ChainOfMotion
@@ -39,13 +40,42 @@ _SHOWN = (METRIC, "fid", "foot_skating")
 def evaluate_models(
     models: dict[str, Path], data: DatasetDict, split: str, config: EvaluationConfig, seed: int
 ) -> Results:
-    """Measure the models of one task beside its baselines, and then the last one under Chain-of-Motion if asked."""
+    """Measure the models of one task beside its baselines, as `hf-rlft evaluate` does.
+
+    For text to motion, the baselines are the split's `real` clips, `random` training clips, and the real clips after a
+    round trip through the `vqvae`. The FID of `real` is that of as many training clips. A model that has learned them
+    also gets the rows `true_duration` and `filled`, with `interpolated` as the baseline of `filled`. For captioning,
+    `prior` is the most frequent training caption, and `nearest` is the first caption of the training clip that the
+    evaluator finds nearest.
+
+    `instruction_accuracy` is judged by geometry alone, and is never a reward. Rules find instructions in English
+    captions: going forward, back or sideways, turning, which hand or foot, jumping, crouching, and running against
+    walking. They skip a caption that names both of two opposites. Captions and rules both err, so read the metric
+    beside `real` and `random`. Floating or stopping would lower `foot_skating`, and shows in `contact_share` and
+    `length`.
+
+    Some metrics differ from the papers':
+
+    - Intervals resample the clips, since the papers' intervals leave out the test set's own luck.
+    - `diversity` uses all pairs of clips. R-precision shares out ties, and fills up its last pool of 32, which the
+      papers drop.
+    - `rouge_l` is `rouge-score`'s F1 with stemming, where captioning papers weigh recall more. It and `bertscore`,
+      which has no idf, take a caption's best score over its references.
+    - `cider` runs from 0 to 10, and weighs n-grams by the split's own references. Papers print 100 times that.
+
+    Args:
+        models: Each stage's model folder, in the order of training. The last one supplies the evaluator.
+        data: The splits, from `load_data`.
+        split: The name of the split to measure on.
+        config: How to sample, and how often.
+        seed: Every model meets the same captions and random numbers, so their differences are paired.
+    """
     device, last = PartialState().device, list(models.values())[-1]
-    if not (last / "evaluator").exists():
+    if not (last / EVALUATOR).exists():
         raise InputError(
             f"{last} has no evaluator to measure it with. Pass the trainer an `evaluator`, and save again."
         )
-    task, evaluator = config.task or task_of(last), load_encoder(last / "evaluator").to(device)
+    task, evaluator = config.task or task_of(last), load_encoder(last / EVALUATOR).to(device)
     vqvae, train = MotionVQVAE.from_pretrained(last / "vqvae").to(device), data["train" if "train" in data else split]
     found, known = skeleton_of(next(iter_features(data[split]))), skeleton_for(vqvae.config.num_features)
     if found is not known:

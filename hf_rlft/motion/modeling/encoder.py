@@ -33,7 +33,12 @@ _MAX_CACHED_CAPTIONS = 100_000
 
 
 class TextMotionEncoderConfig(PreTrainedConfig):
-    """`architecture` is `convolutional` (pooled convolutions, and a bag of words) or `recurrent` (GRUs for both)."""
+    """The sizes of a `TextMotionEncoder`.
+
+    `architecture` is `convolutional`, which pools convolutions over the motion and reads the caption as a bag of words,
+    or `recurrent`, which has a GRU for each. `words` is the vocabulary, and `num_features` is the number of features in
+    a frame. The other fields are described with the keys of the recipe stage `evaluator`.
+    """
 
     model_type = "hf_rlft_text_motion_encoder"
 
@@ -126,14 +131,16 @@ class ContrastiveEncoder(SystemModel):
             nn.init.normal_(module.weight, std=0.1)
 
     def collate(self, pairs: Sequence[tuple[str, np.ndarray]]) -> dict[str, Tensor]:
+        """Pad pairs of a caption and a clip's features into a batch for `forward`."""
         captions, clips = zip(*pairs, strict=True)
         return {**self._pad_captions(captions), **self._pad_clips(clips)}
 
     def embed_captions(self, captions: Sequence[str]) -> np.ndarray:
+        """Return a unit vector for each caption."""
         return self._in_batches(captions, self._pad_captions, self._text)
 
     def embed_motions(self, clips: Sequence[np.ndarray]) -> np.ndarray:
-        """Embed features `(T, D)`, not normalised, of 4 frames or more."""
+        """Return a unit vector for each clip: features `(T, D)`, not normalised, of 4 frames or more."""
         return self._in_batches(clips, self._pad_clips, self._motion)
 
     def _loss(self, texts: Tensor, motions: Tensor) -> dict[str, Tensor]:
@@ -163,7 +170,12 @@ class ContrastiveEncoder(SystemModel):
 
 
 class TextMotionEncoder(ContrastiveEncoder):
-    """Learns its words from the training captions alone, so needs no download."""
+    """Embeds captions and motions as unit vectors, so that a caption lies close to its motion.
+
+    Once `TextMotionEncoderTrainer` has trained it, it serves as a trainer's `evaluator` or `reward_encoder`, and
+    `embed_captions` and `embed_motions` give its vectors. It learns its words from the training captions alone, so it
+    needs no download.
+    """
 
     config_class = TextMotionEncoderConfig
 
@@ -183,9 +195,13 @@ class TextMotionEncoder(ContrastiveEncoder):
 
     @classmethod
     def from_clips(cls, clips: "Dataset", device: Any = "cpu", **config: Any) -> ContrastiveEncoder:
-        """Return a new encoder with the words, mean and std of a split. `config` has fields of its config class.
+        """Return an untrained encoder with the words, the mean and the standard deviation of a split.
 
-        With a `text_model` among them, it is a `SentenceMotionEncoder`, whose sentence model runs on `device`.
+        Args:
+            clips: The training split, from `load_data`.
+            device: Where the encoder and any sentence model are put.
+            **config: Fields of `TextMotionEncoderConfig`. With `text_model`, the name of a sentence model, the encoder
+                reads captions through that frozen model, and also takes `crop_share`, `dropout` and `side_weight`.
         """
         mean, std = map(torch.from_numpy, feature_statistics(iter_features(clips)))
         captions, config["num_features"] = list(chain.from_iterable(clips["captions"])), len(mean)
@@ -204,6 +220,7 @@ class TextMotionEncoder(ContrastiveEncoder):
     def forward(
         self, word_ids: Tensor, features: Tensor, lengths: Tensor, return_loss: bool = True
     ) -> dict[str, Tensor]:
+        """Return the contrastive loss (InfoNCE) of a batch from `collate`."""
         return self._loss(self._text(word_ids), self._motion(features, lengths))
 
     def _text(self, word_ids: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""How motions, captions and reasoning are written as text."""
+"""How motions, captions and reasoning are written as text.
+
+This differs from MoRL's code, which scores a code without its token's offset, has different prompts for training and
+sampling, never teaches `</answer>`, and leaves the answer in the reasoning, which then entails itself.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,6 @@
-"""A language model that answers a caption with motion codes, or codes with a caption, and its folder."""
+"""A language model that answers a caption with motion codes, or codes with a caption."""
 
 import copy
-import shutil
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,22 +15,33 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrai
 
 from hf_rlft.compat.peft import mend_token_rows
 from hf_rlft.data.batches import RolloutBatch
-from hf_rlft.data.receipts import is_whole
 from hf_rlft.data.storage import MANIFEST, following_the_umask, read_json
 from hf_rlft.errors import InputError
-from hf_rlft.models.adapters import ADAPTER_CONFIG, BASE, base_of, load_with_adapter, point_to_own_base
+from hf_rlft.models.adapters import BASE, base_of, load_with_adapter, point_to_own_base
 from hf_rlft.models.pretrained import lm_config, load_lm
 from hf_rlft.models.saving import model_folder, write_manifest
 from hf_rlft.motion.data.clips import mirror_words
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
+from hf_rlft.motion.modeling.folder import (  # noqa: F401 (Some are imported from here.)
+    CAPTIONING,
+    EVALUATOR,
+    REWARD_ENCODER,
+    adapter_folder,
+    copy_other_parts,
+    find_adapter,
+    find_reward_encoder,
+    load_reward_encoder,
+    models_for,
+    pack_reward_encoder,
+    task_of,
+)
 from hf_rlft.motion.modeling.language import M2T, T2M, Layout, Request, Subject, as_request
 from hf_rlft.motion.modeling.published import load_encoder
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.rollouts.paths import Rollouts
 from hf_rlft.rollouts.sampling import Turn
 from hf_rlft.rollouts.settings import Guidance, SamplingSettings
-from hf_rlft.runs.folder import RunFolder, find_model
 from hf_rlft.tokens.codebook import add_codebook_tokens
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.text import UNTRAINED, TextTokenizer, learn_tokenizer, load_tokenizer
@@ -41,21 +51,33 @@ if TYPE_CHECKING:
 
 # On validation, 2 to 4 got the side right about equally often, and 2 cost the least R-precision.
 _SIDE_SCALE = 2.0
-# Subfolders of a model folder.
-_CAPTIONING, _EVALUATOR, _REWARD_ENCODER = "captioning", "evaluator", "reward_encoder"
 # As `MotionLM.sample`: subjects, a seed and a temperature.
 Sampler = Callable[[Sequence[Subject], int, float], list[str]]
 
 
 @dataclass
 class MotionLM:
-    """The LM with one task's adapter, its tokenizer and the VQ-VAE behind its codes.
+    """A causal language model with a token for each motion code, with its tokenizer and the VQ-VAE behind the codes.
+
+    Make one with `from_clips`, or load one with `from_pretrained`. To make motions with a trained model, use
+    `hf_rlft.load`.
+
+    A prompt is the caption and `<Motion>`. A completion is 4 to 52 tokens `<Motion_i>`, and then `</Motion>`. A grammar
+    restricts sampling, the loss and the log-probabilities to that form, so every output decodes and the LM head skips
+    the text vocabulary. A caption is always text: if it contains `<Motion_3>` or `</s>`, the model reads those
+    characters and not the control token.
+
+    A model that reasons has `<think>` at the end of its prompt, and writes `reasoning</think><answer>…</answer>`.
+    Rewards split a completion at its last `</think><answer>`, so a caption that spells those two tags side by side is
+    cut there.
 
     Attributes:
-        prompt_template: Holds `{caption}`, or under `m2t` `{motion}`. Training and sampling both use it.
+        lm: The PEFT model, with the adapter of one task.
+        prompt_template: Holds `{caption}`, or for captioning `{motion}`. Training and sampling both use it.
         own_base: The base model as it was, if it is on no disk yet and so is to be saved in the model's folder.
+        layout: The task, and which kinds of prompt the model has learned.
         source: The model folder that it was loaded from, if any.
-        guidance_scale: What `sample` uses unless it is given another.
+        guidance_scale: The scale of classifier-free guidance that `sample` uses by default.
         evaluator: The encoder that judges its samples, if one was given. That of `source` is loaded only when needed.
         reward_encoder: The encoder behind the reward `consistency`, likewise. The model samples without either.
     """
@@ -82,12 +104,19 @@ class MotionLM:
         num_hidden_layers: int | None = None,
         extra_texts: Iterable[str] = (),
     ) -> "MotionLM":
-        """Return a causal LM with a token for each code of a trained VQ-VAE, and an adapter, by default of rank 16.
+        """Return a causal LM with a new token for each code of a trained VQ-VAE, and a LoRA adapter.
+
+        The new embeddings start from a random projection of the codebook, so codes that are alike start alike.
 
         Args:
-            model_name_or_path: `untrained` is a tiny random LM, whose tokenizer learns the words of the clips'
-                captions and of `extra_texts`.
-            num_hidden_layers: Keep only so many of a pretrained LM's lowest layers.
+            clips: The training split, from `load_data`.
+            vqvae: A trained `MotionVQVAE`.
+            model_name_or_path: A Hub id or a folder. `untrained` is a tiny random LM, whose tokenizer learns the words
+                of the clips' captions and of `extra_texts`.
+            peft_config: The adapter. By default, it has rank 16 on every linear layer.
+            dtype: The data type of a pretrained LM's weights.
+            num_hidden_layers: If set, only this many of a pretrained LM's lowest layers are kept.
+            extra_texts: More text for an untrained LM's tokenizer, such as that from `reasoning_texts`.
         """
         if (name := model_name_or_path) == UNTRAINED:
             base, tokenizer = untrained_base([*chain.from_iterable(clips["captions"]), *extra_texts])
@@ -107,7 +136,7 @@ class MotionLM:
         peft_config: LoraConfig | None = None,
         prompt_template: str = "{caption}",
     ) -> "MotionLM":
-        """As `from_clips`, for an LM that is loaded already. It and its tokenizer are changed in place."""
+        """Do as `from_clips` does, with an LM that is loaded already. The LM and its tokenizer are changed in place."""
         # Some tokenizers, such as Qwen3's, have a few of the tags already.
         tags = [tag for tag in language.TAGS if tag not in tokenizer.get_vocab()]
         tokens = language.code_tokens(vqvae.config.codebook_size) + tags
@@ -121,16 +150,21 @@ class MotionLM:
     def from_pretrained(
         cls, pretrained_model_name_or_path: str | Path, is_trainable: bool = False, task: str = T2M, **hub_options: Any
     ) -> "MotionLM":
-        """Load one task's adapter from a model folder, a run folder or the Hub."""
+        """Load a model from a model folder, a run folder or the Hub.
+
+        Args:
+            is_trainable: Whether the adapter's weights get gradients. Our trainers turn that on themselves.
+            task: `t2m` loads the text-to-motion adapter, and `m2t` the captioning adapter.
+        """
         folder = model_folder(pretrained_model_name_or_path, **hub_options).absolute()
         manifest = read_json(folder / MANIFEST)
         if manifest.get("system") != "motion":
             raise InputError(f"{folder} holds a {manifest.get('system')} model, not a MotionLM.")
-        if task == M2T and _CAPTIONING not in manifest:
+        if task == M2T and CAPTIONING not in manifest:
             raise InputError(
                 f"{folder} has not learned to caption. Train that with a recipe such as motion/small_captioning."
             )
-        settings, subfolder = (manifest[_CAPTIONING], _CAPTIONING) if task == M2T else (manifest, "")
+        settings, subfolder = (manifest[CAPTIONING], CAPTIONING) if task == M2T else (manifest, "")
         lm, tokenizer = load_with_adapter(folder, subfolder, manifest["dtype"], is_trainable)
         vqvae, layout = MotionVQVAE.from_pretrained(folder / "vqvae"), Layout(**settings.get("layout", {}))
         template, scale = settings["prompt_template"], settings.get("guidance_scale", 1.0)
@@ -155,18 +189,25 @@ class MotionLM:
     def save_pretrained(
         self, save_directory: str | Path, is_main_process: bool = True, state_dict: dict[str, Any] | None = None
     ) -> None:
-        """Write a folder that `hf_rlft.load` opens. `state_dict` stands in for the adapter's weights, if sharded."""
+        """Write a folder that `hf_rlft.load` opens, and that is also a plain PEFT adapter.
+
+        A captioning adapter goes in the subfolder `captioning`. The other task's adapter and the encoders are copied
+        from the folder that the model was loaded from.
+
+        Args:
+            state_dict: The adapter's gathered weights, if the model is sharded.
+        """
         if not is_main_process:
             return
         folder = Path(save_directory).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
-        manifest = {} if self.source is None else self._copy_source(self.source, folder)
+        manifest = {} if self.source is None else copy_other_parts(self.source, folder)
         home = adapter_folder(folder, self.layout.task)
         weights = state_dict or {name: weight for name, weight in self.lm.named_parameters() if ".default" in name}
         had_card = (home / "README.md").exists()
         with following_the_umask(folder):
             self.lm.save_pretrained(str(home), selected_adapters=["default"], state_dict=weights)
-            parts = {"vqvae": self.vqvae, _EVALUATOR: self.evaluator, _REWARD_ENCODER: self.reward_encoder}
+            parts = {"vqvae": self.vqvae, EVALUATOR: self.evaluator, REWARD_ENCODER: self.reward_encoder}
             for name, part in (parts | {BASE: self.own_base}).items():
                 if part is not None:
                     part.save_pretrained(folder / name)
@@ -186,25 +227,14 @@ class MotionLM:
             if self.layout.seconds_per_code:
                 manifest["format_version"] = 3
         manifest |= {"system": "motion", "stage": "model", "task": self.layout.task, "dtype": dtype}
-        write_manifest(folder, **manifest | ({_CAPTIONING: settings} if self.layout.task == M2T else settings))
-
-    @staticmethod
-    def _copy_source(source: Path, folder: Path) -> dict[str, Any]:
-        """Bring along the base, the encoders and the other task's adapter, and return the source's manifest."""
-        hidden = shutil.ignore_patterns(".*")
-        for path in [] if source.samefile(folder) else source.iterdir():
-            target = folder / path.name
-            if path.name in (BASE, _CAPTIONING, _EVALUATOR, _REWARD_ENCODER):
-                shutil.copytree(path, target, ignore=hidden, copy_function=shutil.copyfile, dirs_exist_ok=True)
-            elif path.name in (ADAPTER_CONFIG, "adapter_model.safetensors"):
-                shutil.copyfile(path, target)
-        return read_json(source / MANIFEST)
+        write_manifest(folder, **manifest | ({CAPTIONING: settings} if self.layout.task == M2T else settings))
 
     def saved_evaluator(self) -> ContrastiveEncoder | None:
         """Load the evaluator of the folder that the model came from, if there is one."""
-        return load_encoder(self.source / _EVALUATOR) if self.source and (self.source / _EVALUATOR).exists() else None
+        return load_encoder(self.source / EVALUATOR) if self.source and (self.source / EVALUATOR).exists() else None
 
     def require_reward_encoder(self) -> ContrastiveEncoder:
+        """Return the reward encoder that was given, or else load the saved one. It is an error to have neither."""
         return (self.reward_encoder or load_reward_encoder(self.source)).eval()
 
     def make_trainable(self) -> None:
@@ -223,20 +253,24 @@ class MotionLM:
             vars(self).pop(name, None)
 
     def to(self, device: torch.device) -> "MotionLM":
+        """Move the LM and the VQ-VAE to a device, and return the model."""
         self.lm.to(device)
         self.vqvae.to(device)
         return self
 
     @property
     def code_ids(self) -> list[int]:
+        """The token id of each code, in the codebook's order."""
         return self.tokenizer.convert_tokens_to_ids(language.code_tokens(self.vqvae.config.codebook_size))
 
     @cached_property
     def text_tokenizer(self) -> TextTokenizer:
+        """A wrapper of the tokenizer that reads a control token in a user's text as plain characters."""
         return language.text_tokenizer(self.tokenizer)
 
     @cached_property
     def grammar(self) -> Grammar:
+        """The grammar of the completions that the model may write."""
         return self.layout.grammar(self.tokenizer, self.vqvae.config.codebook_size)
 
     @cached_property
@@ -245,10 +279,11 @@ class MotionLM:
 
     @cached_property
     def rollouts(self) -> Rollouts:
+        """The sampler that `sample` uses."""
         return Rollouts(self.lm, self.grammar, fold_adapters=self.lm.device.type == "cpu")
 
     def prompt(self, caption: Subject, draft: str = "") -> str:
-        """Return the prompt for a caption or, under `m2t`, for a motion's codes. `prompt_ids` gives its tokens."""
+        """Return the prompt for a caption or, in captioning, for a motion's codes. `prompt_ids` gives its tokens."""
         return self.layout.prompt(self.prompt_template, caption, draft)
 
     def prompt_ids(self, captions: Sequence[Subject], drafts: Sequence[str] | None = None) -> list[list[int]]:
@@ -272,7 +307,8 @@ class MotionLM:
         """Return a supervised example. Its prompt is tokenized alone, exactly as it is for sampling.
 
         Args:
-            weights: Of the loss on the reasoning, and on the answer.
+            draft: Reasoning that the prompt asks the model to improve.
+            weights: The weight of the loss on the reasoning, and that of the loss on the answer.
         """
         subject, answer = (caption, codes) if self.layout.task == T2M else (codes, str(caption))
         # After reasoning, the start codes are in the completion, where they get no weight.
@@ -299,10 +335,10 @@ class MotionLM:
         top_k: int = 0,
         top_p: float = 1.0,
     ) -> list[str]:
-        """Return one completion for each caption or `Request` or, under `m2t`, each motion's codes.
+        """Return one completion, as text, for each caption or `Request` or, in captioning, for each motion's codes.
 
-        Repeats share one pass. A temperature of 0 takes the likeliest token each time. A `guidance_scale` above 1
-        pushes each token away from what the model writes for an empty caption.
+        Prompts that repeat share one forward pass. A temperature of 0 takes the likeliest token each time. A
+        `guidance_scale` above 1 pushes each token away from what the model writes for an empty caption.
         """
         prompts = self.prompt_ids(captions, drafts)
         for caption, prompt in zip(captions, prompts, strict=True):
@@ -375,30 +411,8 @@ class MotionLM:
         return guidance
 
 
-def task_of(folder: Path) -> str:
-    """Return the task that a model folder's last stage trained."""
-    return read_json(folder / MANIFEST).get("task", T2M)
-
-
-def models_for(task: str, models: dict[str, Path]) -> dict[str, Path]:
-    """Return the models whose stage trained a task, or else the last, which may have it from an earlier run."""
-    return {name: folder for name, folder in models.items() if task_of(folder) == task} or dict([*models.items()][-1:])
-
-
-def adapter_folder(folder: Path, task: str) -> Path:
-    return folder / _CAPTIONING if task == M2T else folder
-
-
-def find_adapter(name: str, task: str) -> Path:
-    """Return the folder with a task's adapter, given a checkpoint, a run folder, a model folder or a Hub id."""
-    is_checkpoint = (Path(name) / ADAPTER_CONFIG).exists() and not (Path(name) / MANIFEST).exists()
-    folder = Path(name) if is_checkpoint else adapter_folder(find_model(name).folder, task)
-    if not folder.exists():
-        raise InputError(f"{name} has not learned to caption, so has no adapter for {task}.")
-    return folder
-
-
 def check_length(caption: Subject, prompt_length: int, config: Any, layout: Layout | None = None) -> None:
+    """Refuse a prompt that leaves the model too few positions for its longest completion."""
     room = getattr(config.get_text_config(), "max_position_embeddings", None)
     reserved = (layout or Layout()).max_completion_length
     if room and prompt_length + reserved > room:
@@ -406,31 +420,6 @@ def check_length(caption: Subject, prompt_length: int, config: Any, layout: Layo
         raise InputError(
             f"{what} takes {prompt_length} tokens, but the model has room for {room - reserved}. Shorten it."
         )
-
-
-def find_reward_encoder(model: Path | None) -> Path | None:
-    """Return the encoder of the run around a model folder, which may have been redone since, or else the folder's."""
-    runs = [] if model is None else [run for run in model.parents[:2] if RunFolder(run).recipe.exists()]
-    homes = [
-        *(RunFolder(run).output_of(_REWARD_ENCODER) for run in runs),
-        *([model / _REWARD_ENCODER] if model else []),
-    ]
-    return next((home for home in homes if is_whole(home)), None)
-
-
-def load_reward_encoder(model: Path | None) -> ContrastiveEncoder:
-    if (home := find_reward_encoder(model)) is None:
-        raise InputError(
-            f"The rewards 'consistency' and 'sides' need a `{_REWARD_ENCODER}`, and {model or 'the model'} has none. "
-            "Name the model's run folder, add that stage to the recipe, or pass one to the trainer."
-        )
-    return load_encoder(home)
-
-
-def pack_reward_encoder(folder: Path, final_path: Path, source: Path | None = None) -> None:
-    """Copy the encoder, if there is one, into a model folder that is about to have a path in a run."""
-    if home := find_reward_encoder(final_path) or find_reward_encoder(source):
-        shutil.copytree(home, folder / _REWARD_ENCODER, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
 def untrained_base(texts: Iterable[str]) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:

@@ -35,10 +35,16 @@ _VECTORS, _WORD_IDS = "our_vab_data.npy", "our_vab_idx.pkl"
 
 
 def import_vqvae(checkpoint: Path, meta: Path | None = None) -> MotionVQVAE:
-    """Read T2M-GPT's checkpoint, whose shapes give the sizes.
+    """Return the VQ-VAE in a checkpoint of T2M-GPT's. The shapes of its weights give the sizes.
+
+    No code in the file is run. This is tested on random weights with the published names and shapes, and has not been
+    tried on the published weights themselves.
 
     Args:
-        meta: The folder of its `mean.npy` and `std.npy`. By default it is sought near the checkpoint.
+        checkpoint: A file such as `pretrained/VQVAE/net_last.pth`.
+        meta: The folder of the model's `mean.npy` and `std.npy`. By default, it is the checkpoint's own `meta`, or
+            `checkpoints/t2m/VQVAEV3_CB1024_CMT_H1024_NRES3/meta` in a folder above it, with `kit` in place of `t2m` for
+            KIT-ML.
     """
     checkpoint = Path(checkpoint).expanduser()
     published = read_state_dicts(checkpoint, ["net"], _VQVAE_FILE)["net"]
@@ -55,11 +61,18 @@ def import_vqvae(checkpoint: Path, meta: Path | None = None) -> MotionVQVAE:
 
 
 def import_evaluator(checkpoint: Path, glove: Path | None = None, meta: Path | None = None) -> PublishedEvaluator:
-    """Read the evaluator's `finest.tar`, of HumanML3D or of KIT-ML.
+    """Return the published evaluator of HumanML3D or of KIT-ML, with which papers measure FID and R-precision.
+
+    It reads the `lemma/POS` words of those data sets. For plain captions it guesses lemmas and tags from suffixes and
+    word lists, and its figures then do not compare with papers'. No code in the files is run. As with `import_vqvae`,
+    the published weights themselves have not been tried.
 
     Args:
-        glove: The folder of `our_vab_data.npy` and `our_vab_idx.pkl`. By default it is sought near the checkpoint.
-        meta: The folder of its `mean.npy` and `std.npy`, likewise.
+        checkpoint: The file `text_mot_match/model/finest.tar`.
+        glove: The folder of `our_vab_data.npy` and `our_vab_idx.pkl`. By default, it is `glove` in a folder above the
+            checkpoint.
+        meta: The folder of the model's `mean.npy` and `std.npy`. By default, it is the checkpoint's own `meta`, or that
+            of `Comp_v6_KLD01`, `Comp_v6_KLD005` or T2M-GPT's run in a folder above it.
     """
     checkpoint = Path(checkpoint).expanduser()
     parts = read_state_dicts(checkpoint, _EVALUATOR_PARTS, _EVALUATOR_FILE)
@@ -87,7 +100,7 @@ def import_evaluator(checkpoint: Path, glove: Path | None = None, meta: Path | N
 
 
 def load_encoder(folder: str | Path) -> ContrastiveEncoder | PublishedEvaluator:
-    """Load a saved encoder of any kind."""
+    """Load a saved text-motion encoder of any kind, such as a model folder's `evaluator` or `reward_encoder`."""
     require_files(Path(folder), "config.json")
     found = read_json(Path(folder) / "config.json").get("model_type")
     for kind in (TextMotionEncoder, SentenceMotionEncoder, PublishedEvaluator):

@@ -24,7 +24,11 @@ _BATCH_SIZE = 128
 
 
 class MotionVQVAEConfig(PreTrainedConfig):
-    """The defaults are T2M-GPT's."""
+    """The sizes and loss weights of a `MotionVQVAE`. The defaults are T2M-GPT's.
+
+    `num_features` is the number of features in a frame: 263 for HumanML3D's skeleton, and 251 for KIT-ML's. The other
+    fields are described with the keys of the recipe stage `vqvae`.
+    """
 
     model_type = "hf_rlft_motion_vqvae"
 
@@ -81,7 +85,11 @@ def foot_velocities(features: Tensor) -> Tensor:
 
 
 class MotionVQVAE(SystemModel):
-    """Turns features into codes and back. Its inputs and outputs are not normalised: it keeps its own mean and std."""
+    """The VQ-VAE of T2M-GPT (arXiv 2301.06052), which turns every four frames of features into one code, and back.
+
+    Its inputs and outputs are not normalised, since it keeps its own mean and standard deviation. Make one with
+    `from_clips` or `import_vqvae`, train it with `MotionVQVAETrainer`, and keep it with `save_pretrained`.
+    """
 
     config_class = MotionVQVAEConfig
     main_input_name = "features"
@@ -115,10 +123,12 @@ class MotionVQVAE(SystemModel):
 
     @classmethod
     def from_clips(cls, clips: "Dataset", feat_bias: float = 5.0, **config: Any) -> Self:
-        """Return a new model with the skeleton, mean and std of a split. `config` has fields of `MotionVQVAEConfig`.
+        """Return an untrained model with the skeleton, the mean and the standard deviation of a split.
 
         Args:
-            feat_bias: How many times more the root's and the contacts' columns count in the loss.
+            clips: The training split, from `load_data`.
+            feat_bias: The features of the root and of the foot contacts are scaled up by this, and so count for more.
+            **config: Fields of `MotionVQVAEConfig`.
         """
         mean, std = map(torch.from_numpy, feature_statistics(iter_features(clips), feat_bias))
         model = cls(new_config(MotionVQVAEConfig, num_features=len(mean), **config))
@@ -145,6 +155,7 @@ class MotionVQVAE(SystemModel):
         return {"loss": loss}
 
     def normalize(self, features: Tensor) -> Tensor:
+        """Return features less the training clips' mean, over their standard deviation."""
         return (features - self.mean) / self.std
 
     def encode(self, clips: Sequence[np.ndarray]) -> list[list[int]]:

@@ -18,8 +18,9 @@ from hf_rlft.models.pretrained import lm_config, read_config
 from hf_rlft.motion.configs import TEMPLATED, RLKeys, SFTStageConfig, starting_stage
 from hf_rlft.motion.data.clips import FRAMES_PER_CODE, iter_features
 from hf_rlft.motion.data.skeleton import skeleton_of
+from hf_rlft.motion.modeling.folder import EVALUATOR, find_adapter, load_reward_encoder
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, text_tokenizer
-from hf_rlft.motion.modeling.lm import MotionLM, check_length, find_adapter, load_reward_encoder, untrained_base
+from hf_rlft.motion.modeling.lm import MotionLM, check_length, untrained_base
 from hf_rlft.motion.modeling.published import import_evaluator, import_vqvae
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.pipeline.search import check_chain_rewards
@@ -31,7 +32,15 @@ from hf_rlft.tokens.text import UNTRAINED, TextTokenizer, load_tokenizer
 
 
 def check_recipe(data: DatasetDict, settings: dict[str, Any]) -> None:
-    """Refuse a recipe that could not finish. `settings` has each stage's config, and the evaluation's."""
+    """Raise `InputError` for a recipe that could not finish. `hf-rlft run` calls this before its first stage.
+
+    It checks the clips, and loads the tokenizer of every model that the run will use. If one cannot be loaded, the
+    error names the recipe key and any library to install.
+
+    Args:
+        data: The splits, from `load_data`.
+        settings: Each stage's config by the stage's name, and the `EvaluationConfig` under `evaluation`.
+    """
     width = skeleton_of(next(iter_features(data["train"]))).num_features
     longest = {split: _check_clips(split, data, width) for split in data}
     vqvae, evaluator, evaluation = settings.get("vqvae"), settings.get("evaluator"), settings["evaluation"]
@@ -120,7 +129,7 @@ def _check_start(name: str, settings: dict[str, Any], data: DatasetDict, width: 
         if saved.system != "motion":
             raise InputError(f"{name}.start_from: {config.start_from} is a {saved.system} model. Name a motion model.")
         _check_width(f"{name}.start_from", MotionVQVAE.from_pretrained(saved.folder / "vqvae"), width)
-        _check_text_model(f"{name}.start_from", saved.folder / "evaluator")
+        _check_text_model(f"{name}.start_from", saved.folder / EVALUATOR)
         return read_config(base_of(saved.folder)), load_tokenizer(saved.folder, f"{name}.start_from")
     if config.task == M2T and (name != "sft" or not earlier):
         raise InputError(

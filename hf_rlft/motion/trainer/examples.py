@@ -228,7 +228,16 @@ def _random_request(
 
 
 def annotate(model: Path, clips: Dataset) -> list[dict[str, Any]]:
-    """Return a line of chain-of-thought JSONL for each caption. It names no task, so serves both."""
+    """Return a line of chain-of-thought JSONL for each caption of the clips, as `hf-rlft annotate` writes it.
+
+    The reasoning is filled in from templates, such as "A person walks forward. They turn left.", and each line says so
+    in `label_source`. It covers travel, turns, raised or waving hands and bending, by thresholds on the joints that
+    sometimes err. The lines name no task, so they serve both.
+
+    Args:
+        model: A model folder, whose VQ-VAE gives the codes.
+        clips: A split from `load_data`.
+    """
     vqvae, features = MotionVQVAE.from_pretrained(model / "vqvae"), list(iter_features(clips))
     if features[0].shape[1] != vqvae.config.num_features:
         raise InputError(
@@ -244,7 +253,7 @@ def annotate(model: Path, clips: Dataset) -> list[dict[str, Any]]:
 
 
 def reasoning_texts(splits: Iterable[Dataset], config: MotionSFTConfig) -> list[str]:
-    """Return the reasoning that a config trains on."""
+    """Return the reasoning that a config trains on, to pass as `extra_texts` to `MotionLM.from_clips`."""
     if config.reasoning == TEMPLATED:
         return [describe(clip) for clips in splits for clip in iter_features(clips)]
     return (

@@ -20,8 +20,9 @@ from hf_rlft.motion.evaluation.captions import CaptionJudge
 from hf_rlft.motion.evaluation.motions import Judge, measure_vqvae
 from hf_rlft.motion.extensions import code_dropout
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
+from hf_rlft.motion.modeling.folder import find_adapter, find_reward_encoder
 from hf_rlft.motion.modeling.language import M2T, START, THINK, Request
-from hf_rlft.motion.modeling.lm import MotionLM, find_adapter, find_reward_encoder
+from hf_rlft.motion.modeling.lm import MotionLM
 from hf_rlft.motion.modeling.vqvae import MotionVQVAE
 from hf_rlft.motion.trainer.examples import held_out_examples, prompt_dataset, training_examples
 from hf_rlft.rewards.cost import Cost
@@ -79,11 +80,13 @@ class ClipTrainer(BaseTrainer):
         raise NotImplementedError
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Train, as `Trainer.train` does."""
         if not self._has_train_clips:
             raise InputError("This trainer was given no `train_dataset`, so can only evaluate.")
         return super().train(*args, **kwargs)
 
     def evaluate(self, eval_dataset: Dataset | None = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """Return the metrics on a split of clips, which is by default the trainer's `eval_dataset`."""
         if eval_dataset is None:
             return super().evaluate(None, *args, **kwargs)
         with patched([(self, "eval_clips", _checked_clips(eval_dataset))]):
@@ -91,7 +94,12 @@ class ClipTrainer(BaseTrainer):
 
 
 class MotionVQVAETrainer(ClipTrainer):
-    """Trains a `MotionVQVAE` on windows of the clips. It also logs `eval_reconstruction_error` and `codebook_use`."""
+    """Trains a `MotionVQVAE` on windows of the clips.
+
+    It takes `Trainer`'s arguments, and its datasets are splits from `load_data`. Only `model` and `train_dataset` are
+    required, and `args` is a `MotionVQVAETrainingConfig`. Validation also logs `eval_reconstruction_error` and
+    `eval_codebook_use`.
+    """
 
     config_class = configs.MotionVQVAETrainingConfig
 
@@ -121,7 +129,12 @@ class MotionVQVAETrainer(ClipTrainer):
 
 
 class TextMotionEncoderTrainer(ClipTrainer):
-    """Trains a `TextMotionEncoder` on each pair of a caption and its clip. It also logs `eval_r_precision_top*`."""
+    """Trains a `TextMotionEncoder` on each pair of a caption and its clip.
+
+    It takes `Trainer`'s arguments, and its datasets are splits from `load_data`. Only `model` and `train_dataset` are
+    required, and `args` is a `TextMotionEncoderTrainingConfig`. Validation also logs `eval_r_precision_top1`, `top2`
+    and `top3`.
+    """
 
     config_class = configs.TextMotionEncoderTrainingConfig
 
@@ -186,7 +199,21 @@ class MotionLMTrainer(ClipTrainer):
 
 
 class MotionSFTTrainer(MotionLMTrainer, WeightedSFTTrainer):
-    """Teaches a `MotionLM` the task of `args`, and gives the model that config's prompts, grammar and guidance."""
+    """Teaches a `MotionLM` to answer a caption with its clip's codes or, with `task="m2t"`, codes with a caption.
+
+    It takes `Trainer`'s arguments, and its datasets are splits from `load_data`. The model is changed in place, so it
+    can go straight to the next trainer. It takes on the prompts, the grammar and the guidance of `args`. To teach
+    captioning, first save the text-to-motion model and load it with `MotionLM.from_pretrained`.
+
+    Args:
+        model: A `MotionLM`.
+        args: A `MotionSFTConfig`.
+        evaluator: A trained `TextMotionEncoder`, with which validation measures the model's samples. By default, it is
+            the model's own, if it has one. With none, the loss or the reward picks the best checkpoint, and `hf-rlft
+            evaluate` refuses the model.
+        reward_encoder: Another trained encoder, for the rewards `consistency` and `sides` and for Chain-of-Motion's
+            default ranking. Both encoders stay with the model, and are saved in its folder.
+    """
 
     config_class = configs.MotionSFTConfig
 
@@ -216,13 +243,21 @@ class MotionSFTTrainer(MotionLMTrainer, WeightedSFTTrainer):
 
 
 class MotionGRPOTrainer(MotionLMTrainer, GRPOTrainer):
-    """Improves a `MotionLM` on its samples for the clips' captions or, under `m2t`, for their codes.
+    """Improves a `MotionLM` by GRPO, on its samples for the clips' captions or, in captioning, for their codes.
 
-    A reward or a cost with a parameter `motions` gets each completion's `Motion`.
+    It takes the arguments of `MotionSFTTrainer` and of our `GRPOTrainer`, and changes the model in place. Unlike in
+    MoRL's code, the KL term has a gradient, the ratio is taken against the sampling policy and not the reference, and a
+    reward that raises is an error and not a score of 0.
+
+    A reward or a cost with a parameter `motions` gets a `Motion` for each completion, and a batch is decoded once for
+    all of them. If you make it a `Reward`, or list its `columns`, name `motions` there. The other columns are `caption`
+    and `id`, with `num_codes`, `start_codes` and `end_codes` if `args` has a share of such requests. In captioning they
+    are `codes`, `captions` and `id`.
 
     Args:
-        reward_funcs: TRL's reward functions or built-in names, which come after those in `args`. If neither has any,
-            the task's default rewards are used, as far as they can be without a reward encoder.
+        reward_funcs: TRL's reward functions or built-in names. They come after those in `args`, and `reward_weights`
+            follows that order. If neither has any, the rewards are `format`, `consistency` and `foot`, or in captioning
+            `consistency`. Without a reward encoder they are `format` and `foot`, or `cider`.
         costs: `Cost`s, which come after those in `args`.
     """
 
@@ -288,7 +323,7 @@ class MotionGRPOTrainer(MotionLMTrainer, GRPOTrainer):
 
 
 class MotionPPOTrainer(MotionGRPOTrainer, PPOTrainer):
-    """PPO, with the arguments of `MotionGRPOTrainer`."""
+    """Improves a `MotionLM` by PPO. It takes the arguments of `MotionGRPOTrainer`, with a `MotionPPOConfig`."""
 
     config_class = configs.MotionPPOConfig
 

@@ -140,7 +140,7 @@ def test_run_takes_a_dict_and_callbacks_reach_every_stage(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("is_adapter", [False, True])
-def test_load_opens_what_a_plain_trainer_saved_or_pushed(is_adapter, hub, tmp_path):
+def test_load_opens_what_a_plain_trainer_saved_or_pushed(is_adapter, hub, tmp_path, capsys):
     tiny.model().save_pretrained(tmp_path / "base")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     model = tiny.with_lora(model) if is_adapter else model
@@ -149,9 +149,13 @@ def test_load_opens_what_a_plain_trainer_saved_or_pushed(is_adapter, hub, tmp_pa
 
     trainer.save_model(tmp_path / "saved")
     trainer.push_to_hub()
+    capsys.readouterr()
 
     for source in (tmp_path / "saved", "user/m"):
         assert hf_rlft.load(source)("w1 w2", max_new_tokens=4) == tiny.tokenizer().decode(ids, skip_special_tokens=True)
+    assert "Loading weights" not in capsys.readouterr().err
+    # The caller's own loading keeps its bars.
+    assert transformers.utils.logging.set_tqdm_hook(None) is None
 
 
 def test_the_demo_runs_shortened(tmp_path, monkeypatch):

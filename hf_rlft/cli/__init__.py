@@ -67,13 +67,12 @@ def _carry_out(args: Namespace, owns_process: bool) -> str | None:
 
         return show_recipes(args.recipe, args.output)
     with importing():
-        from transformers.utils.logging import set_tqdm_hook
+        from hf_rlft.api import without_loading_bars
 
         commands = import_module("hf_rlft.cli.generate" if args.command == "generate" else "hf_rlft.cli.commands")
         if owns_process:
             # The modules stay until the end, so no collection need walk through them: not a trainer's, nor the exit's.
             gc.freeze()
 
-    # transformers draws a bar for every model that it loads or saves, however small. Downloads keep theirs.
-    set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
-    return getattr(commands, args.command)(args)
+    with without_loading_bars():
+        return getattr(commands, args.command)(args)

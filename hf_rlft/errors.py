@@ -9,7 +9,10 @@ _MOST_CHOICES = 40
 
 
 class InputError(ValueError):
-    """A mistake in the user's files or arguments. The command prints its message and exits with status 2."""
+    """A mistake in your files or arguments. The message says where it is and how to fix it.
+
+    The command prints the message and exits with status 2.
+    """
 
 
 class BrokenModel(InputError):
@@ -25,7 +28,11 @@ class Stopped(Exception):
 
 
 class Diverged(Stopped):
-    """A loss, a gradient or a weight is not finite. The command exits with status 3."""
+    """A loss, a gradient or a weight is not finite. The message names the stage and the step.
+
+    Nothing of that step is saved, so the checkpoints stay finite. Under `fp16`, the loss scaler may first skip up to 40
+    steps in a row. The command exits with status 3.
+    """
 
     def __init__(self, message: str) -> None:
         super().__init__(message, status=3)

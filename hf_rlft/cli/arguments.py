@@ -50,6 +50,11 @@ def _is_flag(word: str) -> bool:
 
 def parse_args(words: Sequence[str]) -> argparse.Namespace:
     """Return a command line's arguments, with its name as `command`."""
+    return build_parsers()[0].parse_args(words)
+
+
+def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Return the parser of `hf-rlft`, and the parser of each of its commands by name."""
     parser = argparse.ArgumentParser(prog="hf-rlft", description="RL fine-tuning on the Hugging Face stack.")
     parser.add_argument("--version", action="version", version=f"hf-rlft {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
@@ -70,18 +75,19 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
 
     settings = (
         "Every key of the recipe is also a flag, as in --seed 1, --split validation or --grpo.learning_rate 1e-5. "
-        "To drop a stage, set it to null, as in --grpo null."
+        "To drop a stage, set it to null, as in --grpo null. The exit status is 2 for a mistake in files or flags, "
+        "3 if training diverges, 1 if the disk is full, and 130 or 143 after Ctrl-C or SIGTERM."
     )
     add = command("run", "Train and evaluate a recipe. Repeat the command to resume.", settings, allow_abbrev=False)
-    add("recipe", help="The recipe to run: a YAML file, or a packaged recipe such as motion/demo.")
+    add("recipe", help="The recipe to run: a YAML file, a packaged recipe such as motion/demo, or a TRL config.")
     add("--output_dir", type=Path, required=True, help="The run folder, for checkpoints, the model and the results.")
     add("--data", help=f"The data to use in place of the recipe's: {_DATA}.")
     add("--skip_invalid", **skip_invalid)
-    add("--overwrite", action="store_true", help="Redo the stages whose settings have changed since the last run.")
+    add("--overwrite", action="store_true", help="Redo each changed stage from its start, and those that use it.")
 
     settings = (
         "Every key of a recipe's `prepare` section is also a flag, such as --mirror for motion, or --summary_column "
-        "for summarization. Summarization counts lengths in words."
+        "for summarization. Summarization's `length` column counts words."
     )
     add = command("prepare", "Check raw files once, and save them as a DatasetDict.", settings)
     add("system", help=f"The system that the data is for: {', '.join(SYSTEMS)}.")
@@ -139,4 +145,4 @@ def parse_args(words: Sequence[str]) -> argparse.Namespace:
     add("directory", type=Path, help="What to upload: a run folder, a model folder, or a folder of prepared data.")
     add("repo", help="The Hub repository to upload to, such as user/name.")
     add("--public", action="store_true", help="Make a new repository public, or allow a push to a public repository.")
-    return parser.parse_args(words)
+    return parser, dict(subparsers.choices)

@@ -18,8 +18,8 @@ from hf_rlft.errors import InputError
 MANIFEST = "hf_rlft.json"
 # Version 2 adds a motion model's `guidance_scale`, and a local base in `base/`. Version 3 adds a motion model whose
 # prompts hold durations. Version 4 adds a summarizer's unit of length, its prompt and its supported lengths. Version 5
-# adds its copy gate, and references with no full stop. Version 6 adds geo data that holds its goals' pixels, and an
-# agent with a `max_shift`. A folder has the lowest version that describes it.
+# adds its copy gate, and references with no full stop. Version 6 adds geo data that holds its goals' pixels, an
+# agent with a `max_shift`, and online DT's `clipped` action head. A folder has the lowest version that describes it.
 MANIFEST_VERSION = 6
 
 

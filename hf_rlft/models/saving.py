@@ -48,6 +48,7 @@ class SystemModel(ModelSeams):
         """Restore what `save_extra_files` wrote."""
 
     def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **kwargs: Any) -> None:
+        """Save the model, with all that it needs, to a folder that `from_pretrained` and `hf_rlft.load` open."""
         folder = Path(save_directory)
         if is_main_process:
             folder.mkdir(parents=True, exist_ok=True)
@@ -59,7 +60,10 @@ class SystemModel(ModelSeams):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: str | Path, *args: Any, **kwargs: Any) -> Self:
-        """Also takes a run folder. transformers alone would fill in missing weights at random."""
+        """Open a model folder, a run folder or a Hub id, in float32 unless `dtype` says otherwise.
+
+        A folder that lacks a weight is refused, where transformers would fill the weight in at random.
+        """
         hub_options = {name: kwargs.pop(name) for name in ("revision", "token", "cache_dir") if name in kwargs}
         folder = model_folder(pretrained_model_name_or_path, **hub_options) / (kwargs.pop("subfolder", None) or "")
         require_files(folder, "config.json")

@@ -39,9 +39,13 @@ class TrainingKeys:
 class BestCheckpointKeys(TrainingKeys):
     """A stage that validates saves at each validation, and ends with its best checkpoint."""
 
-    load_best_model_at_end: bool | None = key(None, "Whether a stage that validates keeps its best checkpoint.")
-    save_strategy: str | None = key(None, "When to save a checkpoint. By default, at each validation.")
-    save_steps: float | None = key(None, "Number of steps between checkpoints. By default, `eval_steps`.")
+    load_best_model_at_end: bool | None = key(
+        None, "Whether the stage ends with its best checkpoint. By default it does, if `eval_strategy` is set."
+    )
+    save_strategy: str | None = key(None, "When to save a checkpoint. The default is at each validation.")
+    save_steps: float | None = key(
+        None, "Number of steps between checkpoints. The default is `eval_steps`, or 500 if there is no validation."
+    )
 
     def __post_init__(self: Any) -> None:
         validates = self.eval_strategy != "no"

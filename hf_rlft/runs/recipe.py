@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from hf_rlft.data.yaml_files import parse_yaml, read_yaml_text
 from hf_rlft.errors import InputError, suggest
+from hf_rlft.keys import key as recipe_key
 
 _PACKAGED = Path(__file__).parent.parent / "recipes"
 # A run adds these to its copy of the recipe, and that copy is a recipe too.
@@ -21,34 +22,47 @@ _SECTIONS = ("prepare", "evaluation")
 
 @dataclass
 class Recipe:
-    """A system, its data, and the settings of its stages in order.
+    """A recipe names a system, its data, and the settings of its stages in order."""
 
-    Attributes:
-        data: A folder of raw or prepared data, a Hub dataset id, or the name of the system's built-in data.
-        split: The one that the results are measured on.
-        note: Shown beside the results, for what a reader of them must know.
-        data_notes: Each is put before `note` if its key is the data's fingerprint, or a pattern that fits `data`.
-        push_to_hub: Whether to upload the final model, to `hub_model_id` or else to the run folder's name.
-        report_to: Trackers, for every stage that does not name its own.
-        callbacks: For every stage, each as `module:Class` or a mapping from that to its arguments.
-        prepare: How the system reads raw data.
-    """
-
-    system: str
-    stages: dict[str, dict[str, Any]]
-    data: str | None = None
-    seed: int = 0
-    split: str = "test"
-    skip_invalid: bool = False
-    note: str = ""
-    push_to_hub: bool = False
-    hub_model_id: str | None = None
-    hub_private_repo: bool = True
-    report_to: str | list[str] | None = None
-    evaluation: dict[str, Any] = field(default_factory=dict)
-    prepare: dict[str, Any] = field(default_factory=dict)
-    data_notes: dict[str, str] = field(default_factory=dict)
-    callbacks: list[Any] = field(default_factory=list)
+    system: str = recipe_key(
+        MISSING, "The system to train: `text`, `motion`, `summarization`, `dialog`, `online_dt` or `geo`."
+    )
+    stages: dict[str, dict[str, Any]] = recipe_key(
+        MISSING,
+        "The settings of each stage, under the stage's name, in the order of training. The run sets a stage's "
+        "`output_dir`, keeps two checkpoints unless `save_total_limit` says otherwise, and turns `bf16` off on a CPU.",
+    )
+    data: str | None = recipe_key(
+        None, "The data: raw files, a folder of prepared data, a Hub dataset id, or the name of built-in data."
+    )
+    seed: int = recipe_key(0, "The run's seed, from which each stage gets a different seed.")
+    split: str = recipe_key("test", "The split on which the results are measured. Use `validation` while you tune.")
+    skip_invalid: bool = recipe_key(False, "Whether to go on without the examples that cannot be read, and list them.")
+    note: str = recipe_key("", "A text that is shown beside the results, in the report and in the model card.")
+    push_to_hub: bool = recipe_key(False, "Whether to upload the final model to the Hub when the run ends.")
+    hub_model_id: str | None = recipe_key(None, "The repository to upload to. The default is the run folder's name.")
+    hub_private_repo: bool = recipe_key(
+        True, "Whether a new repository is private. It must be false to push to a repository that is already public."
+    )
+    report_to: str | list[str] | None = recipe_key(
+        None, "The trackers, such as `tensorboard` or `wandb`, for every stage that does not name any."
+    )
+    evaluation: dict[str, Any] = recipe_key(
+        {}, "How the system measures the results. These keys are also the flags of `hf-rlft evaluate`."
+    )
+    prepare: dict[str, Any] = recipe_key(
+        {}, "How the system reads raw data. These keys are also the flags of `hf-rlft prepare`."
+    )
+    data_notes: dict[str, str] = recipe_key(
+        {},
+        "Notes that are put before `note` only for some data. Each key is a pattern for `data`, such as `*-v2.hdf5`, "
+        "or the `data_fingerprint` that a run records in its `recipe.yaml`.",
+    )
+    callbacks: list[Any] = recipe_key(
+        [],
+        "The `TrainerCallback`s of every stage, each as `module:Class` or as a mapping from that to its arguments. "
+        "A stage takes this key too, for callbacks that only that stage gets.",
+    )
 
     @property
     def format_version(self) -> int:

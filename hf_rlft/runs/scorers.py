@@ -22,19 +22,21 @@ _COMMON_OPTIONS = ("batch_size", "cache_size", "device")
 
 @dataclass
 class Options:
-    """How one reward or cost runs. What is unset keeps its own default."""
+    """How one reward or cost runs. An option that is not set keeps the default of that reward or cost."""
 
-    batch_size: int | None = key(None, "The most completions that are scored in one call.", least=1)
+    batch_size: int | None = key(None, "The largest number of completions that are scored in one call.", least=1)
     cache_size: int | None = key(None, "Number of scores that are cached. 0 turns the cache off.", least=0)
-    device: str | None = key(None, "The device of the scoring model. By default, the policy's.")
-    columns: list[str] | None = key(None, "The columns that your own function's score depends on.")
+    device: str | None = key(None, "The device of the scoring model. The default is the policy's device.")
+    columns: list[str] | None = key(
+        None, "All the columns that your own function's score depends on. Batching and caching it need this list."
+    )
     model: str | None = key(None, "The scoring model, as a Hub id or a folder.")
     max_length: int | None = key(None, "Number of tokens that the scoring model reads.", least=8)
     layer: int | None = key(None, "The layer whose hidden states BERTScore compares.", least=0)
     baseline: float | None = key(None, "The BERTScore that is rescaled to 0.")
-    label: str | None = key(None, "The label of a classifier whose probability is the score.")
-    reads: str | None = key(None, "What a classifier is given.", choices=READS)
-    arguments: dict[str, Any] = key({}, "The arguments of a built-in reward that takes some.")
+    label: str | None = key(None, "For a classifier, the label whose probability is the score.")
+    reads: str | None = key(None, "For a classifier, which text it is given to score.", choices=READS)
+    arguments: dict[str, Any] = key({}, "The keyword arguments of a built-in reward that takes any.")
 
     def of_model(self) -> dict[str, Any]:
         """Return the options that are set, as keywords of a reward that runs a Hub model."""
@@ -50,8 +52,14 @@ class ScorerKeys:
     """The keys of an RL stage that name its rewards and costs."""
 
     reward_funcs: list[str] = key([], "The rewards, each as a built-in name or as `module:function`.")
-    reward_options: dict[str, dict[str, Any]] = key({}, "The keys of `Options` for each named reward.")
-    costs: dict[str, float | dict[str, Any] | None] = key({}, "The limit, or keys of `Cost`, for each named cost.")
+    reward_options: dict[str, dict[str, Any]] = key(
+        {}, "The options of each reward, under its name, as in `{NAME: {batch_size: 16}}`."
+    )
+    costs: dict[str, float | dict[str, Any] | None] = key(
+        {},
+        "The costs, each under a built-in name or `module:function`. Its value is its limit, or a mapping with the "
+        "arguments of `hf_rlft.Cost` and the options that a reward takes.",
+    )
 
     def check_scorers(
         self, rewards: Mapping[str, tuple[str, ...]], costs: Mapping[str, tuple[str, ...]], needs_reward: bool = True

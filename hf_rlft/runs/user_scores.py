@@ -37,8 +37,12 @@ class UserScoreKeys:
             a run, which the user has asked to train with them, sets this.
     """
 
-    reward_funcs: list[str] = key([], "Rewards to measure, as `module:function`. A run adds those of its stages.")
-    costs: list[str] = key([], "Costs to measure, as `module:function`. A run adds those of its stages.")
+    reward_funcs: list[str] = key(
+        [], "Your own rewards to measure, each as `module:function`. A run also measures those that its stages name."
+    )
+    costs: list[str] = key(
+        [], "Your own costs to measure, each as `module:function`. A run also measures those that its stages name."
+    )
     stages: Stages = field(default_factory=dict, init=False)
     trusts_stages: bool = field(default=False, init=False)
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO_DIR ?= outputs/demo
 
-.PHONY: demo test test-all lint gpu-check
+.PHONY: demo test test-all lint docs gpu-check
 
 demo: .venv/.installed
 	$(BIN)/hf-rlft run motion/demo --output_dir $(DEMO_DIR)
@@ -22,6 +22,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.installed-dev
+	$(BIN)/python -m scripts.docs_reference
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -3,27 +3,32 @@
 Python runs as it stands, and so do commands, except that `hf-rlft run` is checked as far as training would begin.
 """
 
+import ast
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from hf_rlft import api
+from hf_rlft import __version__, api
 from hf_rlft.cli import main
 from hf_rlft.runs.configs import build_configs
 from hf_rlft.tokens.text import learn_tokenizer
+from scripts import docs_reference
 from tests import tiny
 from tests.conformance.conftest import CASES
 from tests.geo import scenes
 from tests.launching import ROOT
 from tests.tokens import tokenizers_of_text
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+# `make docs` checks the links of all the other pages.
+OUTSIDE_THE_SITE = [ROOT / "README.md", ROOT / "CONTRIBUTING.md"]
+# The commands of results.md take hours, on data that is not here.
+PAGES = [*OUTSIDE_THE_SITE, *sorted({*DOCS.glob("*.md"), *DOCS.glob("tutorials/*.md")} - {DOCS / "results.md"})]
 # Any other page is of the system that it is named for, or else of motion.
-CASE_OF = {"motion-language": "motion_captioning"}
+CASE_OF = {"motion-language": "motion_captioning", "trl": "text", "environment": "online_dt"}
 
 
 def save_lm(path, case):
@@ -99,7 +104,7 @@ def test_the_snippets_of_a_page_work(page, cases, tmp_path, monkeypatch):
             main([word.replace("RECIPE", f"{case.system}/small") for word in words])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", OUTSIDE_THE_SITE, ids=lambda page: page.stem)
 def test_a_page_links_only_to_what_is_there(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -110,4 +115,36 @@ def test_a_page_links_only_to_what_is_there(page):
 
 @pytest.mark.parametrize("system", api.SYSTEMS)
 def test_the_readme_leads_to_each_systems_page(system):
-    assert f"(docs/{system}.md)" in Path(PAGES[0]).read_text()
+    assert f"(docs/{system}.md)" in (ROOT / "README.md").read_text()
+
+
+def test_each_message_of_troubleshooting_is_in_the_source():
+    sources = [path.read_text() for path in (ROOT / "hf_rlft").rglob("*.py")]
+    headings = re.findall(r"^### (.*)", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)
+    fragments = [heading.strip("`").strip() for heading in headings]
+    assert fragments
+
+    missing = [fragment for fragment in fragments if not any(fragment in source for source in sources)]
+    # Parsing is slow, so it is only for a message that is written over several lines.
+    nodes = (node for source in sources if missing for node in ast.walk(ast.parse(source)))
+    texts = "\0".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    assert [fragment for fragment in missing if fragment not in texts] == []
+
+
+def test_every_key_has_help():
+    configs = [config for sections in docs_reference.key_sections().values() for config in sections]
+    keys = {f"{config.__name__}.{key.name}": key for config in configs for key in docs_reference.our_keys(config)}
+
+    assert {"Recipe.seed", "GRPOConfig.fast_path"} <= keys.keys() and "GRPOConfig.top_k" not in keys
+    assert [name for name, key in keys.items() if not key.metadata.get("help")] == []
+
+
+@pytest.mark.parametrize("package", docs_reference.PACKAGES.values())
+def test_every_exported_name_has_a_docstring(package):
+    assert [
+        name for name, thing in docs_reference.exports(package).items() if not docs_reference.docstring(thing)
+    ] == []
+
+
+def test_the_citation_is_of_this_version():
+    assert f"\nversion: {__version__}\n" in (ROOT / "CITATION.cff").read_text()

@@ -27,6 +27,8 @@ class TrainingKeys:
         if self.bf16 is None:
             # TRL would turn it on, which transformers refuses on a CPU.
             self.bf16 = device_defaults(self.use_cpu).get("bf16")
+        # torch would warn that there is no accelerator to pin memory for.
+        self.dataloader_pin_memory &= device_defaults(self.use_cpu).get("dataloader_pin_memory", True)
         if self.metric_for_best_model is not None:
             if (metric := self.metric_for_best_model.removeprefix("eval_")) not in self.validation_metrics:
                 raise ValueError(f"`metric_for_best_model` is '{metric}'. {suggest(metric, self.validation_metrics)}")

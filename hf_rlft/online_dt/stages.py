@@ -1,11 +1,14 @@
 """The method, stage by stage: learn from logged episodes, then go on learning from the policy's own."""
 
 from dataclasses import fields
+from pathlib import Path
+
+from datasets import Dataset
 
 from hf_rlft import online_dt
 from hf_rlft.online_dt import OfflineDTTrainer, OnlineDT, OnlineDTTrainer, configs
 from hf_rlft.runs.run import Run
-from hf_rlft.runs.system import Stage, System
+from hf_rlft.runs.system import Card, Metric, Stage, System
 
 
 def offline(run: Run, config: configs.OfflineStageConfig) -> None:
@@ -53,6 +56,53 @@ def online(run: Run, config: online_dt.OnlineDTTrainingConfig) -> None:
     run.save_model(trainer)
 
 
+def card(folder: Path, held_out: Dataset, is_built_in: bool) -> Card:
+    """The sample is a fresh episode."""
+    model = OnlineDT.from_pretrained(folder)
+
+    def sample(home: Path) -> Path:
+        online_dt.generate(folder, "default", path := home / "sample.gif", 0, configs.GenerateConfig())
+        return path
+
+    return Card(
+        f"A Decision Transformer for {model.environment.id}",
+        "reinforcement-learning",
+        f"A policy that acts in `{model.environment.id}` so as to reach a return that you ask for. By default it aims "
+        f"for {model.config.eval_rtg:g}; `policy.reset(target_return=...)` sets another.",
+        'from hf_rlft import load\n\npolicy = load("{model}")\nenv = policy.make_env()\n'
+        "(observation, _), reward, done = env.reset(seed=0), 0.0, False\npolicy.reset()\nwhile not done:\n"
+        "    observation, reward, terminated, truncated, _ = env.step(policy.act(observation, reward))\n"
+        "    done = terminated or truncated",
+        [
+            "The policy knows one environment. Other arguments, or another version of it, may change its return.",
+            "It may not reach a return that is far from those that it has seen.",
+        ],
+        sample,
+        "This is a fresh episode, from seed 0.",
+    )
+
+
+METRICS = {
+    "return": Metric("higher", "The mean total reward of an episode, with the likeliest actions.", is_main=True),
+    "normalized_return": Metric(
+        "higher", "`return` on a scale where the environment's two reference scores are 0 and 100, as in D4RL."
+    ),
+    "length": Metric(None, "The mean number of steps in an episode."),
+    "return_over_further_offline": Metric(
+        "higher",
+        "`return` minus that of `further_offline`, paired by episode. It is what acting adds to more updates.",
+        rival="further_offline",
+    ),
+}
+ROWS = {
+    "dataset": "The logged episodes of the training split.",
+    "offline": "The policy after it has learned from the logged episodes.",
+    "further_offline": "A control: `offline` after more updates on the best logged episodes, without acting.",
+    "cloning": "A baseline that imitates the best logged episodes, with no return to aim for.",
+    "from_scratch": "A baseline: the online stage with no pretraining. The logged episodes still fill its buffer.",
+    "online": "The policy after it has acted, and learned from its own episodes.",
+}
+
 SYSTEM = System(
     **vars(online_dt.READER),
     **vars(online_dt.PIPELINE),
@@ -71,11 +121,7 @@ SYSTEM = System(
     # Only the next stage needs that file, so the run's final model goes without.
     finish_model=lambda copy, final_path: (copy / OfflineDTTrainer.OPTIMIZERS_NAME).unlink(missing_ok=True),
     samples=online_dt.report_samples,
-    higher_is_better={"return": True},
-    usage=(
-        'from hf_rlft import load\n\npolicy = load("{model}")\nenv = policy.make_env()\n'
-        "(observation, _), reward, done = env.reset(seed=0), 0.0, False\npolicy.reset()\nwhile not done:\n"
-        "    observation, reward, terminated, truncated, _ = env.step(policy.act(observation, reward))\n"
-        "    done = terminated or truncated"
-    ),
+    card=card,
+    metrics=METRICS,
+    rows=ROWS,
 )

@@ -31,6 +31,7 @@ from hf_rlft.runs.report import write_report
 from hf_rlft.runs.results import ResultsWithTables
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import System
+from hf_rlft.runs.timing import forget_timing
 from hf_rlft.runs.user_scores import UserScoreKeys
 
 logger = logging.getLogger(__name__)
@@ -110,10 +111,12 @@ def _finish(recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict
             point_to_own_base(copy, folder.model)
             if system.finish_model:
                 system.finish_model(copy, folder.model)
-            write_card(copy, recipe, system, read_json(folder.results))
+            forget_timing(copy)
+            write_card(copy, folder, recipe, system, data)
     if not folder.report.exists():
         logger.info("Making samples for the report.")
-        for sign in write_report(folder, system, system.samples(models, data[recipe.split])):
+        samples = system.samples(models, data[recipe.split])
+        for sign in write_report(folder, system, samples, data.num_rows):
             logger.warning("Warning sign in %s", sign)
     if recipe.push_to_hub:
         url = push_model(folder.model, recipe.hub_model_id or folder.path.name, recipe.hub_private_repo)

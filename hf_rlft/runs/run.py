@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.interrupts import SaveOnSignal
 from hf_rlft.runs.metrics import LogToFile, StageProgress
 from hf_rlft.runs.processes import require_shared_inputs, shared_refusal
+from hf_rlft.runs.timing import StageClock
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class Run:
     stage: str
     stages: Sequence[str] = ()
     callbacks: Sequence[Any] = ()
+    clock: StageClock = field(default_factory=StageClock)
 
     def output_of(self, stage: str) -> Path:
         return self.folder.output_of(stage)
@@ -67,6 +69,7 @@ class Run:
             trainer.add_callback(callback)
         trainer.add_callback(LogToFile(metrics, self.stage))
         trainer.add_callback(signals := SaveOnSignal(trainer.accelerator))
+        self.clock.follow(trainer, checkpoints[-1] if checkpoints else None)
         save_checkpoints_whole(trainer, metrics)
         if checkpoints:
             trainer.add_callback(ResumeExactly(trainer, checkpoints[-1]))
@@ -100,4 +103,5 @@ class Run:
                 point_to_own_base(folder, final)
                 if (folder / MANIFEST).exists():
                     write_json(folder / MANIFEST, read_json(folder / MANIFEST) | {"stage": self.stage})
+                self.clock.write(folder)
         PartialState().wait_for_everyone()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from hf_rlft.runs.results import Results
 
@@ -13,6 +14,58 @@ if TYPE_CHECKING:
     from datasets import DatasetDict
 
 Samples = list[tuple[str, dict[str, bytes | str]]]
+_PLACEHOLDER = re.compile(r"METRIC|NAME|NUMBER")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """What a metric of the results means.
+
+    Attributes:
+        better: Which way is better, or `None` if neither is. A family with `METRIC` in its name follows that metric.
+        meaning: One line of Markdown.
+        is_main: Whether RL should never make it worse. The report names such metrics first, and warns if one worsens.
+        is_detail: Whether it breaks another metric down. The report folds it away and leaves it out of the verdict.
+        rival: For a metric named `METRIC_over_RIVAL`, which is a paired difference from a baseline or a control.
+    """
+
+    better: Literal["higher", "lower"] | None
+    meaning: str
+    is_main: bool = False
+    is_detail: bool = False
+    rival: str | None = None
+
+
+# Any system measures a user's rewards and costs under these names.
+COMMON_METRICS = {
+    "reward_NAME": Metric("higher", "The mean of the reward `NAME`."),
+    "cost_NAME": Metric(
+        "lower", "The mean of the cost `NAME`. If its limit is a floor (`at_least`), higher is better."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    """What a system says about one model in its model card.
+
+    Attributes:
+        pipeline_tag: One of the Hub's tasks.
+        summary: What the model does, in Markdown.
+        usage: Python that uses the model, in which `{model}` stands for its name. Other braces stay as they are.
+        limits: A sentence or two for each.
+        sample: Takes the folder of the card. It does what `usage` does, and returns the text that came of it, or the
+            path of a picture that it has saved in that folder as `sample.gif` or `sample.png`.
+        sample_note: Where the sample's input is from. A card gets published, so it shows none of a user's examples.
+    """
+
+    title: str
+    pipeline_tag: str
+    summary: str
+    usage: str
+    limits: list[str]
+    sample: Callable[[Path], str | Path] | None = None
+    sample_note: str = ""
 
 
 @dataclass(frozen=True)
@@ -103,8 +156,12 @@ class System:
             to print.
         samples: Takes model folders by name and the examples, and returns `(label, {name: text or picture})` for the
             report.
-        usage: Python that uses a model, with `{model}` for its name.
-        higher_is_better: For the metrics that RL should not make worse, which way is better. The report watches them.
+        usage: Python that uses a model, with `{model}` for its name. Only a system with no `card` needs it.
+        card: Takes a model folder, the held-out examples, and whether those are built in, so may be shown.
+        metrics: What each metric of the results means. `NAME`, `NUMBER` or `METRIC` in a key makes it a family, such as
+            `METRIC_distance_NUMBER`, and is filled in wherever the meaning has the same word.
+        rows: What each row of the results is, in one line. A key may have `NAME` in it, as above.
+        higher_is_better: Which way is better, for each main metric. It is filled in from `metrics`.
         checks: Rewards that every sample is meant to pass. The report says nothing of one that never varies.
         convert: Takes a Hub dataset or a saved one that lacks `columns`, and then what `read_raw` takes.
         annotate: Takes a model folder and examples, and returns the records of `hf-rlft annotate`.
@@ -125,7 +182,7 @@ class System:
     load: Callable[[Path], Callable[..., Any]]
     generate: Callable[[Path, str, Path | None, int | None, Any], str]
     samples: Callable[[dict[str, Path], Any], Samples]
-    usage: str
+    usage: str = ""
     higher_is_better: dict[str, bool] = field(default_factory=dict)
     finish_model: Callable[[Path, Path], None] | None = None
     convert: Callable[[DatasetDict, bool, Any], Data] | None = None
@@ -133,3 +190,38 @@ class System:
     read_named: Callable[[str, bool, Any], Data | None] | None = None
     checks: tuple[str, ...] = ()
     later_columns: tuple[str, ...] = ()
+    card: Callable[[Path, Any, bool], Card] | None = None
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    rows: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        main = {name: metric.better == "higher" for name, metric in self.metrics.items() if metric.is_main}
+        object.__setattr__(self, "higher_is_better", main | self.higher_is_better)
+
+    def metric(self, name: str) -> Metric:
+        """Return what a metric means. The meaning is empty if the system does not say."""
+        known = self.metrics | {key: metric for key, metric in COMMON_METRICS.items() if key not in self.metrics}
+        for key, words in _fitting(known, name):
+            metric = replace(known[key], meaning=_filled(known[key].meaning, words))
+            if "METRIC" not in words:
+                return metric
+            if (inner := self.metric(words["METRIC"])).meaning:
+                return replace(metric, better=inner.better)
+        if name in self.higher_is_better:
+            return Metric("higher" if self.higher_is_better[name] else "lower", "", is_main=True)
+        return Metric(None, "")
+
+    def row_meaning(self, name: str) -> str:
+        """Return what a row of the results is, or nothing if the system does not say."""
+        return next((_filled(self.rows[key], words) for key, words in _fitting(self.rows, name)), "")
+
+
+def _fitting(keys: Iterable[str], name: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield the keys that a name fits, its own first, each with what its placeholders stand for."""
+    for key in sorted(keys, key=lambda key: key != name):
+        if match := re.fullmatch(_PLACEHOLDER.sub(r"(?P<\g<0>>.+)", re.escape(key)), name):
+            yield key, match.groupdict()
+
+
+def _filled(text: str, words: dict[str, str]) -> str:
+    return _PLACEHOLDER.sub(lambda found: words.get(found[0], found[0]), text)

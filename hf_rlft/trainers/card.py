@@ -64,7 +64,7 @@ def extend_card(card: Path, multipliers: Multipliers, grammar_source: dict[str, 
             table.append([f"`{cost.name}`", bound, *(["not measured", ""] if math.isnan(mean) else figures)])
         sections += [
             "## Costs and limits",
-            "hf-rlft trained this model to keep the mean of each cost within a limit. A single completion may break it.",
+            "hf-rlft trained this model to keep the mean of each cost within a limit. One completion may break it.",
             markdown_table(table),
         ]
     if grammar_source is not None:

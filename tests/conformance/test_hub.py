@@ -92,7 +92,7 @@ def test_a_model_and_its_data_make_the_round_trip_and_then_work_offline(name, ca
     assert [pushed[:2], pushed_data[:2]] == [[0, f"{trip.url}/{repo}\n"], [0, f"{trip.url}/{data_repo}\n"]]
     assert [trip.private[repo], trip.private[data_repo]] == [True, False]
     files = trip.repos[repo]
-    assert {Path(path).suffix for path in files} == {".json", ".md", ".safetensors"}
+    assert {Path(path).suffix for path in files if not path.startswith("sample.")} == {".json", ".md", ".safetensors"}
     assert not any(str(case.path.parent).encode() in content for content in files.values()), "a local path got out"
     assert evaluated[0] == 0, evaluated[2]
     row, metrics = list(json.loads(evaluated[1])["results"].items())[-1]

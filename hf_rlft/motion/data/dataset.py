@@ -33,7 +33,14 @@ def to_dataset(rows: Iterable[dict[str, Any]]) -> Dataset:
 
 
 def with_mirrors(clips: Dataset) -> Dataset:
-    """Return the clips, each followed by its mirror unless that is among them already."""
+    """Return the clips, each followed by its left-right mirror unless that is among them already.
+
+    The mirror of the clip `ID` is `MID`. Its x is negated, and its joints swap sides. In its captions, "left" and
+    "right" are swapped, as are "clockwise" and "counterclockwise".
+
+    The result is for training, and has no `lemma/POS` words. To measure mirrors with the published evaluator, which
+    reads those words, use `load_data(source, mirror=True)`.
+    """
     listed = {clip_id.lower() for clip_id in clips["id"]}
 
     def rows() -> Iterator[dict[str, Any]]:

@@ -25,7 +25,15 @@ SKATING_SPEED = 0.5
 
 
 def features_to_joints(features: np.ndarray) -> np.ndarray:
-    """Turn features `(T, D)`, not normalised, into joints `(T, J, 3)`, in metres on either skeleton."""
+    """Turn the features of a clip into the positions of its joints.
+
+    Args:
+        features: Not normalised. Shape `(T, 263)` on HumanML3D's skeleton, or `(T, 251)` on KIT-ML's.
+
+    Returns:
+        Shape `(T, 22, 3)` or `(T, 21, 3)`, with Y up. The unit is metres, although KIT-ML's features and its own
+            `new_joints` are in millimetres.
+    """
     features = np.asarray(features, dtype=np.float64)
     skeleton = skeleton_of(features)
     angles = headings(features)
@@ -60,9 +68,11 @@ def pose_distance(first: np.ndarray, second: np.ndarray) -> float:
 def joints_to_features(joints: np.ndarray, keep_body: bool = False) -> np.ndarray:
     """Turn joints `(T, J, 3)`, Y up at their skeleton's frame rate, into features `(T − 1, D)`.
 
-    HumanML3D's joints get its standard bone lengths. KIT-ML's keep their own, in metres, centimetres or millimetres.
+    The clip is stood on the ground, and starts at the origin facing +Z. HumanML3D's joints get its standard bone
+    lengths. KIT-ML's keep their lengths, and may be in metres, centimetres or millimetres.
 
     Args:
+        joints: HumanML3D's 22 joints at 20 frames a second, or KIT-ML's 21 at 12.5.
         keep_body: Whether joints that fit the skeleton already, as a generated motion's do, stay as they are.
     """
     joints = np.asarray(joints, dtype=np.float64)

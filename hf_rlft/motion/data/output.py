@@ -46,10 +46,15 @@ _MOST_GIF_FPS = 50
 
 @dataclass(frozen=True)
 class Motion:
-    """A generated motion, at its skeleton's frame rate.
+    """A motion at its skeleton's frame rate, as a model returns it and a reward is given it.
+
+    To draw or export a clip of a data set, make one yourself: `Motion(caption, [], np.array(clip["features"]))`.
 
     Attributes:
-        features: Not normalised. Shape `(T, 263)` for HumanML3D's skeleton.
+        caption: The sentence that the motion was made from.
+        codes: The VQ-VAE codes that it was made from. They decode to `features` only if nothing was then retimed or
+            bent, as it is for a duration, a join or a loop.
+        features: The finished motion, not normalised. Shape `(T, 263)` for HumanML3D's skeleton.
         reasoning: What the model wrote before the motion, if it was trained to.
         loops: Whether its first frame follows on from its last, which a change of frame rate then respects.
     """
@@ -69,7 +74,7 @@ class Motion:
 
     @property
     def joints(self) -> np.ndarray:
-        """Shape `(T, 22, 3)`, in metres with Y up, for HumanML3D's skeleton."""
+        """The joints' positions, in metres with Y up. Shape `(T, 22, 3)` for HumanML3D's skeleton."""
         return features_to_joints(self.features)
 
     def save(
@@ -80,19 +85,42 @@ class Motion:
         joint_map: dict[str, str] | str | None = None,
         up_axis: str = "auto",
     ) -> None:
-        """Write the motion in the format that the file's name ends in.
+        """Write the motion in the format that the file's name ends in, by default in metres with Y up.
+
+        - A `.glb` holds a skinned mannequin, with one animation that is named after the caption. Its rest pose is the
+          same T-pose in every file. A generated bone's length varies a little, so the joints have translation tracks
+          too, and land exactly on `joints`.
+        - A `.bvh` holds rotations on a rigid skeleton whose zero pose is a T-pose, so its joints only come near
+          `joints`. It has no twist about a bone.
+        - An `.npz` holds SMPL+H parameters as AMASS stores them, **with Z up**. The fingers, `betas` and `dmpls` are
+          zero. It needs no body model, and has not been run through a licensed one. A KIT-ML model cannot write it.
+        - An `.npy` holds `joints`.
+        - A `.gif` shows a stick figure, with blue left limbs and orange right ones, at up to 50 frames a second.
+        - An `.mp4` shows the same picture, and needs the extra `video`.
+
+        With `rig`, the motion is put on your skeleton, which keeps its names, proportions, rest pose and unit:
+
+        - A `.glb` rig written as `.glb` keeps its meshes, skins, materials and animations, and the new animation comes
+          first. A `.bvh` rig written as `.glb` gets our mannequin. A `.bvh` rig written as `.bvh` keeps its hierarchy,
+          channel orders and up axis, and a joint that must move gets any channels that it lacks.
+        - The rest pose may be a T-pose or an A-pose. If a `.bvh` file's zero pose is not a standing body, its first
+          frame is used, and that frame's curve of the back and tilt of the head stay in the result.
+        - Arms and legs point exactly as the motion's do. The spine, collars, neck and feet turn from the rig's posture.
+          Hands, fingers, toes and twist bones stay as they rest.
+        - Travel is scaled by the length of the leg. The character starts at the origin, facing the way it stands at
+          rest. Feet and hands are not pinned, so with other proportions a foot can slide and a hand can enter the body.
+        - A `.glb` rig is refused if it refers to a file outside itself, or if a node above a limb has a negative or
+          unequal scale. It may have 256 MiB and 1,000 bones. Of several characters, one is animated.
 
         Args:
-            path: A skinned figure (`.glb`), a skeleton with rotations (`.bvh`), SMPL's pose parameters (`.npz`), the
-                joints (`.npy`), or a picture (`.gif` or `.mp4`).
-            fps: The file's frame rate. By default, the skeleton's.
+            path: The file to write.
+            fps: The file's frame rate, which is by default the skeleton's. The duration stays the same.
             rig: A `.bvh` or `.glb` file, whose skeleton takes the place of ours in a `.bvh` or a `.glb`.
             joint_map: The rig's names for our joints, or a YAML or JSON file of them, where they are not guessed.
-            up_axis: Of a `.bvh` rig, where it is guessed wrongly.
+            up_axis: The axis that points up in a `.bvh` rig. Set it if it is guessed wrongly.
         """
-        MotionWriter(output_suffix(Path(path), FORMATS, "a motion"), fps, rig, joint_map, up_axis).write(
-            self, Path(path)
-        )
+        suffix = output_suffix(Path(path), FORMATS, "a motion")
+        MotionWriter(suffix, fps, rig, joint_map, up_axis).write(self, Path(path))
 
 
 class MotionWriter:

@@ -132,9 +132,13 @@ _ACTIONS: list[tuple[Callable[[_Body], None], tuple[str, ...]]] = [
 
 
 def procedural_clips(clips_per_action: dict[str, int] = _CLIPS_PER_ACTION, sliding: bool = False) -> DatasetDict:
-    """Return thirteen actions at varied sizes, speeds and lengths. They are the same on every call.
+    """Return splits of made-up clips, in the form of `load_data`, for trying things out with no data.
+
+    They show thirteen actions, such as walks, jumps, waves and kicks, at varied sizes and speeds. Each clip lasts about
+    two to three seconds and has three templated captions. Every call returns the same clips.
 
     Args:
+        clips_per_action: The name of each split, and how many clips of each action it gets.
         sliding: Whether every other training take of an action slides across the floor, as badly retargeted capture
             does. Imitation copies that fault, and a reward can remove it. Held-out clips never slide.
     """

@@ -20,20 +20,51 @@ _CHOICES = {"skeleton": ("humanml3d", "kit"), "up_axis": ("auto", *UP_AXES), "fi
 
 @dataclass
 class MotionDataConfig:
-    """Only `mirror` applies to a folder in HumanML3D's layout. The rest are for BVH files and joint positions."""
+    """How motion files are read: the flags of `hf-rlft prepare motion`, and the keys under `prepare` in a recipe.
 
-    mirror: bool = key(False, "Whether to add the left-right mirror of each clip that has none, in the same split.")
-    captions: str | None = key(None, "This CSV or TSV table holds the captions. By default, the folder's is used.")
-    skeleton: str = key("humanml3d", "BVH files become features of this skeleton: humanml3d or kit.")
-    joint_map: dict[str, str] | str | None = key(
-        None, "This mapping, or YAML or JSON file, gives the files' names for our joints. The rest are guessed."
+    Only `mirror` applies to a folder in HumanML3D's layout. The other keys are for BVH files and joint positions.
+
+    A BVH file is put on our skeleton as follows:
+
+    - Limbs keep their directions and get our bone lengths. Our spine is spaced along the rig's spine. Fingers and twist
+      bones are not used.
+    - The unit does not matter, because the motion is scaled by the length of its leg.
+    - Frames are resampled to the skeleton's frame rate by linear interpolation.
+    - The floor is the clip's lowest point, after a toe's brief dips through it are lifted.
+    - Channels may be in any order, on any joint. Position channels replace `OFFSET`, and scales are not applied.
+    """
+
+    mirror: bool = key(
+        False,
+        "Whether to add a left-right mirror, `MID`, of each clip `ID` that has none, in the same split. BVH files "
+        "named `Mwalk`, `M_walk`, `walk_M`, `walk_mirror` or `walk_mirrored` count as the mirror of `walk`, and stay "
+        "in its split.",
     )
-    up_axis: str = key("auto", "The files' up axis is x, y, z, -x, -y or -z. With auto, it is guessed for each file.")
+    captions: str | None = key(
+        None, "This CSV or TSV table holds the captions. Set it if the table is elsewhere, or is one of several."
+    )
+    skeleton: str = key("humanml3d", "BVH files are put on this skeleton, which is `humanml3d` or `kit`.")
+    joint_map: dict[str, str] | str | None = key(
+        None,
+        "This mapping, or YAML or JSON file, gives a rig's name for each of our joints that is not guessed. Ours are "
+        "`Head`, and `Left` or `Right` before `UpLeg` (hip), `Leg` (knee), `Foot` (ankle), `Arm` (shoulder), `ForeArm` "
+        "(elbow), `Hand` (wrist) and, optionally, `Toe`. An entry applies to the files that have its joint.",
+    )
+    up_axis: str = key(
+        "auto",
+        "This axis points up in the files: x, y, z, -x, -y or -z. With `auto`, it is guessed for each file from the "
+        "poses and the floor, with a warning if it is not y. Set it for takes that lie down throughout.",
+    )
     fps: float | None = key(None, "The files have this frame rate. Set it where `Frame Time` is wrong, or for a .npy.")
-    first_frame: str = key("auto", "Choose keep or drop for a file's first frame. auto drops an added rest pose.")
+    first_frame: str = key(
+        "auto",
+        "Set this to `keep` or `drop` a file's first frame. `auto` drops a rest pose that an exporter added, from "
+        "which the body leaps to its motion, and up to 0.06 seconds of blending. Times count from the first frame "
+        "that is kept.",
+    )
     validation_share: float = key(0.05, "This share of the files is for validation, if the table names no splits.")
     test_share: float = key(0.15, "This share of the files is for testing, if the table names no splits.")
-    split_seed: int = key(0, "This seed decides which files fall in which split.")
+    split_seed: int = key(0, "This seed is hashed with each file's name, to decide which split the file falls in.")
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -72,6 +103,8 @@ def require_finite(path: Path, frames: np.ndarray) -> None:
 
 
 class Omissions:
+    """Collects the clips that a reader leaves out, so that they can be refused or reported together."""
+
     def __init__(self) -> None:
         self.invalid: list[str] = []
         self._wrong_length: list[str] = []

@@ -47,7 +47,20 @@ READER = DataReader(
 
 
 def load_data(source: str | Path, **options: Any) -> DatasetDict:
-    """Return splits of clips, with the columns `id`, `captions` and `features`.
+    """Return the splits `train`, `validation` and `test`, with the columns `id`, `captions` and `features`.
+
+    A clip's `features` have a row for each frame, and are not normalised. `features_to_joints` turns them into joints.
+
+    In HumanML3D's layout, the clips are read as the published loaders read them:
+
+    - A caption with a time range makes a clip of its own. A range that runs past its clip is cut, and counted.
+    - A clip is kept if it has 40 to 199 frames, or 24 to 199 in KIT-ML.
+    - A clip with NaN in every frame, such as HumanML3D's 007975, is left out and listed. So is an id in KIT-ML's lists
+      that has no features or no captions. The published loaders pass over any clip that they cannot read, so the
+      paper-size recipes also set `skip_invalid`.
+    - A list may write `000123` as `000123.npy` or `123`. Clips that are on no list are counted.
+    - An id may be listed once, and a mirror (`M000123`) must be in its original's split.
+    - `Mean.npy` and `Std.npy` are not read, because each model keeps its own statistics.
 
     Args:
         source: A folder of BVH files with a table of captions, a folder in HumanML3D's layout, prepared data, a Hub

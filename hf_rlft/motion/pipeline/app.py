@@ -68,10 +68,19 @@ _SAVE_FILE = "url => { if (url) Object.assign(document.createElement('a'), {href
 def launch_app(model: str | Path, host: str = LOCALHOST, port: int | None = None, revision: str | None = None) -> None:
     """Serve a Gradio page on which to try a motion model, until the process is interrupted.
 
+    A sentence may have 300 characters, and is never opened as a file. A clip may have 16 MB and last 30 seconds. The
+    model serves one request at a time, and up to 20 requests wait.
+
+    Uploads and results are kept in a new temporary folder, and no file outside that folder is served. A file is deleted
+    after an hour, or sooner if the folder grows past 1 GB. The folder is deleted when the app stops.
+
+    Once the model is on disk, the app needs no network. The browser asks no other site for fonts or scripts, and
+    Gradio's analytics are off.
+
     Args:
         model: A run folder, a model folder or a Hub id.
         host: The address to listen on. By default, only this machine can connect.
-        port: By default, the first free one from 7860.
+        port: The port to listen on. By default, it is the first free one from 7860.
         revision: A branch, a tag or a commit of a Hub model.
     """
     with running_app(model, host, port, revision) as url:

@@ -13,9 +13,7 @@ from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.data.joint_names import read_joint_map
 from hf_rlft.motion.data.output import FORMATS, MotionWriter, render_gif
-from hf_rlft.motion.modeling.language import (
-    M2T,
-)
+from hf_rlft.motion.modeling.language import M2T
 from hf_rlft.motion.modeling.lm import models_for, task_of
 from hf_rlft.motion.pipeline.prompts import Prompt, read_prompts
 from hf_rlft.motion.pipeline.settings import GenerateConfig
@@ -33,7 +31,18 @@ _REPORT_SAMPLES = 6
 def generate_files(
     folder: Path, text: str, output: Path | None, seed: int | None, config: GenerateConfig | None = None
 ) -> str:
-    """Return a clip's caption. Or write each sentence's motion, by default here, and return the paths."""
+    """Do what `hf-rlft generate` does: write a motion file for each sentence, or caption a clip.
+
+    Args:
+        folder: The model's folder.
+        text: A sentence, a file of sentences, `-` for standard input, or a `.bvh` or `.npy` file to caption.
+        output: The file to write. Several motions get numbered names. By default, motions go in the current folder.
+        seed: The same seed gives the same outputs. `None` draws one.
+        config: The command's other flags.
+
+    Returns:
+        The paths that were written, one on each line, or the caption.
+    """
     config = config or GenerateConfig()
     if is_clip(text):
         output_suffix(output, [".txt"], "a caption")
@@ -96,7 +105,7 @@ def _output_paths(output: Path | None, suffix: str, number: int) -> list[Path]:
 
 
 def report_samples(models: dict[str, Path], clips: "Dataset") -> Samples:
-    """Animate a few clips, picked at random, beside each model's motion for their captions or caption for them."""
+    """Return the samples of a run's report: a few random clips, each beside every model's motion or caption for it."""
     clips, task = clips.shuffle(0).take(min(_REPORT_SAMPLES, len(clips))), task_of([*models.values()][-1])
     captions, features = [texts[0] for texts in clips["captions"]], list(iter_features(clips))
     columns: dict[str, list[Any]] = {"real": [render_gif(features_to_joints(clip), size=240) for clip in features]}

@@ -8,7 +8,10 @@ from hf_rlft.errors import InputError
 from hf_rlft.motion.data.reading import MotionDataConfig
 from hf_rlft.runs.keys import key
 
-GUIDANCE_HELP = "Above 1, motions follow their captions more closely. By default, the model's saved scale is used."
+GUIDANCE_HELP = (
+    "Above 1, classifier-free guidance makes motions follow their captions more closely. By default, the scale that "
+    "was saved with the model is used."
+)
 MAX_SECONDS, MAX_SAMPLES = 300, 256
 
 
@@ -20,11 +23,15 @@ def check_duration(seconds: Any) -> float:
 
 @dataclass
 class ChainConfig:
+    """The keys of Chain-of-Motion, a search that samples several candidates and keeps the one with the best reward."""
+
     chain_of_motion: bool = key(False, "Whether to search among candidates, in place of taking one sample.")
-    rounds: int = key(2, "The search has this many rounds. Later ones refine the best reasoning so far.", least=1)
-    candidates: int = key(8, "Each round samples this many candidates.", least=1)
+    rounds: int = key(2, "The search has this many rounds. Later rounds refine the best reasoning so far.", least=1)
+    candidates: int = key(8, "Each round of the search samples this many candidates.", least=1)
     chain_rewards: dict[str, float] = key(
-        {}, "These weighted rewards rank candidates. By default, `consistency` leads."
+        {},
+        "These rewards, each with its weight, rank the candidates. By default, `consistency` has the weight 1 and, for "
+        "motions, `foot` has 0.1.",
     )
 
     def __post_init__(self) -> None:
@@ -35,23 +42,50 @@ class ChainConfig:
 
 @dataclass
 class GenerateConfig(ChainConfig, MotionDataConfig):
-    temperature: float | None = key(None, "The temperature is by default 1 for a motion and 0 for a caption.", least=0)
+    """The flags of `hf-rlft generate` for a motion model, which are also the keywords of a call to `TextToMotion`.
+
+    Of the keys for reading data, `joint_map`, `up_axis` and `first_frame` describe a clip that you give. With `rig`,
+    the first two describe the rig, and any clip that has its joints. The keys that only prepare a data set, such as
+    `mirror` and `test_share`, are refused.
+    """
+
+    temperature: float | None = key(
+        None, "Tokens are sampled at this temperature. By default, it is 1 for a motion and 0 for a caption.", least=0
+    )
     guidance_scale: float | None = key(None, GUIDANCE_HELP, least=0)
-    fps: float | None = key(None, "The frame rate of the motion that is written, or of the clip that is captioned.")
-    rig: str | None = key(None, "A .bvh or .glb output has the skeleton of this .bvh or .glb file.")
-    top_k: int = key(0, "Only this many of the likeliest tokens are drawn from. 0 is all.", least=0)
-    top_p: float = key(1.0, "Only the likeliest tokens whose probabilities add up to this are drawn from.")
-    num_return_sequences: int | None = key(None, "This many variations are made for each sentence.", least=1)
-    best_of: int = key(1, "Each motion is the best of this many, by `chain_rewards`.", least=1)
-    duration: float | None = key(None, "The new motion lasts this many seconds. By default, the model decides.")
-    sequence: bool = key(False, "Whether the sentences are the actions of one take, in order.")
+    fps: float | None = key(None, "The motion that is written, or the clip that is captioned, has this frame rate.")
+    rig: str | None = key(None, "The motion is put on the skeleton of this .bvh or .glb file, and written as either.")
+    top_k: int = key(0, "Only this many of the likeliest tokens are sampled, after guidance. 0 allows all.", least=0)
+    top_p: float = key(1.0, "Only the likeliest tokens that add up to this probability are sampled, after guidance.")
+    num_return_sequences: int | None = key(
+        None, f"This many variations, up to {MAX_SAMPLES}, are made for each sentence.", least=1
+    )
+    best_of: int = key(1, "Each motion is the best of this many samples, as ranked by `chain_rewards`.", least=1)
+    duration: float | None = key(
+        None,
+        f"The new motion lasts this many seconds, to the nearest frame and at most {MAX_SECONDS}. `start` and `end` "
+        "are not counted. By default, the model decides.",
+    )
+    sequence: bool = key(False, "Whether the sentences are the actions of one motion, in order.")
     durations: list[float | None] = key([], "The actions of a sequence last this many seconds each.")
-    start: str | None = key(None, "The take begins with this .bvh or .npy clip, and the new motion continues it.")
-    end: str | None = key(None, "The take ends with this .bvh or .npy clip, and the new motion leads into it.")
+    start: str | None = key(
+        None, "The result begins with this .bvh or .npy clip, of four frames or more, and the new motion continues it."
+    )
+    end: str | None = key(
+        None, "The result ends with this .bvh or .npy clip, which is moved and turned to where the new motion arrives."
+    )
     clip_fps: float | None = key(None, "`start` and `end` have this frame rate, if a file gives none or a wrong one.")
-    loop: bool = key(False, "Whether the end of the take meets its start, in pose and velocity.")
-    in_place: bool = key(False, "Whether the root stays over the origin, for a game engine that moves it.")
-    foot_lock: bool = key(False, "Whether to hold planted feet still, by inverse kinematics.")
+    loop: bool = key(False, "Whether the first frame follows on from the last, in pose, velocity and heading.")
+    in_place: bool = key(
+        False,
+        "Whether the root stays over the origin, for a game engine that moves the character. The root still rises, "
+        "falls and turns. This also changes `start` and `end`.",
+    )
+    foot_lock: bool = key(
+        False,
+        "Whether to hold each planted toe still by bending the leg. A foot moves by at most 15 cm, on the model's "
+        "skeleton and before any `rig`. No metric of a run uses it.",
+    )
 
     def __post_init__(self) -> None:
         for name in ("mirror", "captions", "skeleton", "validation_share", "test_share", "split_seed"):

@@ -19,13 +19,7 @@ from hf_rlft.motion.data.clips import FRAMES_PER_CODE
 from hf_rlft.motion.data.features import features_of_every_frame
 from hf_rlft.motion.data.output import Motion
 from hf_rlft.motion.data.skeleton import skeleton_for
-from hf_rlft.motion.modeling.language import (
-    M2T,
-    MAX_CODES,
-    MIN_CODES,
-    T2M,
-    split_reasoning,
-)
+from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, split_reasoning
 from hf_rlft.motion.modeling.lm import MotionLM, task_of
 from hf_rlft.motion.pipeline.prompts import Prompt
 from hf_rlft.motion.pipeline.search import sample_as_asked
@@ -36,11 +30,29 @@ from hf_rlft.runs.configs import build_config
 logger = logging.getLogger(__name__)
 
 Clip = Path | np.ndarray | Motion
-_ONLY_FOR_MOTIONS = ("duration", "durations", "sequence", "start", "end", "loop", "in_place", "foot_lock", "clip_fps")
+_ONLY_FOR_MOTIONS = ["duration", "durations", "sequence", "start", "end", "loop", "in_place", "foot_lock", "clip_fps"]
+_ONLY_FOR_MOTIONS += ["num_return_sequences"]
 
 
 class TextToMotion:
-    """What `hf_rlft.load` returns for a motion model. If the model has learned to, it also captions."""
+    """Makes motions from sentences, and captions clips if the model has learned to. `hf_rlft.load` returns one.
+
+    A request that takes more than one sample is put together as follows:
+
+    - **Length.** The sampler stops at the right number of codes. A code is four frames, so the motion is then retimed
+      by up to two frames. An action that is longer than the longest training clip is made in parts, each of which goes
+      on from the one before. The ending of every part but the last is dropped.
+    - **Ending.** A small model may begin a jump that it has no time to finish. So up to a quarter of the last action,
+      and at most 24 frames, is dropped if it then ends nearer to rest, and what remains is slowed to fit.
+    - **Joins.** All codes are decoded together, and a join is smoothed if a joint moves faster there than anywhere
+      else. Beside a given clip, the new frames are bent to meet it in pose and velocity. For `end`, the model has eight
+      tries, and the try that arrives nearest is kept.
+    - **Loops.** Six longer drafts are searched for the part whose ends are most alike for how much it moves. That part
+      is retimed by up to a quarter, and the remaining mismatch is spread over it. A sequence is looped whole.
+
+    Args:
+        folder: A model's folder. For a run's folder or a Hub id, use `hf_rlft.load`.
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.folder = model_folder(folder)
@@ -50,6 +62,7 @@ class TextToMotion:
 
     @cached_property
     def model(self) -> MotionLM:
+        """The text-to-motion `MotionLM`."""
         return self._model_for(T2M)
 
     def __call__(self, text: Any, *, seed: int | None = None, temperature: float | None = None, **settings: Any) -> Any:
@@ -59,7 +72,7 @@ class TextToMotion:
 
         Args:
             text: A sentence; or a `.bvh` or `.npy` file, an array of joints or features, or a `Motion`.
-            seed: For the same outputs every time.
+            seed: The same seed gives the same outputs. By default, it is random.
             temperature: 0 takes the likeliest token each time. By default, 1 for a motion and 0 for a caption.
             settings: Flags of `hf-rlft generate`, such as `duration=3.0`, `loop=True` or `best_of=8`. `start` and `end`
                 take any clip that `text` does. For a list of sentences, `duration` may be a list.
@@ -93,6 +106,7 @@ class TextToMotion:
         """Return one `Motion` in which the sentences follow each other. It takes the settings of a call.
 
         Args:
+            captions: A sentence for each action, in order.
             durations: In seconds, one for each sentence. `None` leaves one to the model.
         """
         if isinstance(captions, str):
@@ -108,7 +122,11 @@ class TextToMotion:
         start: Clip | str | None = None,
         end: Clip | str | None = None,
     ) -> list[Motion]:
-        """Return a motion for each caption or for their sequence, or so many in a row as `num_return_sequences`."""
+        """Do what a call does for sentences, with the settings in a config, and always return a flat list.
+
+        The list has a motion for each caption, or one for their sequence. With `num_return_sequences`, the variations
+        of each motion follow each other.
+        """
         config = config or GenerateConfig()
         start, end = config.start if start is None else start, config.end if end is None else end
         prompts = _with_durations([x if isinstance(x, Prompt) else Prompt(x) for x in captions], config.durations)
@@ -147,7 +165,7 @@ class TextToMotion:
         return actions
 
     def read_given(self, name: str, clip: Clip | str | None, config: GenerateConfig) -> np.ndarray | None:
-        """Return the features of the clip that is given as `start` or `end`."""
+        """Return a clip's features on the model's skeleton. `name` is `start` or `end`, for error messages."""
         if clip is None:
             return None
         with prefixed(f"`{name}`:"):
@@ -170,8 +188,12 @@ class TextToMotion:
         temperature: float | None = None,
         config: GenerateConfig | None = None,
     ) -> list[str]:
+        """Return a caption for each clip. The model must have learned to caption.
+
+        A file is first put on the model's skeleton. A clip that is longer than a model reads is cut, with a warning.
+        """
         config = config or GenerateConfig()
-        for name in filter(lambda name: getattr(config, name), (*_ONLY_FOR_MOTIONS, "num_return_sequences")):
+        if name := next((name for name in _ONLY_FOR_MOTIONS if getattr(config, name)), None):
             raise InputError(
                 f"`{name}` is for making motions, but the input is a clip to caption. To go on from a clip, give a "
                 "sentence as the input and the clip as `start`."
@@ -185,14 +207,19 @@ class TextToMotion:
     def encode(self, clip: Clip | str, **settings: Any) -> list[int]:
         """Return a code for every four frames of a `Motion`, an array of joints or features, or a .bvh or .npy file.
 
+        A file that `Motion.save` wrote on the model's skeleton and at its frame rate keeps its number of frames. Its
+        features are computed again from the joints, turned to start facing +Z, so they differ a little from the saved
+        motion's.
+
         Args:
+            clip: The motion to encode.
             settings: How to read a file, such as `up_axis="z"`.
         """
         config = build_config(GenerateConfig, settings, "encode", {})
         return self._vqvae.encode([_features(clip, self._vqvae.config.num_features, config, FRAMES_PER_CODE)])[0]
 
     def decode(self, codes: Sequence[int] | np.ndarray) -> Motion:
-        """Return the motion for some codes. It has no caption."""
+        """Return the motion that the VQ-VAE rebuilds from these codes. Its caption is empty."""
         array, size = np.asarray(codes), self._vqvae.config.codebook_size
         if array.ndim != 1 or array.dtype.kind not in "iu" or not array.size or array.min() < 0 or array.max() >= size:
             raise InputError(f"Codes must be a list of whole numbers from 0 to {size - 1}, but are {codes!r:.80}.")

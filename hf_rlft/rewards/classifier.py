@@ -26,6 +26,11 @@ class ClassifierScore(Reward):
             model with one score reads both, as in TRL. Messages go through its chat template, if it has one.
         tokenizer: By default, the one that is saved with the model.
         max_length: A longer text loses its start, so that the completion is always read.
+        name: The name in the logs. By default, the last part of the model's.
+        batch_size: The most texts in one pass of the classifier.
+        cache_size: How many of the most recently used scores are kept.
+        device: Where the classifier runs. By default a loaded one stays where it is, and a named one goes to the
+            accelerator, if there is one.
     """
 
     def __init__(

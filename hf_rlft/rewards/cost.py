@@ -18,19 +18,32 @@ from hf_rlft.rewards.reward import NOT_SCORES, awaited
 class Cost:
     """Asks that the mean of `fn` stay at or below `limit`. The trainer learns a multiplier to make it so.
 
+    Each cost is z-scored within its group, and a completion's advantage is (A_reward − Σ λ · A_cost) / (1 + Σ λ), where
+    λ is a cost's multiplier. Normalising the sum instead would cancel the multipliers. So at λ = 1 a cost weighs as
+    much as the reward does under `scale_rewards="group"`.
+
+    λ moves once after each batch of rollouts, and never in evaluation. It is equal on every process, and checkpoints
+    keep it under the cost's name. The controller is proportional-integral (Stooke et al., 2020, arXiv 2007.03964),
+    since plain dual ascent swings without end under normalised advantages.
+
+    The trainer logs `costs/NAME/mean`, `std`, `multiplier`, and `limit` or `at_least`. When training ends, a warning
+    names each cost whose mean over the last 20 batches is more than 20% beyond its limit.
+
     Args:
-        fn: Called as TRL calls a reward. A row whose cost is `None` is neither helped nor hurt by it.
-            It may also be a sequence classifier, loaded or by its name, as in Safe RLHF (arXiv 2310.12773).
-        limit: In the units of `fn`.
+        fn: Called as TRL calls a reward, and may be async. A row whose cost is `None` is neither helped nor hurt by
+            it. `fn` may also be a sequence classifier, loaded or by its name, as in Safe RLHF (arXiv 2310.12773), which
+            is read as `ClassifierScore` reads it.
+        limit: The most that the mean may be, in the units of `fn`.
         at_least: A floor for the mean, in place of `limit`.
         label: The label whose probability is the cost, if `fn` is a classifier that has several.
         name: The name in logs and checkpoints. By default, the function's.
-        initial_multiplier: At 1, the cost weighs as much as the reward.
-        learning_rate: How far the multiplier moves in one batch of rollouts, for a violation of 1.
+        initial_multiplier: The value of λ at the start of training.
+        learning_rate: The integral gain: how far the multiplier moves in one batch of rollouts, for a violation of 1.
         damping: The proportional gain: a part of the multiplier that follows the violation at once.
         max_multiplier: The cap, which keeps a limit that cannot be met from growing the multiplier for ever.
-        relative: Whether violations are measured against the cost's own scale, so that the gains suit any unit.
-            `relative=False, damping=0` is plain dual ascent.
+            Reaching it logs that the limit may be out of reach.
+        relative: Whether violations are divided by the larger of the limit and the cost's spread, and then clipped, so
+            that the gains suit any unit. `relative=False, damping=0` is plain dual ascent.
         hinge: Whether rows under the limit count as just at it, so cannot make up for those over it. The multiplier
             then never falls, and so is not damped.
     """

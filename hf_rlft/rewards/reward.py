@@ -31,8 +31,15 @@ class CacheInfo(NamedTuple):
 class Reward:
     """A TRL reward function that scores each distinct input once, in batches.
 
-    Wrap a function, or subclass and override `score`. Either may be async: calling the `Reward` waits for it. The
-    result works in TRL's `GRPOTrainer` as well as in ours.
+    Wrap a function, or subclass and override `score`. The result works in TRL's `GRPOTrainer` as well as in ours.
+
+    The function, or `score`, may be async. Calling the `Reward` waits for it, one batch at a time, on an event loop
+    that lasts, so the function can keep a client between batches. To run several async rewards at the same time as
+    each other, pass them to the trainer without `Reward`.
+
+    Our trainers log `cache/NAME/hits`, `misses` and `hit_rate` for each interval of training, the same over the whole
+    run as `total_hits` and so on, and the cache's `size`. In stock TRL, call `cache_info`. Checkpoints keep the counts
+    but not the scores, so that a reward which you mend before a resume is not answered from its old cache.
 
     Args:
         fn: Takes one list for each of `columns`, by keyword, and returns a score or `None` for each row.
@@ -72,6 +79,7 @@ class Reward:
         return CacheInfo(self._hits, self._misses, len(self._cache))
 
     def reset_cache(self, keep_scores: bool = False) -> None:
+        """Set the counts of hits and misses to zero, and forget the cached scores unless `keep_scores` is true."""
         self._hits = self._misses = 0
         if not keep_scores:
             self._cache.clear()

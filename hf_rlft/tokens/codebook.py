@@ -24,14 +24,18 @@ def add_codebook_tokens(
     """Add tokens to a causal LM and its tokenizer, in place, and return a model in which only they and a LoRA train.
 
     They are ordinary tokens, not special ones, so they survive TRL's decoding and reach the rewards. Save the model and
-    the tokenizer to one folder, and `peft.AutoPeftModelForCausalLM` loads it.
+    the tokenizer to one folder, and `peft.AutoPeftModelForCausalLM` loads it. Only the new rows and the adapter are
+    saved. Write codes with no spaces between them, since a space is a token.
 
     Args:
-        model: With a tied head or its own.
-        tokenizer: Must not hold any of the tokens yet.
-        tokens: The codes, then any tags.
+        model: A causal LM with no adapter yet. Its head may be tied to its embedding or not. Under ZeRO-3, load it and
+            add the tokens before making the trainer's config.
+        tokenizer: The model's tokenizer, which must not hold any of the tokens yet.
+        tokens: The texts of the new tokens: the codes, then any tags.
         peft_config: The adapter. By default, rank 16 on every attention and MLP projection. An embedding or head in
-            its `modules_to_save` trains whole, and tied ones train as one matrix.
+            its `modules_to_save` trains whole, and tied ones train as one matrix. Rows in its
+            `trainable_token_indices` train beside the new ones. A LoRA on the embedding, or on an untied head, is
+            refused.
         vectors: Shape `(N, D)` for any `D`: the codebook behind the first `N` tokens. Codes that are near each other
             then start with embeddings that are near each other.
     """

@@ -31,10 +31,20 @@ class Grammar:
     It restricts sampling and the log-probabilities alike, so the policy that is trained is the one that was sampled.
     Make one with `from_json_schema`, `from_regex`, `from_choices` or `from_column`, or from a list of parts.
 
+    A list of parts suits added tokens, since the LM head then skips every other token, and its state stays on the
+    device. A part of variable length may share no token with what can follow it. The other kinds are matched on the
+    host by llguidance, so an accelerator is waited for at each token. They may also end as a turn of the chat template
+    does.
+
+    A token that is the only one allowed has probability 1, so it needs no head. A causal LM reads a run of such tokens,
+    such as a property's name, in the same pass as the token before it. Encoder-decoders, and models that keep their own
+    cache, still take a pass for each. A mask takes one bit for each token of the vocabulary, and each distinct mask is
+    kept once for a batch.
+
     Args:
-        tokenizer: The model's.
-        parts: Each is a text, one token, or `(tokens, least, most)` for a run of that many tokens from a set. A token
-            is its text in the vocabulary, or its id.
+        tokenizer: The model's tokenizer.
+        parts: What a completion consists of, in order. Each part is a text, one token, or `(tokens, least, most)` for
+            a run of that many tokens from a set. A token is its text in the vocabulary, or its id.
 
     Example:
         ```python
@@ -42,7 +52,8 @@ class Grammar:
         ```
 
     Attributes:
-        max_length: Of the longest completion, with its end-of-sequence token. Only a list of parts has one.
+        max_length: The length of the longest completion, with its end-of-sequence token. Only a list of parts has
+            one, and a trainer refuses a shorter `max_completion_length`.
         source: What it was made from, as plain data.
     """
 
@@ -57,34 +68,47 @@ class Grammar:
 
     @classmethod
     def from_json_schema(cls, tokenizer: PreTrainedTokenizerBase, schema: Any, after: str | None = None) -> Self:
-        """JSON that fits a schema, spaced as by `json.dumps`, with its properties in the schema's order.
+        """Allow JSON that fits a schema, with its properties in the schema's order.
+
+        The JSON is written as `json.dumps(..., ensure_ascii=False)` writes it. Completions for SFT must be written so
+        too, and the trainer names the first row that is not. A keyword or a format that cannot be enforced is refused,
+        such as `uniqueItems`, `not`, `if`, or a `oneOf` whose branches overlap.
 
         Args:
+            tokenizer: The model's tokenizer.
             schema: A dict, its text, or a Pydantic model. An object gets only the properties that it names, unless
-                it sets `additionalProperties`.
-            after: A marker such as `"</think>"`. The completion is free text up to and with the first one.
+                it sets `additionalProperties` or the schema spreads its properties over parts, as `allOf` does.
+            after: A marker such as `"</think>"`. The completion is free text up to and with the first one, and then
+                has at most two spaces or line breaks before the JSON.
         """
         return cls._from_text(tokenizer, "json_schema", schema, after)
 
     @classmethod
     def from_regex(cls, tokenizer: PreTrainedTokenizerBase, pattern: Any, after: str | None = None) -> Self:
-        """Text that `re.fullmatch` would match. `after` is as in `from_json_schema`."""
+        r"""Allow text that `re.fullmatch` would match. `after` is as in `from_json_schema`.
+
+        Patterns are Python's, so `\d` also matches the digits of other scripts. Write `[0-9]`, or compile with
+        `re.ASCII`. Backreferences, look-arounds, `\b` and `re.VERBOSE` are refused.
+        """
         return cls._from_text(tokenizer, "regex", pattern, after)
 
     @classmethod
     def from_choices(cls, tokenizer: PreTrainedTokenizerBase, texts: Iterable[str], after: str | None = None) -> Self:
-        """Exactly one of these texts. `after` is as in `from_json_schema`."""
+        """Allow exactly one of these texts. `after` is as in `from_json_schema`."""
         return cls._from_text(tokenizer, "choices", texts, after)
 
     @classmethod
     def from_column(
         cls, tokenizer: PreTrainedTokenizerBase, column: str, kind: str = "json_schema", after: str | None = None
     ) -> Self:
-        """A grammar for each row of a dataset, from one of its columns. A null leaves its row free.
+        """Give each row of a dataset its own grammar, from one of its columns. A null leaves its row free.
 
         Args:
+            tokenizer: The model's tokenizer.
+            column: The name of the column.
             kind: What the column holds: `json_schema`, `regex` or `choices`. Give schemas as text, since `datasets`
                 gives the dicts of a column each other's keys.
+            after: As in `from_json_schema`.
         """
         if kind not in KINDS:
             raise InputError(f"`kind` is '{kind}'. {suggest(str(kind), KINDS)}")
@@ -116,6 +140,9 @@ class Grammar:
 
     def logits_processor(self, examples: Sequence[Mapping[str, Any]] | None = None) -> LogitsProcessor:
         """Return what makes transformers' `generate` follow this grammar.
+
+        The processor serves batches, padding, several sequences and beams. It can serve several calls, unless one
+        call's prompt is the previous call's prompt with one more token that the grammar allows.
 
         Args:
             examples: For a grammar from a column, the dataset's row of each prompt.

@@ -128,5 +128,5 @@ def _require_one_label(name: str, config: transformers.PreTrainedConfig) -> None
         raise InputError(
             f"The reward model '{name}' has {count} labels, {list(config.id2label.values())!r:.200}, and only the "
             "first would be scored. Pass a function that returns the probability of the label you want, such as "
-            "`model(**tokens).logits.softmax(-1)[:, 1].tolist()`, or use a model with one label."
+            "`hf_rlft.ClassifierScore(model, label)`, or use a model with one label."
         )

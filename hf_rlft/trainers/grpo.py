@@ -75,10 +75,82 @@ logger = logging.getLogger(__name__)
 class GRPOTrainer(GRPOSeams, BaseTrainer):
     """A drop-in for `trl.GRPOTrainer` that reads each prompt once for its whole group.
 
-    The model may also be an encoder-decoder. It takes all of TRL's arguments, and these.
+    It takes all of TRL's arguments and the three below, with TRL's `GRPOConfig` or ours. A model in which nothing can
+    train, such as an adapter loaded without `is_trainable=True`, is an error.
+
+    **Encoder-decoders.** The model may be a T5, a BART or the like, whose source is then the prompt. Each distinct
+    source is encoded once, and has one copy of its cross-attention keys and values. The checkpoint's own generation
+    settings, such as beams and blocked repeats, are set aside, since they would not sample the policy. Its end tokens,
+    `stop_strings` and `max_time` still hold. Tools, and whatever makes sampling fall back to TRL's samplers, are
+    refused. T5, FLAN-T5, BART and Pegasus shapes are tested against their own loss and `generate`.
+
+    **How a completion ends.** A completion has ended if its last token is an end token or completes one of the
+    `stop_strings`. Both can be set in `generation_kwargs` or in the model's generation config, and the end tokens in
+    `generation_kwargs` add to the model's and the tokenizer's. Any other completion is truncated, whether by
+    `max_completion_length` or by `max_time`. That decides `completions/clipped_ratio`, the terminated lengths,
+    `mask_truncated_completions` and PPO's `missing_eos_penalty`. Under vLLM, TRL's rule stands: the last token must be
+    one of the model's end tokens, or padding.
+
+    **Settings that are refused.** Each of these would change nothing, so it is an error when the trainer is made. With
+    a `rollout_func`, which may read any of them itself, none is refused.
+
+    - Without `use_vllm`: `vllm_structured_outputs_regex`, and any key of `generation_kwargs` that transformers does
+      not have, such as vLLM's `stop`.
+    - `max_length` in `generation_kwargs`, beside a `max_completion_length`.
+    - A `decoder_start_token_id` that is not the model's.
+    - `length_penalty` and `early_stopping`, without beams.
+    - `top_k`, `top_p`, `min_p` and the other filters, with `do_sample=False`.
+    - With continuous batching: `repetition_penalty`, `encoder_repetition_penalty`, `min_length`, `min_new_tokens`,
+      `max_time`, `num_beams`, `forced_eos_token_id` and `token_healing`.
+    - `chat_template_kwargs`, with prompts in plain text.
+
+    **Small differences from TRL.**
+
+    - Sampling has its own generator, seeded by `seed`, the process and the step.
+    - In the update, the rows that share a prompt share its dropout mask. The expected gradient is the same, but its
+      noise is correlated within a group. Sampling runs without dropout, where TRL leaves it on.
+    - TRL samples a left-padded prompt from position 0, but scores it from the end of its padding, which is slightly
+      off-policy for learned positions such as GPT-2's. We follow TRL to get its gradients, except under a grammar,
+      where we score the positions that were sampled. With rotary positions the two are the same, so prompts that share
+      a prefix are scored from position 0. Hunyuan normalises after its rotation, and can then differ from TRL.
+    - `kl`, `entropy` and the clip ratios are means of micro-batch means, so regrouping the rows moves them a little.
+    - A row that the update leaves out is logged with the entropy that our sampler saw. With tools, a refill or another
+      sampler, it gets the mean of the rows that ran. It counts as no difference in the `sampling/*` metrics.
+    - As in TRL, a router loss counts a shared token as often as it occurs, and dynamic and long RoPE get the
+      frequencies of the batch's longest row.
+
+    **Micro-batches.** TRL's shuffled rows are put back into groups within each optimiser step. Micro-batches with a
+    long prefix in common go through the model at once, if that reads at most twice the tokens of one and takes less
+    memory than TRL would. With `loss_type="bnpo"`, `top_entropy_quantile`, an entropy bonus, a router loss, or dynamic
+    or long RoPE, the loss depends on which rows share a micro-batch. TRL's shuffle is then kept, so under gradient
+    accumulation fewer rows share a prompt.
+
+    **The self-check.** On its first batch the fast path is compared with the model's own logits. In fp32,
+    log-probabilities may be off by 2e-4 on average. In lower precision they may be off by four times the model's own
+    noise, which is how far they move when each embedding moves by one rounding. A job that fails goes to TRL's code
+    or, with a grammar, added tokens or an encoder-decoder, to a plain path of ours. `trainer.rollouts.fallbacks` holds
+    the reasons. Where only attention must be left to the model, the update still shares linear layers and MLPs but
+    saves little memory, and sampling reads each distinct prompt once in each turn.
+    `trainer.rollouts.partial_fallbacks` holds those reasons.
+
+    **On a CPU.** In fp32 without checkpointing, three copies save time, where they take less memory than TRL's
+    activations. Frozen weights that came from a 16-bit checkpoint are decoded from a 16-bit copy, with fp32
+    arithmetic. Other weights get a copy with the adapters folded in. The update takes its linear layers' outputs from
+    sampling, after checking each against its own input. On a CPU with no bf16 instructions, frozen bf16 weights are
+    multiplied in fp32, and the result is rounded once.
+
+    **On an accelerator.** None of this has run on a real one.
+
+    - Sampling waits for the device once in 32 tokens, to learn which rows have ended. A grammar that is not a list of
+      parts waits at every token, and a model's own layers may wait too, as some mixtures of experts do.
+    - A sampling step's shapes are static until rows are dropped or the cache grows, by 256 tokens or more.
+    - A LoRA layer on bf16 weights samples with three kernels, where PEFT's has seven. Its adapter is rounded to bf16
+      for that, as autocast rounds it in the update.
+    - Attention uses PyTorch's fused kernels. With a soft cap on its scores, as in Gemma 2, it uses plain products.
+    - `torch_compile=True` compiles the update's MLPs and norms, once for all lengths, but nothing under ZeRO-3.
 
     Args:
-        costs: Scores whose means must stay under their limits.
+        costs: Scores whose means must stay under their limits, each as a `Cost`.
         grammar: The shape of every completion. It restricts sampling and the log-probabilities alike.
         compute_metrics: Called once in each evaluation with all the held-out generations, as TRL calls a reward:
             `f(prompts, completions, completion_ids, **columns)`. It returns a dict of numbers, which are logged under

@@ -24,8 +24,19 @@ from hf_rlft.trainers.grpo import GRPOTrainer
 class PPOTrainer(GRPOTrainer):
     """PPO with the arguments of `GRPOTrainer`, and a `PPOConfig` as `args`.
 
-    A completion's reward goes to its last token, and the KL penalty to every token's reward; the loss has no KL term.
-    The value head reads the policy's last hidden states, and is saved beside the model as `value_head.safetensors`.
+    1. It samples `num_generations` completions for each prompt.
+    2. Each token's reward is −`kl_coef` times its KL to the reference. The last token also gets the weighted sum of the
+       reward functions. The loss has no KL term of its own, so the penalty is charged once.
+    3. Generalized advantage estimation gives each token an advantage and a return. Advantages are whitened over every
+       process's tokens, and are exactly 0 if they agree. The baseline is the value head, so equal rewards give
+       advantages until the head has learned them.
+    4. Each cost is z-scored in its group, or in the batch if a prompt has one completion, and is weighted by its
+       multiplier.
+    5. For `num_ppo_epochs` passes, the loss is the clipped policy loss plus `vf_coef` times the clipped value loss.
+
+    The value head is one linear layer on the policy's last hidden states. It starts at zero, and is saved beside the
+    model as `value_head.safetensors`. With tools, only the tokens that the policy wrote are steps, so a tool's answer
+    neither discounts a reward nor trains the critic. A batch with images is refused.
     """
 
     def __init__(
@@ -84,10 +95,10 @@ class PPOTrainer(GRPOTrainer):
         last = (mask * torch.arange(mask.size(1), device=mask.device)).amax(dim=1, keepdim=True)
         token_rewards.scatter_add_(1, last, self._scores(rewards)[:, None])
         if args.whiten_rewards:
-            token_rewards = whiten(token_rewards, self._of_everyone(token_rewards, mask), shift_mean=False)
+            token_rewards = whiten(token_rewards, self._gather_masked(token_rewards, mask), shift_mean=False)
         advantages, returns = generalized_advantages(token_rewards, values, mask, args.gamma, args.lam)
         if args.whiten_advantages:
-            advantages = whiten(advantages, self._of_everyone(advantages, mask))
+            advantages = whiten(advantages, self._gather_masked(advantages, mask))
         if self.multipliers.costs:
             # With one completion for a prompt, a cost can only be compared with the rest of the batch.
             size = self.num_generations if self.model.training else self.num_generations_eval
@@ -95,9 +106,9 @@ class PPOTrainer(GRPOTrainer):
             advantages = constrained_advantages(advantages, of_costs[:, None], self.multipliers.values.to(advantages))
 
         batch.update(own_values=values, own_returns=returns)
-        fit = explained_variance(self._of_everyone(values, mask), self._of_everyone(returns, mask))
+        fit = explained_variance(self._gather_masked(values, mask), self._gather_masked(returns, mask))
         self.record_metrics(explained_variance=float(fit))
-        self.record_metrics(kl=float(self._of_everyone(kl, mask).mean()))
+        self.record_metrics(kl=float(self._gather_masked(kl, mask).mean()))
         return advantages * mask
 
     def _old_values(self, batch: Batch) -> Tensor:
@@ -127,8 +138,8 @@ class PPOTrainer(GRPOTrainer):
         scores = self.local_rows(torch.where(unscored, exact_mean(scores[~unscored]).nan_to_num(0.0), scores))
         return scores - (self.args.missing_eos_penalty or 0.0) * ~self.rollout_ended
 
-    def _of_everyone(self, values: Tensor, mask: Tensor) -> Tensor:
-        """Return every process's values that count."""
+    def _gather_masked(self, values: Tensor, mask: Tensor) -> Tensor:
+        """Return every process's values where its mask is true, in one flat tensor."""
         padded = self.accelerator.pad_across_processes(values[mask], pad_index=torch.inf)
         return (gathered := self.accelerator.gather(padded))[~gathered.isinf()]
 
@@ -139,7 +150,7 @@ class PPOTrainer(GRPOTrainer):
         with patched([(self, "beta", 0.0)]):
             policy_loss = super().compute_loss(model, inputs, *args, **kwargs)
         errors = clipped_value_loss(self._values.pop(), old_values, returns, self.args.cliprange_value)
-        self.record_metrics(value_loss=float(self._of_everyone(errors.detach(), mask).mean()))
+        self.record_metrics(value_loss=float(self._gather_masked(errors.detach(), mask).mean()))
         return policy_loss + self.args.vf_coef * (errors * mask).sum() / self.tokens_in_a_step(
             inputs["num_items_in_batch"]
         )

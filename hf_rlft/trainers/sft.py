@@ -37,9 +37,22 @@ class WeightedSFTTrainer(SFTSeams, BaseTrainer):
 
     A row's weight comes from its `sample_weight`, else its `reward`, else its `advantage`, by the rules in
     `WeightedSFTConfig`. With none of those columns the loss is TRL's. `mean_token_accuracy` is logged, unweighted.
-    In a tokenized dataset, a column `token_weights` gives each of `labels` a further weight.
+    In a tokenized dataset, a column `token_weights` gives each of `labels` a further weight. Weights are refused with
+    packing, `padding_free`, label smoothing, `loss_type="dft"` or a `compute_loss_func`.
 
-    The model may also be an encoder-decoder. The prompt is then its source, and the completion its labels.
+    **Encoder-decoders.** The model may be a T5, a BART or the like, loaded or by name. The encoder reads the prompt
+    alone, and the completion is the labels. Weights, grammars, adapters and evaluation work as for a causal LM. The
+    dataset has one of three forms.
+
+    - `prompt` and `completion` are plain text. Each is tokenized by itself, with the tokenizer's special tokens, and
+      the completion ends with the end-of-sequence token.
+    - `input_ids` and `labels` are the source and the target, as `Seq2SeqTrainer` takes them.
+    - `input_ids` holds both, with `labels` of −100 over the prompt or with a `completion_mask`. The tokens are split
+      where the completion begins.
+
+    `max_length` cuts the source and the target separately, and the target always keeps its start. An encoder-decoder
+    is refused with conversations, a lone `text` column, a `formatting_func`, packing, `padding_free`,
+    `assistant_only_loss`, `completion_only_loss=False`, label smoothing or a router loss.
 
     Args:
         grammar: The shape of every completion. The loss and the accuracy are then over the allowed tokens only, as they

@@ -1,4 +1,9 @@
-"""vLLM as the sampler: starting it for a model with added tokens, passing on grammars, and checking a server."""
+"""vLLM as the sampler: starting it for a model with added tokens, passing on grammars, and checking a server.
+
+It is tested only against `tests/vllm_stand_in.py`, whose names match the source of vLLM 0.28.0, 0.31.0, 0.35.0 and
+0.36.0. Nothing shows vLLM's speed, memory or rounding, its tensor parallelism, the transfer over NCCL, or that each of
+its models takes every weight after a start with dummy ones.
+"""
 
 import logging
 import re

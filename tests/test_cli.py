@@ -4,18 +4,20 @@ import json
 import shutil
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
 import torch
 import yaml
 from datasets import load_from_disk
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 
 import hf_rlft
 from hf_rlft.catalog import SYSTEMS
 from hf_rlft.cli import commands, main
 from hf_rlft.runs.recipe import packaged_recipes
+from tests import tiny
 from tests.motion.clips import TINY_RECIPE, without_pictures_or_intervals, write_folder
 
 METRICS = {"fid", "r_precision_top1", "r_precision_top2", "r_precision_top3", "matching_score", "diversity"}
@@ -239,3 +241,11 @@ def test_a_narrow_terminal_gets_every_figure_whole(capsys, caplog, monkeypatch):
 
     shown = capsys.readouterr().err
     assert (shown.count(" 0.125"), shown.count("+0.125")) == (3, 3) and "…" not in shown
+
+
+def test_the_command_does_not_warn_of_what_peft_corrects_itself():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        call("recipes")
+        get_peft_model(tiny.model("gpt2"), LoraConfig())
+
+    assert not [warning for warning in caught if "fan_in_fan_out" in str(warning.message)]

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -57,6 +58,8 @@ def _set_up_logging(is_main_process: bool) -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # On import, DeepSpeed warns that it found no GPU, and sets its own logger's level.
     logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())
+    # PEFT corrects this itself for GPT-2's layers, and a recipe has no key with which to set it.
+    warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")
     logger.handlers = [logging.StreamHandler(sys.stderr)]
     logger.setLevel(logging.INFO if is_main_process else logging.ERROR)
 

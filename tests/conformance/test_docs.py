@@ -1,6 +1,7 @@
 """The manual's snippets, with each system's tiny run for a model and tiny stand-ins for the Hub's.
 
-Python runs as it stands, and so do commands, except that `hf-rlft run` is checked as far as training would begin.
+Python runs as it stands, except that long trainings are cut to two steps. So do commands, except that `hf-rlft run` is
+checked as far as training would begin.
 """
 
 import ast
@@ -99,7 +100,7 @@ def test_the_snippets_of_a_page_work(page, cases, tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     for language, block in snippets:
         if language == "python":
-            exec(compile(block, str(page), "exec"), names)
+            exec(compile(re.sub(r"\bmax_steps=\d{2,}", "max_steps=2", block), str(page), "exec"), names)
         for words in commands(block) if language == "bash" else []:
             main([word.replace("RECIPE", f"{case.system}/small") for word in words])
 

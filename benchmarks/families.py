@@ -1,14 +1,12 @@
-"""Run a tiny random model of each family on both paths, and write the table of families in `docs/grpo.md`.
+"""Run a tiny random model of each family on both paths, and print what the fast path shares in it.
 
-python -m benchmarks.families               # rewrite the table
+python -m benchmarks.families               # the usual families
 python -m benchmarks.families olmo3 zamba2  # print the rows of other `model_type`s, or of `all`
 """
 
 import logging
-import re
 import sys
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -93,9 +91,7 @@ def main() -> None:
             except Exception as error:  # Shrinking spoils some configs.
                 print(f"{name} did not run: {type(error).__name__}: {error!s:.150}".replace("\n", " "), flush=True)
         return
-    table, page = "\n".join([HEADER, *map(describe, FAMILIES)]), Path(__file__).parents[1] / "docs" / "grpo.md"
-    page.write_text(re.sub(rf"{re.escape(HEADER)}(\n\|.*)*", lambda _: table, page.read_text()))
-    print(table)
+    print(HEADER, *map(describe, FAMILIES), sep="\n")
 
 
 if __name__ == "__main__":

@@ -23,18 +23,13 @@ from hf_rlft.models.saving import model_folder, write_manifest
 from hf_rlft.motion.data.clips import mirror_words
 from hf_rlft.motion.modeling import language
 from hf_rlft.motion.modeling.encoder import ContrastiveEncoder
-from hf_rlft.motion.modeling.folder import (  # noqa: F401 (Some are imported from here.)
+from hf_rlft.motion.modeling.folder import (
     CAPTIONING,
     EVALUATOR,
     REWARD_ENCODER,
     adapter_folder,
     copy_other_parts,
-    find_adapter,
-    find_reward_encoder,
     load_reward_encoder,
-    models_for,
-    pack_reward_encoder,
-    task_of,
 )
 from hf_rlft.motion.modeling.language import M2T, T2M, Layout, Request, Subject, as_request
 from hf_rlft.motion.modeling.published import load_encoder

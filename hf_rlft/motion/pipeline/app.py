@@ -20,8 +20,8 @@ from hf_rlft.motion.data.gltf import VERTICES, read_glb_rig
 from hf_rlft.motion.data.output import Motion
 from hf_rlft.motion.data.reading import MotionDataConfig
 from hf_rlft.motion.data.skeleton import skeleton_of
+from hf_rlft.motion.modeling.folder import adapter_folder
 from hf_rlft.motion.modeling.language import M2T
-from hf_rlft.motion.modeling.lm import adapter_folder
 from hf_rlft.motion.pipeline.text_to_motion import TextToMotion, is_clip
 from hf_rlft.runs.folder import find_model
 from hf_rlft.runs.serving import LOCALHOST, MOST_UPLOAD_BYTES, file_url, require_gradio, serving, wait_until_stopped

@@ -13,8 +13,8 @@ from hf_rlft.motion.data.clips import iter_features
 from hf_rlft.motion.data.features import features_to_joints
 from hf_rlft.motion.data.joint_names import read_joint_map
 from hf_rlft.motion.data.output import FORMATS, MotionWriter, render_gif
+from hf_rlft.motion.modeling.folder import models_for, task_of
 from hf_rlft.motion.modeling.language import M2T
-from hf_rlft.motion.modeling.lm import models_for, task_of
 from hf_rlft.motion.pipeline.prompts import Prompt, read_prompts
 from hf_rlft.motion.pipeline.settings import GenerateConfig
 from hf_rlft.motion.pipeline.text_to_motion import TextToMotion, is_clip

@@ -19,8 +19,9 @@ from hf_rlft.motion.data.clips import FRAMES_PER_CODE
 from hf_rlft.motion.data.features import features_of_every_frame
 from hf_rlft.motion.data.output import Motion
 from hf_rlft.motion.data.skeleton import skeleton_for
+from hf_rlft.motion.modeling.folder import task_of
 from hf_rlft.motion.modeling.language import M2T, MAX_CODES, MIN_CODES, T2M, split_reasoning
-from hf_rlft.motion.modeling.lm import MotionLM, task_of
+from hf_rlft.motion.modeling.lm import MotionLM
 from hf_rlft.motion.pipeline.prompts import Prompt
 from hf_rlft.motion.pipeline.search import sample_as_asked
 from hf_rlft.motion.pipeline.settings import GenerateConfig

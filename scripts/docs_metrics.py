@@ -22,6 +22,7 @@ _TITLES = {"dialog": "Visual dialog", "geo": "Geo-localization", "online_dt": "O
 def page() -> str:
     """Return the Markdown of `docs/reference/metrics.md`."""
     sections = [_INTRODUCTION, "## Your own rewards and costs", _metrics_table(COMMON_METRICS)]
+    sections += ["For a cost whose limit is a floor (`at_least`), higher is better."]
     for system in map(get_system, SYSTEMS):
         rows = [["row", "what it is"], *([f"`{name}`", meaning] for name, meaning in system.rows.items())]
         title = _TITLES.get(system.name, system.name.capitalize())

@@ -40,9 +40,12 @@ def write_card(folder: Path, run: RunFolder, recipe: Recipe, system: System, dat
     outcome, (stage, model) = read_json(run.results), list(run.models(recipe, system).items())[-1]
     results, is_built_in = outcome["results"], recipe.data in system.built_in_data
     verdict = judge(results, run.metrics.read(), system, recipe.stages)
-    with _quietly():
-        card = system.card(model, data[recipe.split], is_built_in) if system.card else _plain_card(system)
-    base = base_model(recipe.stages, system, model)
+    usage = system.usage.format(model="{model}") or 'from hf_rlft import load\n\nmodel = load("{model}")'
+    card, base = Card(f"A {system.name} model", "other", "", usage, []), base_model(recipe.stages, system, model)
+    with _as_an_extra("description"):
+        card = system.card(model, data[recipe.split], is_built_in) if system.card else card
+    if is_hub_id(base):
+        card = replace(card, title=f"{card.title}, from {str(base).rpartition('/')[2]}")
     metadata = _metadata(card, recipe, system, base, results.get(stage, {}))
     trained = facts(run, run.recorded(), system, data.num_rows, is_shared=True, model=model)
     limits = [
@@ -76,30 +79,28 @@ def write_card(folder: Path, run: RunFolder, recipe: Recipe, system: System, dat
     write_text(folder / "README.md", "\n\n".join(sections) + "\n")
 
 
-def _plain_card(system: System) -> Card:
-    return Card(f"A {system.name} model", "other", "", system.usage.format(model="{model}"), [])
-
-
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """A warning about the card's own made-up input is nothing that a user can act on."""
+def _as_an_extra(part: str) -> Iterator[None]:
+    """A part of the card must not cost a finished run its model, nor warn about an input that the user never gave."""
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
         yield
+    except Exception as error:
+        logging.disable(before)
+        logger.info("The model card has no %s, since making one failed: %s", part, error)
     finally:
         logging.disable(before)
 
 
 def _sample(card: Card, folder: Path) -> list[str]:
-    if card.sample is None:
-        return []
-    try:
-        with _quietly():
-            sample = card.sample(folder)
-    except Exception as error:
-        # A picture must not cost a finished run its model.
-        logger.info("The model card has no sample, since making one failed: %s", error)
+    # A stage that starts from another run's model may have copied that model's picture.
+    for name in ("sample.gif", "sample.png"):
+        (folder / name).unlink(missing_ok=True)
+    sample = None
+    with _as_an_extra("sample"):
+        sample = card.sample(folder) if card.sample else None
+    if sample is None:
         return []
     shown = f"![A sample from this model]({sample.name})" if isinstance(sample, Path) else fenced(sample, "text")
     return [f"This model gave the sample below. {card.sample_note}".strip(), shown]

@@ -24,12 +24,14 @@ class RunFolder:
 
     Attributes:
         recipe_as_run: A hidden copy of `recipe`, which shows whether that has been edited.
+        timing: Each stage's time and hardware. A run of an earlier release has no such file.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.recipe = path / "recipe.yaml"
         self.recipe_as_run = path / ".recipe_as_run.yaml"
+        self.timing = path / ".hf_rlft_timing.json"
         self.results = path / "results.json"
         self.report = path / "report.html"
         self.model = path / "model"

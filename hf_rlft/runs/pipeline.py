@@ -31,7 +31,6 @@ from hf_rlft.runs.report import write_report
 from hf_rlft.runs.results import ResultsWithTables
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import System
-from hf_rlft.runs.timing import forget_timing
 from hf_rlft.runs.user_scores import UserScoreKeys
 
 logger = logging.getLogger(__name__)
@@ -111,7 +110,6 @@ def _finish(recipe: Recipe, system: System, folder: RunFolder, data: DatasetDict
             point_to_own_base(copy, folder.model)
             if system.finish_model:
                 system.finish_model(copy, folder.model)
-            forget_timing(copy)
             write_card(copy, folder, recipe, system, data)
     if not folder.report.exists():
         logger.info("Making samples for the report.")

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,9 @@ class Run:
     stage: str
     stages: Sequence[str] = ()
     callbacks: Sequence[Any] = ()
-    clock: StageClock = field(default_factory=StageClock)
+
+    def __post_init__(self) -> None:
+        self._clock = StageClock(self.folder.timing, self.stage)
 
     def output_of(self, stage: str) -> Path:
         return self.folder.output_of(stage)
@@ -58,6 +60,7 @@ class Run:
         checkpoints = gather_object([list_checkpoints(stage_dir) if trainer.is_world_process_zero() else []])[0]
         if checkpoints:
             logger.info("%s: resuming from %s.", self.stage, checkpoints[-1].name)
+            self._clock.resume()
         if trainer.is_world_process_zero():
             metrics.rewind(self.stage, lines_logged(checkpoints[-1]) if checkpoints else 0)
 
@@ -68,8 +71,9 @@ class Run:
         for callback in self.callbacks:
             trainer.add_callback(callback)
         trainer.add_callback(LogToFile(metrics, self.stage))
+        # Before the next callback, which ends the process once a checkpoint is saved.
+        trainer.add_callback(self._clock)
         trainer.add_callback(signals := SaveOnSignal(trainer.accelerator))
-        self.clock.follow(trainer, checkpoints[-1] if checkpoints else None)
         save_checkpoints_whole(trainer, metrics)
         if checkpoints:
             trainer.add_callback(ResumeExactly(trainer, checkpoints[-1]))
@@ -103,5 +107,5 @@ class Run:
                 point_to_own_base(folder, final)
                 if (folder / MANIFEST).exists():
                     write_json(folder / MANIFEST, read_json(folder / MANIFEST) | {"stage": self.stage})
-                self.clock.write(folder)
+                self._clock.write()
         PartialState().wait_for_everyone()

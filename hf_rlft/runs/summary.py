@@ -7,21 +7,25 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from hf_rlft.data.splits import SPLITS
 from hf_rlft.models.adapters import ADAPTER_CONFIG
 from hf_rlft.runs.folder import RunFolder
 from hf_rlft.runs.hub_client import HUB_ID
 from hf_rlft.runs.results import Results
 from hf_rlft.runs.system import Metric, System
-from hf_rlft.runs.timing import read_timing
+from hf_rlft.runs.timing import read_timings
 from hf_rlft.tokens.text import UNTRAINED
 
 Cell = dict[str, Any]
 IMPROVED, WORSE, SAME, CHANGED = "improved", "worse", "same", "changed"
 NOT_RECORDED = "Not recorded."
+# Beyond so many decimals, a difference is rounding noise.
+_DECIMALS = 9
 
 
 class Finding(NamedTuple):
@@ -58,6 +62,7 @@ class Verdict:
 
 def number(value: float, signed: bool = False) -> str:
     """Three decimals, but fewer for a large number, and enough that a tiny one does not read as 0."""
+    value = round(value, _DECIMALS)
     spec = ".1f" if abs(value) >= 100 else ".1g" if 0 < abs(value) < 5e-4 else ".3f"
     return format(value or 0.0, "+" * signed + spec)
 
@@ -68,7 +73,7 @@ def with_interval(cell: Cell, signed: bool = False) -> str:
 
 def change_of(gain: Cell, better: str | None) -> str:
     """A gain counts only if its whole interval is on one side of zero."""
-    if gain["low"] <= 0 <= gain["high"]:
+    if round(gain["low"], _DECIMALS) <= 0 <= round(gain["high"], _DECIMALS):
         return SAME
     return CHANGED if better is None else IMPROVED if (gain["low"] > 0) == (better == "higher") else WORSE
 
@@ -77,6 +82,11 @@ def describe_metric(system: System, name: str, floors: set[str]) -> Metric:
     if name in floors:
         return Metric("higher", f"The mean of the cost `{name.removeprefix('cost_')}`, whose limit is a floor.")
     return system.metric(name)
+
+
+def importance(system: System, metric: str) -> int:
+    """Return a key that sorts the main metrics first, in the system's order."""
+    return [*system.higher_is_better, metric].index(metric)
 
 
 def start_of(row: str, results: Results, system: System, stages: dict[str, Any]) -> str | None:
@@ -112,8 +122,7 @@ def judge(results: Results, records: list[dict[str, Any]], system: System, stage
     row, start = results[stage], start_of(stage, results, system, stages)
     limits = _limits([record for record in records if record["stage"] == stage])
     floors = {f"cost_{name}" for name, limit in limits.items() if limit.is_floor}
-    metrics = {name: describe_metric(system, name, floors) for name in row}
-    metrics = dict(sorted(metrics.items(), key=lambda entry: not entry[1].is_main))
+    metrics = {name: describe_metric(system, name, floors) for name in sorted(row, key=partial(importance, system))}
 
     changes: dict[str, list[str]] = {IMPROVED: [], WORSE: [], SAME: [], CHANGED: []}
     for name, metric in metrics.items():
@@ -122,17 +131,21 @@ def judge(results: Results, records: list[dict[str, Any]], system: System, stage
             kind = change_of(gain, metric.better)
             figures = "" if kind == SAME else f" from {number(before)} to {number(row[name]['value'])}"
             changes[kind].append(f"`{name}`{figures}")
-    labels = {IMPROVED: "Improved", WORSE: "Got worse", SAME: "Did not move", CHANGED: "Changed, neither way is better"}
-    checked = [_check_limit(name, limit, row.get(f"cost_{name}")) for name, limit in limits.items()]
+    labels = {IMPROVED: "Improved", WORSE: "Got worse", SAME: "Did not move", CHANGED: "Also changed"}
+    # A system's own cost may be measured as the metric of its name.
+    checked = [_check_limit(name, limit, row.get(f"cost_{name}", row.get(name))) for name, limit in limits.items()]
+    rivals = list(_against_rivals(row, metrics))
     findings = [Finding(kind, labels[kind], items) for kind, items in changes.items()]
     findings += [
         Finding(kind, label, [text for of_kind, text in checked if of_kind == kind])
         for kind, label in ((IMPROVED, "Limits held"), (SAME, "Limits in doubt"), (WORSE, "Limits not held"))
     ]
-    findings += [*_against_rivals(row, metrics), _beside_others(stage, start, results, metrics)]
+    findings += [*rivals, _beside_others(stage, start, results, metrics)]
 
     subject = f"RL (`{stage}`)" if of_rl else f"The stage `{stage}`"
     headline = [_headline(subject, start, changes)]
+    if unbeaten := [finding.label.rpartition(" ")[2] for finding in rivals if finding.kind != IMPROVED]:
+        headline.append(f"It does not clearly beat {' or '.join(unbeaten)}.")
     if checked:
         held = sum(kind == IMPROVED for kind, _ in checked)
         alone = (
@@ -149,13 +162,13 @@ def judge(results: Results, records: list[dict[str, Any]], system: System, stage
 def _headline(subject: str, start: str | None, changes: dict[str, list[str]]) -> str:
     if not any(changes.values()):
         return f"{subject} has no earlier model to be compared with."
-    against = f"Compared with `{start}`, {subject[0].lower() if subject[1].islower() else subject[0]}{subject[1:]}"
+    subject = f"Compared with `{start}`, {subject.replace('The', 'the')}" if start else subject
     improved, worse, same = (len(changes[kind]) for kind in (IMPROVED, WORSE, SAME))
     if not improved and not worse:
-        return f"{against if start else subject} made no metric clearly better or worse."
+        return f"{subject} made no metric clearly better or worse."
     counted = f"{improved or 'no'} metric{'s' * (improved > 1)}"
     rest = f" Another {same} did not move." if same else ""
-    return f"{against if start else subject} improved {counted} and made {worse or 'none'} worse.{rest}"
+    return f"{subject} improved {counted} and made {worse or 'none'} worse.{rest}"
 
 
 def _limits(records: list[dict[str, Any]]) -> dict[str, Limit]:
@@ -192,7 +205,10 @@ def _beside_others(stage: str, start: str | None, results: Results, metrics: dic
     """Set the first main metric beside that of the baselines and controls."""
     name = next((name for name, metric in metrics.items() if metric.is_main), "")
     values = {row: f"{number(cells[name]['value'])} for `{row}`" for row, cells in results.items() if name in cells}
-    others = [text for row, text in values.items() if row not in (stage, start)]
+    # A later row may be of another job, on only some of the examples.
+    later = list(results)[list(results).index(stage) :]
+    apart = [row for row in later if row in values and results[row][name]["n"] != results[stage][name]["n"]]
+    others = [text for row, text in values.items() if row not in (stage, start, *apart)]
     return Finding(CHANGED, f"For scale, `{name}` is", [values[stage], *others] if others else [])
 
 
@@ -232,7 +248,8 @@ def facts(
         return f"A local {kind}, which is not named here." if is_shared and is_local else f"`{source}`"
 
     base, data = base_model(recipe["stages"], system, model or folder.model), str(recipe.get("data") or "")
-    timings = {name: read_timing(folder.output_of(name)) for name in recipe["stages"]}
+    recorded = read_timings(folder.timing)
+    timings = {name: recorded.get(name) if folder.is_finished(name) else None for name in recipe["stages"]}
     known = [timing for timing in timings.values() if timing]
     stages = [
         f"`{name}`" + (f" ({_steps(timing.steps)}{_duration(timing.seconds)})" if timing else "")
@@ -242,11 +259,12 @@ def facts(
     total = f"{_duration(sum(timing.seconds for timing in known))}, without the final evaluation."
     versions = [f"{package} {version}" for package, version in recipe.get("versions", {}).items()]
     return {
-        "Base model": named(base, "model") if base else "None: the model was trained from scratch.",
+        "Base model": named(base, "model") if base else "None: the weights started at random.",
         "Data": f"`{data}`, which is made up and built in."
         if data in system.built_in_data
         else (named(data, "dataset") if data else NOT_RECORDED),
-        "Examples": ", ".join(f"{count:,} {split}" for split, count in sizes.items()) or "Not read for this page.",
+        "Examples": ", ".join(f"{sizes[split]:,} {split}" for split in SPLITS if split in sizes)
+        or "Not read for this page.",
         "Stages": ", ".join(stages),
         "Seed": str(recipe.get("seed", 0)),
         "Training time": (total if is_whole else f"At least {total} A part was not recorded.")

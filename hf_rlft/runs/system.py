@@ -39,9 +39,7 @@ class Metric:
 # Any system measures a user's rewards and costs under these names.
 COMMON_METRICS = {
     "reward_NAME": Metric("higher", "The mean of the reward `NAME`."),
-    "cost_NAME": Metric(
-        "lower", "The mean of the cost `NAME`. If its limit is a floor (`at_least`), higher is better."
-    ),
+    "cost_NAME": Metric("lower", "The mean of the cost `NAME`."),
 }
 
 

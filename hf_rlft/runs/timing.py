@@ -1,31 +1,33 @@
-"""How long a stage trained, and on what hardware. Checkpoints keep the count, so a resumed stage adds up."""
+"""How long each stage of a run trained, and on what hardware.
+
+The record is one file in the run folder. It differs from run to run, so it has no place in the metrics, the results or
+a model. Nor is it in a checkpoint, where it would pass for a user's file if the checkpoint lost its receipt.
+"""
 
 import platform
 import re
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers import Trainer
+from transformers import TrainerCallback, TrainerState
 
-from hf_rlft.compat.transformers_trainer import wrap_checkpoint_saving
 from hf_rlft.data.storage import read_json, write_json
-
-_FILE = "timing.json"
+from hf_rlft.errors import InputError
 
 
 @dataclass(frozen=True)
 class Timing:
-    """What `timing.json` holds, in a checkpoint or in a stage's output.
+    """One stage's record.
 
     Attributes:
-        seconds: By the clock on the wall. Steps that were lost with a killed process do not count.
+        seconds: By the clock on the wall. What a killed process did after its last checkpoint does not count.
         hardware: One entry for each kind of machine that the stage ran on.
-        is_whole: False if the stage went on from a checkpoint that had no count.
+        is_whole: False if the stage went on from a checkpoint, but had no record to go on from.
     """
 
     seconds: float = 0.0
@@ -34,51 +36,42 @@ class Timing:
     is_whole: bool = True
 
 
-def read_timing(folder: Path) -> Timing | None:
-    if not (folder / _FILE).exists():
-        return None
-    stored = read_json(folder / _FILE)
-    return Timing(**{name: stored[name] for name in asdict(Timing())})
+def read_timings(path: Path) -> dict[str, Timing]:
+    """Return the records by stage. No run depends on them, so a file that is missing or damaged has none."""
+    with suppress(InputError, KeyError, TypeError):
+        return {stage: Timing(**stored) for stage, stored in read_json(path)["stages"].items()} if path.exists() else {}
+    return {}
 
 
-def forget_timing(model: Path) -> None:
-    """A model gets shared, and is made of stages' outputs, whose timings are of use only to the run."""
-    for path in list(model.rglob(_FILE)):
-        path.unlink()
+class StageClock(TrainerCallback):
+    """Runs from the moment that it is made, and writes its stage's record at each checkpoint."""
 
-
-class StageClock:
-    """Runs from the moment that it is made."""
-
-    def __init__(self) -> None:
+    def __init__(self, path: Path, stage: str) -> None:
+        self.path, self.stage = path, stage
         self._started, self._before = time.monotonic(), Timing()
-        self._trainer: Trainer | None = None
+        self._steps, self._device = 0, torch.device("cpu")
 
-    def follow(self, trainer: Trainer, checkpoint: Path | None) -> None:
-        """Go on from a checkpoint's count, and write the count into each checkpoint to come.
+    def resume(self) -> None:
+        """Add to the stage's record, in place of replacing it."""
+        self._before = read_timings(self.path).get(self.stage, Timing(is_whole=False))
 
-        Call it before `save_checkpoints_whole`, which builds each checkpoint in `.partial` and then gives it a receipt.
-        """
-        self._trainer = trainer
-        if checkpoint is not None and trainer.args.should_save:
-            self._before = read_timing(checkpoint) or Timing(is_whole=False)
+    def on_save(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self._steps, self._device = state.global_step, args.device
+        if state.is_world_process_zero:
+            self.write()
 
-        def save_with_timing(save_under: Callable[[Path], None]) -> None:
-            save_under(parent := Path(trainer.args.output_dir, ".partial"))
-            if trainer.args.should_save:
-                self.write(parent / f"checkpoint-{trainer.state.global_step}")
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        self._steps, self._device = state.global_step, args.device
 
-        wrap_checkpoint_saving(trainer, save_with_timing)
-
-    def write(self, folder: Path) -> None:
-        device = PartialState().device if self._trainer is None else self._trainer.args.device
+    def write(self) -> None:
         timing = replace(
             self._before,
             seconds=round(self._before.seconds + time.monotonic() - self._started, 2),
-            steps=0 if self._trainer is None else self._trainer.state.global_step,
-            hardware=list(dict.fromkeys([*self._before.hardware, _hardware(device)])),
+            steps=self._steps,
+            hardware=list(dict.fromkeys([*self._before.hardware, _hardware(self._device)])),
         )
-        write_json(folder / _FILE, asdict(timing))
+        timings = read_timings(self.path) | {self.stage: timing}
+        write_json(self.path, {"stages": {stage: asdict(record) for stage, record in timings.items()}})
 
 
 def _hardware(device: torch.device) -> str:

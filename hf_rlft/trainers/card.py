@@ -49,8 +49,8 @@ def describe_grammar(source: dict[str, Any]) -> str:
 
 def _describe_part(part: Any) -> str:
     tokens, least, most = part
-    which = json.dumps(tokens, ensure_ascii=False) if len(tokens) <= _MOST_TOKENS_NAMED else f"{len(tokens)} tokens"
-    return f"{least if least == most else f'{least} to {most}'} of {which}"
+    which = f"the token ids {tokens}" if len(tokens) <= _MOST_TOKENS_NAMED else f"a set of {len(tokens)} tokens"
+    return f"{least if least == most else f'{least} to {most}'} from {which}"
 
 
 def extend_card(card: Path, multipliers: Multipliers, grammar_source: dict[str, Any] | None) -> None:

@@ -22,9 +22,10 @@ def few_resamples():
 
 
 def without_samples():
-    """Leave the samples out of reports that a test does not look at. They are a fifth of a tiny run's time."""
+    """Leave out the samples of reports and cards that a test does not read. They are a fifth of a tiny run's time."""
     get_system = api.get_system
-    return patch.object(api, "get_system", lambda name: replace(get_system(name), samples=lambda *args: []))
+    no_samples = {"samples": lambda *args: [], "card": None}
+    return patch.object(api, "get_system", lambda name: replace(get_system(name), **no_samples))
 
 
 def final_weights(folder, stage="*"):

@@ -61,7 +61,7 @@ def test_the_card_has_a_sample_metadata_and_a_snippet_that_gives_that_sample(cas
     stated = {result.metric_type: result.metric_value for result in card.data.eval_results}
     measured = {name: cell["value"] for name, cell in results(case.unbroken)["results"][last].items()}
     assert card.data.pipeline_tag and stated and stated.items() <= measured.items()
-    assert str(case.path.parent) not in str(card) and not list(model.rglob("timing.json"))
+    assert str(case.path.parent) not in str(card)
 
 
 def test_the_last_stage_logs_what_the_warning_signs_read(case):

@@ -1,4 +1,9 @@
 import json
+import re
+import shlex
+import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
@@ -6,8 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hf_rlft.cli import main
+from hf_rlft.runs.report import is_report
 from hf_rlft.runs.report.charts import make_charts
 from hf_rlft.runs.report.signs import warning_signs
+from hf_rlft.runs.summary import judge
+from hf_rlft.runs.system import Metric
+from hf_rlft.runs.timing import read_timings
+from tests.browser import look_at
+from tests.runs import toy
+from tests.test_cli import call
 
 HEALTHY = {
     "reward": [0.1, 0.2, 0.3, 0.4],
@@ -103,6 +115,7 @@ def test_runs_are_compared_by_settings_results_and_curves_even_if_one_is_unfinis
     page = (tmp_path / capsys.readouterr().out.strip()).read_text()
     assert all(words in page for words in ("ppo.learning_rate", "0.625", "0.875", "c has no results yet"))
     assert page.count("<polyline") == 3 and "<i>" not in page and "<b>mine" not in page
+    assert "Not recorded" in page and is_report(tmp_path / "comparison.html")
 
 
 def test_runs_of_two_systems_are_not_compared(tmp_path, capsys):
@@ -119,3 +132,105 @@ def test_a_check_that_every_sample_passes_is_no_warning_unless_nothing_else_is_r
     assert len(warning_signs({"rl": curves(HEALTHY | passed)}, {}, {})) == 1
     assert warning_signs({"rl": curves(HEALTHY | passed)}, {}, {}, checks=["format"]) == []
     assert "never varied" in warning_signs({"rl": curves(alone)}, {}, {}, checks=["format"])[0]
+
+
+METRICS = {
+    "score": Metric("higher", "A score.", is_main=True),
+    "error": Metric("lower", "An error."),
+    "size": Metric(None, "A size."),
+    "score_over_luck": Metric("higher", "A difference.", rival="luck"),
+    "METRIC_at_NUMBER": Metric(None, "`METRIC` at NUMBER.", is_detail=True),
+}
+SYSTEM = replace(toy.SYSTEM, metrics=METRICS, rows={"NAME_tuned": "`NAME`, tuned."})
+
+
+def cell(value, gain=None, spread=0.1):
+    own = {"value": value, "low": value - spread, "high": value + spread, "n": 9}
+    return own if gain is None else own | {"gain": cell(gain, spread=spread)}
+
+
+def verdict_of(before, after, **logged):
+    """Return the headline, and the items of each finding by its label."""
+    results = {"first": {name: cell(value) for name, value in before.items()}}
+    results["second"] = {name: cell(x, x - before[name] if name in before else None) for name, x in after.items()}
+    verdict = judge(results, [{"stage": "second", "reward": 1, **logged}], SYSTEM, {"first": {}, "second": {}})
+    return verdict.headline, {finding.label: finding.items for finding in verdict.findings}
+
+
+def test_a_family_of_metrics_takes_its_words_and_its_direction_from_the_name():
+    assert SYSTEM.metric("error_at_3") == Metric("lower", "`error` at 3.", is_detail=True)
+    assert SYSTEM.metric("cost_NAME_x").meaning == "The mean of the cost `NAME_x`."
+    assert SYSTEM.metric("unknown_at_3") == Metric(None, "") and SYSTEM.row_meaning("sft_tuned") == "`sft`, tuned."
+    assert SYSTEM.higher_is_better == {"score": True}
+    assert replace(toy.SYSTEM, higher_is_better={"slope": False}).metric("slope").better == "lower"
+
+
+def test_the_verdict_sorts_gains_by_their_interval_and_their_metrics_direction():
+    before = {"error": 1, "score": 1, "size": 1, "reward_x": 1, "error_at_3": 1}
+    after = {"error": 2, "score": 2, "size": 2, "reward_x": 1.05, "error_at_3": 2, "score_over_luck": 0.05}
+
+    headline, found = verdict_of(before, after)
+
+    assert headline == (
+        "Compared with `first`, RL (`second`) improved 1 metric and made 1 worse. Another 1 did not move. "
+        "It does not clearly beat `luck`."
+    )
+    assert found == {
+        "Improved": ["`score` from 1.000 to 2.000"],
+        "Got worse": ["`error` from 1.000 to 2.000"],
+        "Did not move": ["`reward_x`"],
+        "Also changed": ["`size` from 1.000 to 2.000"],
+        "No clear difference from `luck`": ["`score` +0.050 [-0.050, +0.150]"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("bound", "held_out", "label"),
+    [
+        ("limit", {"cost_x": 0.5}, "Limits held"),
+        ("limit", {"cost_x": 0.55}, "Limits in doubt"),
+        ("limit", {"cost_x": 0.7}, "Limits not held"),
+        ("limit", {"x": 0.7}, "Limits not held"),
+        ("limit", {}, "Limits held"),
+        ("at_least", {"cost_x": 0.7}, "Limits held"),
+        ("at_least", {}, "Limits not held"),
+    ],
+)
+def test_a_limit_is_judged_on_held_out_data_or_else_at_the_end_of_training(bound, held_out, label):
+    _, found = verdict_of({"cost_x": 0}, held_out, **{f"costs/x/{bound}": 0.5, "costs/x/mean": 0.4})
+
+    assert [name for name in found if name.startswith("Limits")] == [label]
+    assert ("Improved" in found) == (bound == "at_least" and bool(held_out))
+
+
+def test_a_resumed_stage_adds_to_its_time_and_a_redone_stage_starts_afresh(again):
+    first = read_timings(path := Path("A/.hf_rlft_timing.json"))["second"]
+    stored = {"second": vars(first) | {"seconds": 600, "hardware": ["An abacus"]}}
+    path.write_text(json.dumps({"format_version": 1, "stages": stored}))
+
+    call(*again, "--second.max_steps", 6)
+    resumed, page = read_timings(path)["second"], Path("A/report.html").read_text()
+    call(*again, "--overwrite")
+
+    assert 600 < resumed.seconds < 700 and resumed.steps == 6 and resumed.hardware == ["An abacus", *first.hardware]
+    assert "At least 1" in page and "A part was not recorded" in page
+    assert read_timings(path)["second"].seconds < 100
+
+
+def test_the_command_in_the_report_repeats_the_run(again):
+    shutil.move("A", home := Path("it's mine"))
+    call("report", home)
+    quoted = re.search("<pre>(.*)</pre>", (home / "report.html").read_text())[1]
+
+    call(*shlex.split(quoted.replace("&#39;", "'").replace("&#34;", '"'))[1:])
+
+    assert toy.weights(Path("it's mine-again/model")) == toy.weights(home / "model")
+
+
+@pytest.mark.exhaustive
+def test_long_names_and_wide_tables_are_not_cut_off(tmp_path):
+    runs = [write_run(tmp_path / (letter * 70), number / 4, 12345.678) for number, letter in enumerate("abcdefghi", 1)]
+
+    main(["report", *runs, "--output", str(page := tmp_path / "page.html")])
+
+    assert look_at(page, tmp_path)[1]["cut_off"] == {}

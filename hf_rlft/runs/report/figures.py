@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from hf_rlft.runs.results import Results
-from hf_rlft.runs.summary import Cell, change_of, describe_metric
+from hf_rlft.runs.summary import Cell, change_of, describe_metric, importance
 from hf_rlft.runs.system import Metric, System
 
 # In percent of a drawing's width: where zero is, and how far the largest gain reaches from there.
@@ -41,7 +41,7 @@ def make_blocks(results: Results, system: System, floors: set[str]) -> list[Bloc
         cells = {row: of_row[name] for row, of_row in results.items() if name in of_row}
         sizes = {cell["n"] for cell in cells.values()}
         blocks.append(Block(name, metric, sizes.pop() if len(sizes) == 1 else None, cells, _gains(cells, metric)))
-    return sorted(blocks, key=lambda block: (not block.metric.is_main, not block.gains))
+    return sorted(blocks, key=lambda block: (importance(system, block.name), not block.gains))
 
 
 def _gains(cells: Mapping[str, Cell], metric: Metric) -> dict[str, Gain]:

@@ -134,7 +134,8 @@ def report(args: argparse.Namespace) -> str:
     splits = _open_splits(system, recipe, args.data, recipe.split)
     if saved.run.report.exists() and not is_report(saved.run.report):
         raise InputError(f"{saved.run.report} is not from hf-rlft, and would be overwritten. Move it.")
-    write_report(saved.run, system, system.samples(saved.run.models(recipe, system), splits[recipe.split]))
+    samples = system.samples(saved.run.models(recipe, system), splits[recipe.split])
+    write_report(saved.run, system, samples, splits.num_rows)
     return str(saved.run.report)
 
 

@@ -116,7 +116,8 @@ def require_complete(folder: Path, advice: str) -> None:
     """Before a folder is used or passed on: refuse one that has lost a file, or a part of its weights."""
     listed = (read_receipt(folder) or {}).get("files", {})
     for name, written in listed.items():
-        if not (path := folder / name).exists() and path.suffix != ".md":
+        # A card and its picture are the user's to delete.
+        if not (path := folder / name).exists() and path.suffix not in (".md", ".gif", ".png"):
             raise InputError(f"{path} is missing. {advice}")
         if path.suffix == ".safetensors" and written and path.stat().st_size != written["size"]:
             raise InputError(f"{path} is cut short, or has been replaced. {advice}")

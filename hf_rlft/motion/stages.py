@@ -97,7 +97,7 @@ def card(folder: Path, held_out: Dataset, is_built_in: bool) -> Card:
     arguments = ", ".join(f"{name}={value:g}" for name, value in settings.items())
 
     def sample(home: Path) -> Path:
-        model(sentence, **settings).save(path := home / "sample.gif")  # type: ignore[arg-type]
+        model(sentence, **settings).save(path := home / "sample.gif")
         return path
 
     return Card(

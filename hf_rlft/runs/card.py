@@ -157,7 +157,7 @@ def _license(base: str | None) -> dict[str, Any]:
         path = (
             try_to_load_from_cache(base, "README.md") if base and is_hub_id(base) else base and Path(base, "README.md")
         )
-        stated = metadata_load(path) or {}
+        stated = metadata_load(str(path)) or {}
         # `other` needs a name and a link beside it, which may lead to a file that only the base model has.
         if isinstance(name := stated.get("license"), str) and name != "other":
             return {"license": name}

@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 import hf_rlft
+from hf_rlft.data.receipts import require_complete
+from hf_rlft.data.storage import whole_folder
 from hf_rlft.errors import InputError
 from tests.runs import toy
 from tests.test_cli import call, refused
@@ -48,6 +50,19 @@ def test_a_model_that_has_lost_its_weights_is_not_pushed(again, hub, capsys):
     Path("A/model/model.safetensors").unlink()
 
     assert "is missing" in refused(capsys, "push", "A", "user/m")
+
+
+def test_a_folder_whose_card_and_picture_were_deleted_is_still_complete(tmp_path):
+    with whole_folder(tmp_path / "model") as folder:
+        for name in ("README.md", "sample.gif", "config.json"):
+            (folder / name).write_text("x")
+    for name in ("README.md", "sample.gif"):
+        (tmp_path / "model" / name).unlink()
+
+    require_complete(tmp_path / "model", "")
+    (tmp_path / "model/config.json").unlink()
+    with pytest.raises(InputError, match="is missing"):
+        require_complete(tmp_path / "model", "")
 
 
 def test_a_card_that_was_written_on_the_hub_stays(again, hub, capsys):

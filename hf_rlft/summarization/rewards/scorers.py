@@ -105,7 +105,8 @@ def costs_of_references(names: Iterable[str], controls: Controls, pairs: Dataset
     """Return the mean, on some references, of each of these costs that judges wording alone."""
     some = pairs.select(range(0, len(pairs), max(1, len(pairs) // _REFERENCES_JUDGED)))
     columns = {"prompts": some["document"][:], "completions": some["summary"][:], "document": some["document"][:]}
-    return {name: float(np.mean(make_scorer(name, controls)(**columns))) for name in names if name in _OF_WORDING}
+    costs = {name: make_scorer(name, controls)(**columns) for name in names if name in _OF_WORDING}
+    return {name: float(np.nanmean(np.array(values, float))) for name, values in costs.items()}
 
 
 def makers(controls: Controls) -> Makers:

@@ -243,6 +243,15 @@ def test_a_narrow_terminal_gets_every_figure_whole(capsys, caplog, monkeypatch):
     assert (shown.count(" 0.125"), shown.count("+0.125")) == (3, 3) and "…" not in shown
 
 
+def test_a_table_of_one_column_is_shown(capsys, caplog):
+    caplog.set_level("INFO", "hf_rlft")
+    rows = {"rl": {"rank": {"value": 0.5, "low": 0.0, "high": 1.0, "n": 2}}}
+
+    commands._show_results({"results": rows, "split": "test", "tables": {"Script": [["question"], ["any cats"]]}}, "")
+
+    assert "any cats" in capsys.readouterr().err
+
+
 def test_the_command_does_not_warn_of_what_peft_corrects_itself():
     with warnings.catch_warnings(record=True, action="always") as caught:
         call("recipes")

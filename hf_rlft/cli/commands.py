@@ -199,7 +199,7 @@ def _parts_that_fit(table: list[list[str]], width: int) -> list[list[tuple[str, 
         if len(parts[-1]) > 1 and sum(max(map(len, one)) + 2 for one in (*parts[-1], column)) > width:
             parts.append([labels])
         parts[-1].append(column)
-    return [[line for line in zip(*part, strict=True) if any(line[1:])] for part in parts]
+    return [[line for line in zip(*part, strict=True) if any(line[1:] or line)] for part in parts]
 
 
 def _is_terminal() -> bool:

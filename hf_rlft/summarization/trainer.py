@@ -181,8 +181,9 @@ class ConstrainedSummarizationTrainer(SummarizerTrainer, GRPOTrainer):
     - For `filler`, it is each word of the sentence. Under a length bin, it is also the sentence's first word if the
       summary was already long enough, and otherwise the full stop before it.
     - For `length_bin`, if `filler` is a cost too, it is the last full stop and the end token of a short summary, and
-      the first word of the sentence that made a summary too long. A small model ends a sentence a few words short, and
-      then only a stub such as "Ada will come." fits. Blaming the full stop teaches it to go on with the sentence.
+      the first word of the sentence that made a summary too long, or the word at which its only sentence overruns. A
+      small model ends a sentence a few words short, and then only a stub such as "Ada will come." fits. Blaming the
+      full stop teaches it to go on with the sentence.
     - For `abstractiveness`, each word that goes on with a copied run gets a quarter: as blame where the summary copies
       too much, and as credit where it copies too little, unless it completes a repeat.
 
@@ -283,7 +284,8 @@ class ConstrainedSummarizationTrainer(SummarizerTrainer, GRPOTrainer):
         *_, ids, mask = batch_of(self.rollout_batch)
         controls, multipliers = self.summarizer.controls, self.multipliers.values.to(advantages)
         finders = fault_finders(controls, self.multipliers.names)
-        faults = tokens_at_fault(self.text_tokenizer, ids, mask, self.rollout_inputs, finders).to(advantages)
+        faults = tokens_at_fault(self.text_tokenizer, ids, mask, self.rollout_inputs, finders, with_spaces=True)
+        faults = faults.to(advantages)
         blame = constrained_advantages(torch.zeros_like(ids), self.args.token_blame * faults, multipliers)
         return (advantages[:, None] + blame) * mask
 

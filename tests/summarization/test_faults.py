@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from hf_rlft.summarization import Controls, Summarizer, make_scorer
 from hf_rlft.summarization.data.text import find_open_words, repeated_trigram_share
@@ -113,7 +115,8 @@ def test_a_copied_phrase_earns_no_credit_once_it_is_a_repeat():
         ("length_bin", 0, "Ada is hiking.", []),
         ("length_bin", None, "Ada is hiking.", []),
         ("length_bin", 0, "Ada is hiking. ^She takes water. It is at 5.", [1]),
-        ("length_bin", 0, "Ada is hiking at 5.", []),
+        ("length_bin", 0, "Ada is hiking at ^5 or so.", [1]),
+        ("length_bin", 0, "Ada is hiking at 5. She takes water.", []),
         ("filler", 1, "Ada is hiking^. She ^is ^glad.", [2, 1, 1]),
         ("filler", 0, "Ada is hiking. ^She ^is ^glad.", [2, 1, 1]),
         ("filler", None, "Ada is hiking. She ^is ^glad.", [1, 1]),
@@ -129,6 +132,18 @@ def test_the_choice_to_stop_or_to_go_on_is_blamed(cost, asked, marked, amounts):
 
     assert blame == {place - n: amount for n, (place, amount) in enumerate(zip(marks, amounts, strict=True))}
     assert cost == "filler" or not fault_finders(controls, [cost])[0](text, row), "going on is blamed only with filler"
+
+
+@pytest.mark.parametrize(("with_spaces", "blamed"), [(False, [0, 0, 0, 0, 1]), (True, [0, 0, 0, 1, 1])])
+def test_a_bare_space_shares_the_blame_of_the_word_that_it_begins(with_spaces, blamed):
+    pieces = Tokenizer(models.Unigram([(piece, -1.0) for piece in ("<unk>", "▁the", "▁", "spokesman")], 0))
+    pieces.pre_tokenizer, pieces.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces)
+    ids = tokenizer(["the spokesman spokesman"], return_tensors="pt")["input_ids"]
+    # Even an open word may not stand twice in a row.
+    finders = fault_finders(Controls([], open_words=["the", "spokesman"]), ["repeated_words"])
+
+    assert tokens_at_fault(tokenizer, ids, ids >= 0, [{}], finders, with_spaces)[0, :, 0].tolist() == blamed
 
 
 def test_a_model_of_headlines_needs_no_full_stop(tmp_path):

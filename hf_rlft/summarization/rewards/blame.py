@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from hf_rlft.summarization.data.controls import LENGTH_BIN, Controls
-from hf_rlft.summarization.data.text import fragment_density, is_finished, sentence_spans
+from hf_rlft.summarization.data.text import fragment_density, is_finished, placed_words, sentence_spans
 from hf_rlft.summarization.rewards.faults import (
     breaks,
     content_words,
@@ -54,12 +54,17 @@ def _excess(controls: Controls, text: str, row: Mapping[str, Any]) -> int:
 def length_blame(controls: Controls, text: str, row: Mapping[str, Any]) -> dict[int, float]:
     """Blame the last full stop of a summary that is too short, and in a long one the sentence that was one too many.
 
-    With only the end token blamed, a model learns to add a stub such as "Ada will come."
+    With only the end token blamed, a model learns to add a stub such as "Ada will come." A single sentence that is too
+    long is blamed where it overruns, or else only ending would ever be blamed, and the model would learn to run on.
     """
     if (excess := _excess(controls, text, row)) < 0:
         return {len(text): _EARLY_END_BLAME} | ({len(text.rstrip()) - 1: 1.0} if is_finished(text) else {})
-    pairs = pairwise(sentence_spans(text) if excess else [])
-    places = [start for (_, before), (start, _) in pairs if _excess(controls, text[:before], row) == 0]
+    if len(spans := sentence_spans(text) if excess else []) == 1:
+        overruns = (
+            place for word, place in placed_words(text) if _excess(controls, text[: place + len(word)], row) > 0
+        )
+        return dict.fromkeys(islice(overruns, 1), 1.0)
+    places = [start for (_, before), (start, _) in pairwise(spans) if _excess(controls, text[:before], row) == 0]
     return dict.fromkeys(places[-1:], 1.0)
 
 
@@ -98,9 +103,19 @@ def fault_finders(controls: Controls, costs: list[str]) -> list[Finder]:
 
 
 def tokens_at_fault(
-    tokenizer: PreTrainedTokenizerBase, ids: Tensor, mask: Tensor, rows: Sequence[Any], finders: Sequence[Finder]
+    tokenizer: PreTrainedTokenizerBase,
+    ids: Tensor,
+    mask: Tensor,
+    rows: Sequence[Any],
+    finders: Sequence[Finder],
+    with_spaces: bool = False,
 ) -> Tensor:
-    """Return `(B, T, K)`: each finder's blame, at the token that wrote the character or ended the text."""
+    """Return `(B, T, K)`: each finder's blame, at the token that wrote the character or ended the text.
+
+    Args:
+        with_spaces: Whether a bare space before that token shares its blame. SentencePiece begins a rare word so. If
+            that choice went free, a model would learn to write such words, and then loose letters, in place of others.
+    """
     faults = torch.zeros(*ids.shape, len(finders))
     for number, (tokens, count, row) in enumerate(zip(ids.tolist(), mask.sum(dim=1).tolist(), rows, strict=True)):
         text = tokenizer.decode(tokens[:count], skip_special_tokens=True)
@@ -109,5 +124,7 @@ def tokens_at_fault(
             starts = tokenizer.batch_decode([tokens[: n + 1] for n in range(count)], skip_special_tokens=True)
             ends = [len(start) for start in starts]
             for column, place, blame in found:
-                faults[number, min(bisect_right(ends, place), count - 1), column] = blame
+                faults[number, at := min(bisect_right(ends, place), count - 1), column] = blame
+                if with_spaces and at and not starts[at - 1][ends[at - 2] if at > 1 else 0 :].strip():
+                    faults[number, at - 1, column] = blame
     return faults.to(ids.device)

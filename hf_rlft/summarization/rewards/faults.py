@@ -36,13 +36,17 @@ def repeats(summary: str) -> list[int]:
 
 
 def stutters(open_words: Collection[str], summary: str) -> list[int]:
-    """Return the place of each telling word that its sentence has already used."""
+    """Return the place of each telling word that its sentence has already used, and of any word said twice in a row.
+
+    In a narrow corpus, even "spokesman" can be an open word.
+    """
     places = []
     for start, end in sentence_spans(summary):
-        seen = set()
+        seen: list[str] = []
         for word, place in placed_words(summary[start:end]):
-            places += [start + place] * (word in seen and word not in open_words and _stem(word) is not None)
-            seen.add(word)
+            is_telling = word not in open_words and _stem(word) is not None
+            places += [start + place] * (word in (seen if is_telling else seen[-1:]))
+            seen.append(word)
     return places
 
 

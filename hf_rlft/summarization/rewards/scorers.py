@@ -70,7 +70,7 @@ def make_scorer(name: str, controls: Controls, **options: Any) -> Callable[..., 
     | `repeated_entities` | The share of sentences that name a requested entity twice. |
     | `qa` | How badly the summary answers questions about the entities. See `Answerability`. |
     | `repeated_trigrams` | 1 − distinct trigrams / all trigrams, and 1 under three words. |
-    | `repeated_words` | 1 if a sentence uses a telling word twice. |
+    | `repeated_words` | 1 if a sentence uses a telling word twice, or any word twice in a row. |
     | `conjunction` | 1 if the summary has "but" and the reference has not. |
     | `unfinished` | 1 if the summary does not end as a sentence does. |
     | `fragments` | 1 if it is unfinished, or a sentence has under three words or ends on an open word. |

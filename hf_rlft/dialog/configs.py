@@ -181,7 +181,7 @@ class GenerateConfig:
     """The flags of `hf-rlft generate`, and the settings of a `DialogGame` call."""
 
     data: str | None = key(None, "An image id is looked up in this data, by default the run's.")
-    caption: str | None = key(None, "Both bots are told this caption, by default the data's.")
+    caption: str | None = key(None, "Both bots are told this caption, by default the data's or the `answerer`'s.")
     seat: str | None = key(None, "You play this role, typing at the terminal.", choices=list(BOTS))
     answerer: str | None = key(None, "This image-text-to-text model answers about the picture, in the bot's place.")
     gallery: str | None = key(None, "The picture is picked from this folder. With `answerer`, its own by default.")

@@ -155,7 +155,8 @@ class _ImageFinder:
         photos = chain([photo], map(read_photo, track(others, "Looking at the pictures")))
         regions = [self._regions(picture, config) for picture in photos]
         pool = np.stack([some.astype(np.float32).mean(axis=0) for some in regions])
-        return GameImage("", regions[0], pool, 0, [own.name if own else "the picture", *(x.name for x in others)])
+        caption = self.answerer(config.answerer).caption(photo) if config.answerer and config.caption is None else ""
+        return GameImage(caption, regions[0], pool, 0, [own.name if own else "the picture", *(x.name for x in others)])
 
     @torch.no_grad()
     def _regions(self, photo: Image.Image, config: GenerateConfig) -> np.ndarray:

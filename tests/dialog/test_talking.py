@@ -111,6 +111,8 @@ def test_a_photo_is_picked_from_its_folder_by_what_the_answerer_says(album, monk
     assert (dog.pool_size, dog.ranks[0], cat.ranks[0]) == (3, 1, 2) and cat.picked != "a.png"
     assert (dog.picked == "B.JPG") == (dog.ranks[-1] == 1) and str(dog).endswith(f"Picked: {dog.picked}")
     assert json.loads(json.dumps(dog.as_dict()))["format_version"] == 2
+    monkeypatch.setattr(PhotoAnswerer, "caption", lambda self, photo: "a pet")
+    assert (dog.caption, game(folder / "a.png", answerer="eyes").caption) == ("a dog", "a pet")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ from hf_rlft.errors import InputError
 
 _ANSWER = "{}? Answer with one word or number."
 _DESCRIBE = "Describe this picture in one short sentence."
-_MOST_ANSWER_TOKENS, _MOST_DESCRIPTION_TOKENS = 8, 32
+# Not the description, by which the pictures are known: that would give the game away before any question.
+_CAPTION = "What does this picture show? Answer in a few words."
+_MOST_ANSWER_TOKENS, _MOST_CAPTION_TOKENS, _MOST_DESCRIPTION_TOKENS = 8, 16, 32
 
 
 class PhotoAnswerer:
@@ -33,6 +35,9 @@ class PhotoAnswerer:
 
     def answer(self, photo: Image.Image, question: str) -> str:
         return self._reply(photo, _ANSWER.format(question.capitalize()), _MOST_ANSWER_TOKENS) or "i can't tell"
+
+    def caption(self, photo: Image.Image) -> str:
+        return self._reply(photo, _CAPTION, _MOST_CAPTION_TOKENS)
 
     def describe(self, photo: Image.Image) -> str:
         return self._reply(photo, _DESCRIBE, _MOST_DESCRIPTION_TOKENS)

@@ -8,7 +8,8 @@ from scipy.ndimage import gaussian_filter
 
 from hf_rlft.geo.data.goals import SHIFTED
 
-# Log-odds of the same ground, by the best correlation. `benchmarks/geo_naming.py` fits and checks them.
+# Log-odds of the same ground, by the best correlation. A fit to one date is far too strict for two, so these are set
+# by hand. `benchmarks/geo_naming.py` checks that the confidence is earned.
 _SLOPE, _INTERCEPT = 18.0, -7.0
 # The agent never allows for a goal that it has walked over, so its beliefs are taken with some doubt.
 _DOUBT = 0.1

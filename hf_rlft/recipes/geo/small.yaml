@@ -4,7 +4,8 @@ system: geo
 seed: 0
 note: >-
   The goal is uniform over the other cells, so all success above `blind` comes from seeing. The `paper_` metrics draw it
-  4 to 8 moves away, where position alone tells much. The goal's picture is cut from the image that is searched.
+  4 to 8 moves away, where position alone tells much. With one date, the goal's picture is cut from the image
+  that is searched, and the `shifted_` metrics move it by up to an eighth of a patch and change its light by up to 20%.
 prepare:
   patch_size: 32
   edge_depth: 6

@@ -135,7 +135,7 @@ def report(args: argparse.Namespace) -> str:
     if saved.run.report.exists() and not is_report(saved.run.report):
         raise InputError(f"{saved.run.report} is not from hf-rlft, and would be overwritten. Move it.")
     samples = system.samples(saved.run.models(recipe, system), splits[recipe.split])
-    write_report(saved.run, system, samples, splits.num_rows)
+    write_report(saved.run, system, samples, splits.num_rows if args.data is None else {})
     return str(saved.run.report)
 
 

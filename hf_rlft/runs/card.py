@@ -1,4 +1,4 @@
-"""The model card. It gets published, so it names no local path and shows none of a user's examples."""
+"""The model card. It gets published, so it names no local path and gives the model none of a user's examples."""
 
 import logging
 import os
@@ -39,7 +39,7 @@ def write_card(folder: Path, run: RunFolder, recipe: Recipe, system: System, dat
     """Describe a run's model in the `README.md` of `folder`, and keep its recipe beside that as JSON."""
     outcome, (stage, model) = read_json(run.results), list(run.models(recipe, system).items())[-1]
     results, is_built_in = outcome["results"], recipe.data in system.built_in_data
-    verdict = judge(results, run.metrics.read(), system, recipe.stages)
+    verdict = judge(results, run.metrics.read(), system, recipe.stages, only=stage)
     usage = system.usage.format(model="{model}") or 'from hf_rlft import load\n\nmodel = load("{model}")'
     card, base = Card(f"A {system.name} model", "other", "", usage, []), base_model(recipe.stages, system, model)
     with _as_an_extra("description"):

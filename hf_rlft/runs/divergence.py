@@ -85,7 +85,8 @@ class StopOnDivergence(TrainerCallback):
             raise self._diverged("the validation loss", state.global_step)
 
     def _check_update(self, grad_norm: Tensor | float | None) -> None:
-        losses, self._losses = torch.stack(self._losses), []
+        # A trainer's step need not call `compute_loss`.
+        losses, self._losses = torch.stack(self._losses) if self._losses else torch.zeros(1), []
         bad_loss, bad_gradient = self._on_any_process(losses, torch.as_tensor(0.0 if grad_norm is None else grad_norm))
         self._overflows = self._overflows + 1 if bad_gradient else 0
         is_scaled = self.trainer.accelerator.mixed_precision == "fp16"

@@ -111,9 +111,11 @@ def start_of(row: str, results: Results, system: System, stages: dict[str, Any])
     return max(fitting, key=lambda name: (name in needs, name in stages), default=None)
 
 
-def judge(results: Results, records: list[dict[str, Any]], system: System, stages: dict[str, Any]) -> Verdict | None:
-    """Return `None` if no stage has results. `records` are the lines of `metrics.jsonl`."""
-    measured = [name for name in stages if name in results]
+def judge(
+    results: Results, records: list[dict[str, Any]], system: System, stages: dict[str, Any], only: str | None = None
+) -> Verdict | None:
+    """Return `None` if no stage has results. `records` are the lines of `metrics.jsonl`, and `only` picks a stage."""
+    measured = [name for name in stages if name in results and only in (None, name)]
     rewarded = {record["stage"] for record in records if "reward" in record}
     of_rl = [name for name in measured if name in rewarded and not system.stages[name].control_of]
     if not measured:
@@ -156,6 +158,8 @@ def judge(results: Results, records: list[dict[str, Any]], system: System, stage
             else "Its limit did not hold."
         )
         headline.append(alone if len(checked) == 1 else f"{held} of its {len(checked)} limits held.")
+    if not checked and stages[stage].get("costs"):
+        headline.append("Its limits are not judged, since it logged no step. Lower `logging_steps`.")
     return Verdict(stage, start, " ".join(headline), [finding for finding in findings if finding.items], floors)
 
 
@@ -217,8 +221,11 @@ def is_hub_id(name: object) -> bool:
 
 
 def base_model(stages: dict[str, Any], system: System, model: Path) -> str | None:
-    """Return the name or the path of the pretrained model that a run began with, if there is one."""
-    for name, settings in stages.items():
+    """Return the name or the path of the pretrained model that a run's last model began with, if there is one."""
+    # A later stage that names a model starts afresh from it.
+    named = [name for name in stages if stages[name].get("model_name_or_path") or stages[name].get("start_from")]
+    for name in [*named[-1:], *stages]:
+        settings = stages[name]
         default = getattr(system.stages[name].config, "model_name_or_path", None)
         if settings.get("start_from"):
             adapter = json.loads(path.read_bytes()) if (path := model / ADAPTER_CONFIG).exists() else {}

@@ -95,7 +95,7 @@ def card(folder: Path, held_out: Dataset, is_built_in: bool) -> Card:
         bins = ", ".join(f"{n} for {label}" for n, label in enumerate(controls.length_labels()))
         offered["length_bin"] = 0, f"{bins} {controls.unit_name}"
     if controls.styles:
-        offered["style"] = controls.styles[0], f"one of {', '.join(controls.styles)}"
+        offered["style"] = controls.styles[0], "one of " + ", ".join(f"`{x.replace('`', '')}`" for x in controls.styles)
     request = {name: offered[name][0] for name in controls.names}
     arguments = "".join(f", {name}={value!r}" for name, value in request.items())
     lines = "".join(f"\n- `{name}`: {offered[name][1]}." for name in request)

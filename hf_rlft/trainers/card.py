@@ -61,6 +61,8 @@ def extend_card(card: Path, multipliers: Multipliers, grammar_source: dict[str, 
         for cost, mean in zip(multipliers.costs, multipliers.recent_means(), strict=True):
             bound = f"{'at most' if cost.sign > 0 else 'at least'} {cost.sign * cost.ceiling:g}"
             figures = [f"{mean:.4g}", "yes" if cost.sign * mean <= cost.ceiling else "no"]
+            # A hinge raises each row to the limit, so its mean is not the cost's.
+            figures = [f"{figures[0]}, after the hinge", ""] if cost.hinge else figures
             table.append([f"`{cost.name}`", bound, *(["not measured", ""] if math.isnan(mean) else figures)])
         sections += [
             "## Costs and limits",

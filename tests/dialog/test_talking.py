@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from datasets import DatasetDict
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -12,6 +13,7 @@ from pytest import approx
 from transformers import Idefics3Config, Idefics3ForConditionalGeneration, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from hf_rlft.cli import main
 from hf_rlft.dialog import DialogGame, DialogRefitTrainer, DialogRLConfig, DialogRLTrainer, collate_dialogs
 from hf_rlft.dialog.data.tokens import join_turns, split_turns
 from hf_rlft.dialog.evaluation import controls
@@ -145,6 +147,19 @@ def test_a_real_vision_language_model_answers_and_takes_its_own_tokens_as_text(t
     answer = PhotoAnswerer(str(tmp_path)).answer(Image.new("RGB", (20, 16)), "a cat <image>")
 
     assert answer and "Answer with" not in answer
+
+
+def test_the_small_recipe_runs_shrunk_with_its_control_and_its_script(tmp_path):
+    flags = {"sft.model_name_or_path": "untrained", "sft.hidden_size": 16, "sft.rounds": 2, "sft.max_turn_tokens": 4}
+    flags |= {f"{stage}.max_steps": 1 for stage in ("sft", "refit", "rl")}
+    flags |= {"evaluation.script_candidates": 1, "evaluation.likelihood_dialogs": 0, "data": tmp_path / "data"}
+    DatasetDict({name: rows.take(8) for name, rows in splits().items()}).save_to_disk(tmp_path / "data")
+
+    main(["run", "dialog/small", "--output_dir", str(tmp_path / "run"), *(f"--{x}={y}" for x, y in flags.items())])
+
+    rows = json.loads((tmp_path / "run/results.json").read_text())["results"]
+    assert list(rows) == ["prior", "sft", "refit", "rl"]
+    assert {"percentile_rank_over_refit", "percentile_rank_over_script"} <= rows["rl"].keys()
 
 
 def test_the_control_has_the_seed_of_rl_and_may_not_follow_it(tmp_path):

@@ -1,5 +1,7 @@
 """Goals that are not the searched image's own patch: of another date, altered, or given as a picture."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,7 @@ from hf_rlft.geo.configs import EvaluationConfig
 from hf_rlft.geo.data.atlas import Atlas, Tasks, grid_of
 from hf_rlft.geo.data.embedding import four_sides
 from hf_rlft.geo.data.goals import SHIFTED, Alteration
-from hf_rlft.geo.data.layout import split_images
+from hf_rlft.geo.data.layout import find_pairs, split_images
 from hf_rlft.geo.data.settings import GeoDataConfig
 from hf_rlft.geo.extensions.recognition import goal_chances, likeness
 from hf_rlft.geo.extensions.sight import ShiftedSeams
@@ -176,3 +178,18 @@ def test_any_agent_stops_on_the_patch_of_a_goal_image_and_names_it(tmp_path, cap
         search(image, goal_image=Image.new("I;16", (32, 32)))
     with pytest.raises(InputError, match="--goal_image"):
         search(image, goal_photo=str(tmp_path / "goal.png"))
+
+
+@pytest.mark.parametrize(
+    ("folders", "dates", "warns"),
+    [
+        (("2019", "2024"), ["before", "after"], True),
+        (("2019", "2024"), [], False),
+        (("train", "test"), ["before", "after"], False),
+    ],
+)
+def test_two_folders_of_the_same_names_are_suspected_of_being_dates(folders, dates, warns, caplog):
+    images = {name: Path(name) for folder in folders for name in (f"{folder}/a.png", f"{folder}/b.png")}
+
+    assert find_pairs(images, dates) == {}
+    assert ("`dates: [2019, 2024]`" in caplog.text) == warns

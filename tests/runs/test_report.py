@@ -14,7 +14,7 @@ from hf_rlft.cli import main
 from hf_rlft.runs.report import is_report
 from hf_rlft.runs.report.charts import make_charts
 from hf_rlft.runs.report.signs import warning_signs
-from hf_rlft.runs.summary import judge
+from hf_rlft.runs.summary import base_model, judge
 from hf_rlft.runs.system import Metric
 from hf_rlft.runs.timing import read_timings
 from tests.browser import look_at
@@ -234,3 +234,20 @@ def test_long_names_and_wide_tables_are_not_cut_off(tmp_path):
     main(["report", *runs, "--output", str(page := tmp_path / "page.html")])
 
     assert look_at(page, tmp_path)[1]["cut_off"] == {}
+
+
+def test_a_card_judges_its_own_stage_and_unlogged_limits_are_not_passed_over():
+    cell = {"value": 1.0, "low": 0.0, "high": 2.0, "n": 2}
+    results, stages = {"first": {"x": cell}, "second": {"x": cell}}, {"first": {}, "second": {"costs": {"y": 1}}}
+    records = [{"stage": "first", "reward": 1}]
+
+    assert judge(results, records, SYSTEM, stages).stage == "first"
+    verdict = judge(results, records, SYSTEM, stages, only="second")
+    assert verdict.stage == "second" and "limits are not judged" in verdict.headline
+
+
+def test_the_base_model_is_the_last_one_that_a_stage_names(tmp_path):
+    stages = {"first": {"model_name_or_path": "a/x"}, "second": {"model_name_or_path": "b/y"}}
+
+    assert base_model(stages, SYSTEM, tmp_path) == "b/y"
+    assert base_model(stages | {"second": {}}, SYSTEM, tmp_path) == "a/x"

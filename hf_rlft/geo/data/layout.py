@@ -113,7 +113,21 @@ def find_pairs(images: dict[str, Path], dates: list[str | int]) -> dict[str, str
         raise InputError(f"dates: the images are not in folders named both {dates[0]} and {dates[1]}. Correct them.")
     if pairs and (alone := [name for found in captures.values() if len(found) == 1 for name in found.values()]):
         logger.warning("%d images have no other date, so hold their own goals: %s", len(alone), first_few(alone))
+    if not pairs and dates:
+        _warn_of_twin_folders(images)
     return pairs
+
+
+def _warn_of_twin_folders(images: dict[str, Path]) -> None:
+    stems = defaultdict(set)
+    for path in map(Path, images):
+        stems[path.parent.name].add(path.stem)
+    if len(stems) == 2 and len(set(map(frozenset, stems.values()))) == 1 and not stems.keys() & SPLIT_NAMES.keys():
+        logger.warning(
+            "%s/ and %s/ hold images of the same names. If they show the same ground, set `dates: [%s, %s]`, or it "
+            "will leak between the splits. If not, set `dates: []`.",
+            *sorted(stems) * 2,
+        )
 
 
 def split_images(source: Path, images: dict[str, Path], config: GeoDataConfig) -> tuple[list[Source], list[str]]:

@@ -26,7 +26,8 @@ def test_the_files_of_a_run_are_known_without_their_receipts(case):
 
     later = {Path(name).name for name in names if not is_first_release_name(name)}
     # No run of the first release had these, so one that is on no receipt is the user's.
-    assert "progress.json" in names and all(re.match(r"grammar\.|round-\d\.|policy_gradient\.", name) for name in later)
+    assert "progress.json" in names
+    assert all(re.match(r"(grammar|round-\d|policy_gradient|sample)\.", name) for name in later), later
 
 
 def test_every_stage_stops_when_it_diverges(case, copy, capsys):

@@ -95,7 +95,7 @@ def test_the_checkpoint_with_the_best_validation_fid_is_kept(home, stage):
 def test_the_model_folder_holds_no_pickle_and_plain_peft_loads_it(home):
     folder, ids = home / "run/model", torch.tensor([[5, 6, 7]])
 
-    assert {path.suffix for path in folder.rglob("*.*")} == {".json", ".md", ".safetensors"}
+    assert {path.suffix for path in folder.rglob("*.*")} == {".gif", ".json", ".md", ".safetensors"}
     assert torch.equal(
         AutoPeftModelForCausalLM.from_pretrained(folder)(ids).logits, hf_rlft.load(folder).model.lm.cpu()(ids).logits
     )

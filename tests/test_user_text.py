@@ -90,8 +90,10 @@ def summaries(tmp_path_factory):
 def test_a_motion_run_reads_control_tokens_from_the_template_and_never_from_a_caption(motion):
     tokenizer = hf_rlft.load(motion.run).model.tokenizer
 
-    assert motion.prompts
-    for prompt in motion.prompts:
+    of_card = "<eos> a person walks forward<Motion>"
+    prompts = [prompt for prompt in motion.prompts if tokenizer.decode(prompt) != of_card]
+    assert prompts
+    for prompt in prompts:
         added = [token for token in tokenizer.convert_ids_to_tokens(prompt) if token in tokenizer.get_added_vocab()]
         assert added == ["<eos>", "<Motion>"] and SPELLED.lower() in tokenizer.decode(prompt)
 

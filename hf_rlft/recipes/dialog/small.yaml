@@ -7,7 +7,7 @@ note: >-
   humans' questions and answers. Where regions have categories, both stages also train on counting rounds that are
   written from them.
 data_notes:
-  # The fingerprint of the set of docs/dialog.md.
+  # The fingerprint of the set of docs/results.md.
   e4f81767a7555059: >-
     The regions are COCO's object boxes, not a vision model's features, and the answer options are rebuilt, so these
     figures do not compare with published ones.

@@ -5,7 +5,7 @@ system: motion
 seed: 0
 # The published loaders pass over any clip that they cannot read. We list those that are left out.
 skip_invalid: true
-note: ROUGE-L and BERTScore are not counted quite as in papers; see docs/motion.md.
+note: ROUGE-L and BERTScore are not counted quite as in papers, as the meaning of each metric explains.
 stages:
   sft:
     task: m2t

@@ -58,6 +58,8 @@ def _set_up_logging(is_main_process: bool) -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     # On import, DeepSpeed warns that it found no GPU, and sets its own logger's level.
     logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in record.getMessage())
+    # On import, on some CPUs, bitsandbytes warns of an optional kernel that it may not load, and works without it.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit" not in record.getMessage())
     # PEFT corrects this itself for GPT-2's layers, and a recipe has no key with which to set it.
     warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")
     logger.handlers = [logging.StreamHandler(sys.stderr)]

@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback, TrainerState
 
 from hf_rlft.data.storage import write_text
-from hf_rlft.runs.processes import SECONDS_BETWEEN_LOGGED_BARS
+from hf_rlft.runs.processes import bar_pace
 
 
 class MetricsFile:
@@ -68,12 +69,11 @@ class StageProgress(ProgressCallback):
         super().__init__()
         self.stage = stage
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        super().on_train_begin(*args, **kwargs)
-        if self.training_bar is not None:
-            self.training_bar.set_description(self.stage)
-            if not self.training_bar.disable and not self.training_bar.fp.isatty():
-                self.training_bar.mininterval = self.training_bar.maxinterval = SECONDS_BETWEEN_LOGGED_BARS
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        # The parent's bar draws itself before it can be named.
+        if state.is_world_process_zero:
+            self.training_bar = tqdm(total=state.max_steps, desc=self.stage, dynamic_ncols=True, **bar_pace())
+        self.current_step = 0
 
     def close(self) -> None:
         """So that the message of a stage that stops early begins on a line of its own."""

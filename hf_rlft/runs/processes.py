@@ -88,14 +88,19 @@ Item = TypeVar("Item")
 
 _SECONDS_BEFORE_A_BAR = 2.0
 # A log file keeps every drawing of a bar.
-SECONDS_BETWEEN_LOGGED_BARS = 30
+_SECONDS_BETWEEN_LOGGED_BARS = 30
+
+
+def bar_pace() -> dict[str, Any]:
+    """Return tqdm's arguments for a bar that is redrawn often in a terminal, and seldom in a log."""
+    pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOGGED_BARS
+    return {"mininterval": pause, "maxinterval": _SECONDS_BETWEEN_LOGGED_BARS}
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     """Yield the items. The first process shows a bar on stderr, once the step has proved not to be quick."""
     is_first = os.environ.get("RANK", "0") == "0"
-    pause = 0.1 if sys.stderr.isatty() else SECONDS_BETWEEN_LOGGED_BARS
-    timing = {"delay": _SECONDS_BEFORE_A_BAR, "mininterval": pause, "maxinterval": SECONDS_BETWEEN_LOGGED_BARS}
+    timing = {"delay": _SECONDS_BEFORE_A_BAR, **bar_pace()}
     yield from tqdm(items, description, total, leave=False, disable=not is_first, **timing)
 
 

@@ -26,8 +26,16 @@ def test_only_the_first_process_shows_a_bar_and_only_for_a_long_step(rank, delay
 
 def test_a_stage_starts_where_bars_are_turned_off(monkeypatch):
     """As with `TQDM_DISABLE=1`, under which a bar has no file."""
-    monkeypatch.setattr("transformers.trainer_callback.tqdm", partial(tqdm, disable=True))
+    monkeypatch.setattr("hf_rlft.runs.metrics.tqdm", partial(tqdm, disable=True))
 
     (bar := StageProgress("sft")).on_train_begin(None, TrainerState(max_steps=1), None)
 
     assert bar.training_bar.disable
+
+
+def test_a_log_gets_no_bar_without_its_stage_name(capsys):
+    (bar := StageProgress("sft")).on_train_begin(None, TrainerState(max_steps=1), None)
+    bar.close()
+
+    drawn = capsys.readouterr().err.strip().splitlines()
+    assert {line.split(":")[0] for line in drawn} == {"sft"}

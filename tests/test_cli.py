@@ -1,6 +1,7 @@
 """The command, on a tiny motion run."""
 
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -237,7 +238,7 @@ def test_a_narrow_terminal_gets_every_figure_whole(capsys, caplog, monkeypatch):
     cell = {"value": 0.125, "low": 0.0, "high": 1.0, "n": 2}
     rows = {f"stage_{number}": {"r_precision_top3": cell | {"gain": cell}} for number in range(3)}
 
-    commands._show_results({"results": rows, "split": "test"}, "")
+    commands._show_results({"system": "geo", "results": rows, "split": "test"}, "")
 
     shown = capsys.readouterr().err
     assert (shown.count(" 0.125"), shown.count("+0.125")) == (3, 3) and "…" not in shown
@@ -247,7 +248,9 @@ def test_a_table_of_one_column_is_shown(capsys, caplog):
     caplog.set_level("INFO", "hf_rlft")
     rows = {"rl": {"rank": {"value": 0.5, "low": 0.0, "high": 1.0, "n": 2}}}
 
-    commands._show_results({"results": rows, "split": "test", "tables": {"Script": [["question"], ["any cats"]]}}, "")
+    commands._show_results(
+        {"system": "geo", "results": rows, "split": "test", "tables": {"Script": [["question"], ["any cats"]]}}, ""
+    )
 
     assert "any cats" in capsys.readouterr().err
 
@@ -258,3 +261,25 @@ def test_the_command_does_not_warn_of_what_peft_corrects_itself():
         get_peft_model(tiny.model("gpt2"), LoraConfig())
 
     assert not [warning for warning in caught if "fan_in_fan_out" in str(warning.message)]
+
+
+def test_breakdowns_and_empty_columns_are_left_out_of_the_terminal(capsys, caplog):
+    caplog.set_level("INFO", "hf_rlft")
+    cell = {"value": 0.5, "low": 0.0, "high": 1.0, "n": 2}
+    rows = {"ppo": {"success_ratio": cell, "success_ratio_distance_7": cell}}
+    tables = {"Environment": [["id", "arguments"], ["Canal", ""]]}
+
+    commands._show_results({"system": "geo", "results": rows, "split": "test", "tables": tables}, "")
+
+    shown = capsys.readouterr().err
+    assert "success_ratio" in shown and "Canal" in shown and "distance_7" not in shown and "arguments" not in shown
+
+
+def test_the_command_gives_each_warning_once(capsys):
+    call("recipes")
+    capsys.readouterr()
+
+    for name in ("first", "second", "first"):
+        logging.getLogger("hf_rlft.stage").warning("the %s warning", name)
+
+    assert capsys.readouterr().err.splitlines() == ["the first warning", "the second warning"]

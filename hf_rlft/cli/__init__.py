@@ -51,6 +51,21 @@ def _as_stop(error: BaseException) -> Stopped | None:
     return None
 
 
+class _EachWarningOnce(logging.Filter):
+    """Every stage of a run would otherwise repeat what is true of its data."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.said: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        is_new = (message := record.getMessage()) not in self.said
+        self.said.add(message)
+        return is_new
+
+
 def _set_up_logging(is_main_process: bool) -> None:
     # Each can be turned back on by setting its variable.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -63,6 +78,7 @@ def _set_up_logging(is_main_process: bool) -> None:
     # PEFT corrects this itself for GPT-2's layers, and a recipe has no key with which to set it.
     warnings.filterwarnings("ignore", "fan_in_fan_out is set to False")
     logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.handlers[0].addFilter(_EachWarningOnce())
     logger.setLevel(logging.INFO if is_main_process else logging.ERROR)
 
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import shlex
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -27,6 +26,7 @@ from hf_rlft.runs.pipeline import describe_results
 from hf_rlft.runs.recipe import Recipe, flag_values, section_values
 from hf_rlft.runs.report import compare_runs, is_report, write_report
 from hf_rlft.runs.results import tabulate
+from hf_rlft.runs.summary import judge
 from hf_rlft.runs.system import System
 from hf_rlft.runs.user_code import asked_for, is_trusted, require_trust
 from hf_rlft.runs.user_scores import PREFIXES, UserScoreKeys
@@ -39,12 +39,10 @@ def run(args: argparse.Namespace) -> str | None:
     results = api.run(args.recipe, args.output_dir, args.data, overrides, overwrite=args.overwrite)
     if results is None:
         return None
-    _show_results(results, "results.json has the intervals")
-    logger.info(
-        "Next, open %s, or try: hf-rlft generate %s INPUT",
-        args.output_dir / "report.html",
-        shlex.quote(str(args.output_dir)),
-    )
+    folder = RunFolder(args.output_dir)
+    _show_results(results, "results.json has the intervals and any breakdowns")
+    _show_verdict(folder, results)
+    logger.info("Next, open %s. %s shows how to use the model.", folder.report, folder.model / "README.md")
     return None if _is_terminal() else json.dumps(results, indent=2)
 
 
@@ -76,7 +74,7 @@ def evaluate(args: argparse.Namespace) -> str | None:
     results = {"format_version": FORMAT_VERSION, **describe_results(recipe, split, measured)}
     if not _is_terminal():
         return json.dumps(results, indent=2)
-    _show_results(results, "redirect the output for JSON with the intervals")
+    _show_results(results, "redirect the output for JSON with the intervals and any breakdowns")
     return None
 
 
@@ -176,6 +174,8 @@ def _open_splits(system: System, recipe: Recipe, data: str | None, needed: str) 
 
 def _show_results(results: dict, intervals: str) -> None:
     header, *lines = tabulate(results["results"])
+    system = api.get_system(results["system"])
+    lines = [line for line in lines if not system.metric(line[0]).is_detail]
     values = [header, *([metric, *(cell.split(" ")[0] for cell in cells)] for metric, *cells in lines)]
     # Only the main process logs progress.
     if logger.isEnabledFor(logging.INFO):
@@ -191,11 +191,18 @@ def _show_results(results: dict, intervals: str) -> None:
     logger.info("On the %s split; %s. %s", results["split"], intervals, results.get("note", ""))
 
 
+def _show_verdict(folder: RunFolder, results: dict) -> None:
+    system, stages = api.get_system(results["system"]), folder.recorded()["stages"]
+    if verdict := judge(results["results"], folder.metrics.read(), system, stages):
+        findings = (f"  {finding.label}: {'; '.join(finding.items)}" for finding in verdict.findings)
+        logger.info("\n".join(["", verdict.headline, *findings, ""]))
+
+
 def _parts_that_fit(table: list[list[str]], width: int) -> list[list[tuple[str, ...]]]:
     """Split a table by its columns, so that no number is cut short. Each part has the first column too."""
     labels, *columns = zip(*table, strict=True)
     parts = [[labels]]
-    for column in columns:
+    for column in (column for column in columns if any(column[1:])):
         if len(parts[-1]) > 1 and sum(max(map(len, one)) + 2 for one in (*parts[-1], column)) > width:
             parts.append([labels])
         parts[-1].append(column)

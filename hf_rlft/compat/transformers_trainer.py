@@ -97,7 +97,7 @@ def restore_unlogged_loss(trainer: Trainer, saved: dict[str, Any]) -> None:
 
 
 def skip_remaining_steps(trainer: Trainer) -> None:
-    """For a resume from the very last step, after which transformers would take one more."""
+    """For `max_steps` of 0, or a resume from the very last step. In both, transformers would take one more."""
     trainer._run_epoch = lambda *args, **kwargs: setattr(trainer.control, "should_training_stop", True)
 
 

@@ -122,7 +122,8 @@ class OfflineDTTrainer(BaseTrainer):
         start = copy.deepcopy(self.model.state_dict()) if self.args.may_keep_start else None
         output = super().train(*args, **kwargs)
         if start and self._start_is_best:
-            logger.warning("Training did not raise the validation return, so the weights of the start are kept.")
+            stage = Path(self.args.output_dir).name
+            logger.warning("%s: Training did not raise the validation return, so the start's weights are kept.", stage)
             self.model.load_state_dict(start)
         return output
 

@@ -56,6 +56,11 @@ class LogToFile(TrainerCallback):
         self.metrics = metrics
         self.stage = stage
 
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        # A short trial would otherwise log nothing, and its report could judge neither limits nor warning signs.
+        if args.logging_strategy == "steps" and state.global_step == state.max_steps < state.logging_steps:
+            control.should_log = True
+
     def on_log(self, args: Any, state: TrainerState, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         # The closing summary covers only the time since the last resume, so would mislead.
         if state.is_world_process_zero and "train_runtime" not in logs:

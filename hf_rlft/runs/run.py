@@ -13,6 +13,7 @@ from datasets import DatasetDict
 from transformers import PrinterCallback, ProgressCallback, Trainer
 from transformers.trainer import TRAINING_ARGS_NAME
 
+from hf_rlft.compat.transformers_trainer import skip_remaining_steps
 from hf_rlft.data.storage import MANIFEST, partial_path, read_json, whole_folder, write_json
 from hf_rlft.models.adapters import point_to_own_base
 from hf_rlft.models.saving import require_finite_weights
@@ -77,6 +78,8 @@ class Run:
         save_checkpoints_whole(trainer, metrics)
         if checkpoints:
             trainer.add_callback(ResumeExactly(trainer, checkpoints[-1]))
+        if trainer.args.max_steps == 0:
+            skip_remaining_steps(trainer)
         with closing(progress), signals.listening(), StopOnDivergence(trainer, self.stage).watching():
             trainer.train(resume_from_checkpoint=str(checkpoints[-1]) if checkpoints else None)
 

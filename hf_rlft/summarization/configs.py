@@ -410,3 +410,4 @@ class GenerateConfig:
     temperature: float = key(0.0, "Tokens are sampled at this temperature. At 0, the likeliest is taken.", least=0)
     num_beams: int = key(1, _BEAMS, least=1)
     batch_size: int = key(32, _BATCH, least=1)
+    document_column: str | None = key(None, "When the command is given a table, this column holds the documents.")

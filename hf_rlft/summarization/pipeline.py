@@ -92,7 +92,7 @@ def generate(folder: Path, text: str, output: Path | None, seed: int | None, con
     like a file's name is never summarized, so a missing file is an error.
     """
     suffix = output_suffix(output, (".txt", ".jsonl"), "summaries")
-    documents = _documents(text)
+    documents = _documents(text, config.document_column)
     summaries = Summarization(folder).generate(documents, config, seed)
     lines = "\n".join(" ".join(summary.split()) for summary in summaries)
     if output is not None and suffix == ".jsonl":
@@ -127,7 +127,7 @@ def _report_long_request(controls: Controls, length: int, documents: list[str]) 
         )
 
 
-def _documents(given: str) -> list[str]:
+def _documents(given: str, column: str | None) -> list[str]:
     if given == "-":
         return [sys.stdin.read()]
     # This, unlike `Path`'s, takes text of any length.
@@ -136,7 +136,7 @@ def _documents(given: str) -> list[str]:
     if not (is_file(given) or looks_like_file(given, is_document=True)):
         return [given]
     path = Path(os.path.expanduser(given))  # noqa: PTH111
-    return read_documents(path) if path.suffix.lower() in SUFFIXES else [read_text(path)]
+    return read_documents(path, column) if path.suffix.lower() in SUFFIXES else [read_text(path)]
 
 
 PIPELINE = Pipeline(GenerateConfig, load=Summarization, generate=generate)

@@ -61,3 +61,16 @@ def test_a_run_goes_on_past_a_damaged_checkpoint_and_then_for_longer(case, copy,
     assert lines[: len(before := untimed_metrics(case.unbroken))] == before
     assert [line["learning_rate"] > 0 for line in lines[len(before) :] if "learning_rate" in line] == [True]
     assert_close(final_weights(copy / "earlier-1", stage), final_weights(case.unbroken, stage), atol=0, rtol=0)
+
+
+def test_a_stage_of_no_steps_trains_nothing_or_is_refused(case, copy, capsys):
+    stage = list(case.recipe["stages"])[-1]
+    command = case.command(copy, f"--{stage}.max_steps", 0, "--overwrite")
+    if case.system in ("geo", "online_dt"):
+        assert "at least 1" in refused(capsys, *command)
+        return
+
+    call(*command)
+
+    assert not list((copy / stage).glob("checkpoint-*")) and (copy / "report.html").exists()
+    assert not [line for line in untimed_metrics(copy) if line["stage"] == stage and line["step"]]

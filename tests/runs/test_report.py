@@ -251,3 +251,19 @@ def test_the_base_model_is_the_last_one_that_a_stage_names(tmp_path):
 
     assert base_model(stages, SYSTEM, tmp_path) == "b/y"
     assert base_model(stages | {"second": {}}, SYSTEM, tmp_path) == "a/x"
+
+
+def test_a_stage_shorter_than_its_logging_steps_logs_its_last_and_the_terminal_gets_the_verdict(again, capsys):
+    call(*again, "--second.logging_steps", 500, "--second.max_steps", 3, "--overwrite")
+
+    lines = map(json.loads, Path("A/metrics.jsonl").read_text().splitlines())
+    assert [line["step"] for line in lines if line["stage"] == "second" and "loss" in line] == [3]
+    assert "stage `second`" in capsys.readouterr().err
+
+
+def test_an_empty_log_is_no_all_clear(again):
+    Path("A/metrics.jsonl").write_text("")
+
+    call("report", "A")
+
+    assert "Not checked, since no step was logged" in Path("A/report.html").read_text()

@@ -173,3 +173,12 @@ def test_the_model_folder_is_a_plain_model_beside_its_countdown(home):
 
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     assert load_file(home / "run/model/countdown.safetensors")["weight"].any()
+
+
+def test_a_table_to_summarize_may_have_any_name_for_its_documents(home, tmp_path, capsys):
+    (table := tmp_path / "tickets.csv").write_text("Ticket,Body\n1,Ada: tea?\n2,Ben: no\n")
+
+    assert "--document_column" in refused(capsys, "generate", home / "run", table)
+    call("generate", home / "run", table, "--document_column", "body", "--output", output := tmp_path / "out.jsonl")
+
+    assert [json.loads(line)["document"] for line in output.read_text().splitlines()] == ["Ada: tea?", "Ben: no"]

@@ -31,7 +31,10 @@ def with_counting_rounds(dialogs: Dataset, rounds: int, seed: int) -> Dataset:
     if not rounds:
         return dialogs
     if not (objects := [Counter(names) for names in objects_of(dialogs)]):
-        logger.warning("The regions have no categories (`categories.json`), so `counting_rounds` adds nothing.")
+        logger.warning(
+            "The regions have no categories (`categories.json`), so the recipe's `counting_rounds` adds nothing. "
+            "That is expected with pictures."
+        )
         return dialogs
     images_with = Counter(name for counts in objects for name in counts)
     names, overall = list(images_with), np.array(list(images_with.values())) / images_with.total()

@@ -234,7 +234,7 @@ class MotionSFTTrainer(MotionLMTrainer, WeightedSFTTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         def share() -> float:
-            return self.args.code_dropout_at(self.state.global_step / self.state.max_steps)
+            return self.args.code_dropout_at(self.state.global_step / max(self.state.max_steps, 1))
 
         model = self.motion_lm
         opening_id = model.tokenizer.convert_tokens_to_ids(THINK if model.layout.max_reasoning_length else START)

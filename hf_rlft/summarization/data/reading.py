@@ -166,17 +166,18 @@ def convert(splits: DatasetDict, skip_invalid: bool, config: SummaryDataConfig) 
     return Data(data.splits, others + data.left_out)
 
 
-def read_documents(path: Path) -> list[str]:
+def read_documents(path: Path, column: str | None = None) -> list[str]:
     """Read a file of documents, which need have no summaries."""
-    documents = []
-    for origin, row in read_rows(path, _USUAL_NAMES["document"]):
+    documents, names = [], (column_name(column),) if column else _USUAL_NAMES["document"]
+    for origin, row in read_rows(path, names):
         if isinstance(row, InputError):
             raise row
-        cells = (
-            {column_name(name): value for name, value in row.items()} if isinstance(row, dict) else {"document": row}
-        )
-        if (name := next((name for name in _USUAL_NAMES["document"] if name in cells), None)) is None:
-            raise InputError(f"{origin}: there is no column 'document'. Give the texts' column that name.")
+        cells = {column_name(name): value for name, value in row.items()} if isinstance(row, dict) else {names[0]: row}
+        if (name := next((name for name in names if name in cells), None)) is None:
+            raise InputError(
+                f"{origin}: there is no column '{column or 'document'}'. {suggest(names[0], cells)} "
+                "Name it with `--document_column NAME`."
+            )
         documents.append(_text(cells[name], "document", origin))
     if not documents:
         raise InputError(f"{path}: holds no document. Write one on each row.")

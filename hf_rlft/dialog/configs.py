@@ -129,6 +129,10 @@ class DialogRLConfig(GameKeys, TrainingArguments):
     `most_human_rounds: 0` is pure self-play. `lookahead` reads each history again, so it is slow. `feature_weight` and
     `task_weight` multiply a squared distance: their defaults equal the paper's 2500 and 10000 at its 2048 features.
 
+    A questioner can meet a limit on repeats by choosing at random, and then loop when it is greedy. `greedy_from_step`
+    shows such loops to the costs. Greedy games are no samples of the policy, so their gradient is biased, and they
+    explore nothing. Keep them for the end of the stage.
+
     The built-in costs are `repeated_questions`, `repeated_topics`, `novel_questions` and `question_words`. Your own
     `module:function` gets `prompts`, `completions`, `earlier_questions` and `times_asked` (the question's count in the
     training split), with a row for each question. A multiplier moves after its batch has been charged.
@@ -139,6 +143,8 @@ class DialogRLConfig(GameKeys, TrainingArguments):
     fewest_human_rounds: int = key(4, "The human rounds fall to this number, and then start again.", least=0)
     curriculum_steps: int | None = key(None, "One human round goes after this many steps, or each epoch.", least=1)
     temperature: float = key(1.0, "The bots sample their training games at this temperature.", least=1e-3)
+    final_temperature: float | None = key(None, "The temperature moves evenly to this by the last step.", least=1e-3)
+    greedy_from_step: int | None = key(None, "From this step on, every second step plays greedy games.", least=0)
     lookahead: int = key(0, "Each word of an answer is rewarded by this many sampled endings. 0 is off.", least=0)
     refit_steps: int = key(50, "A `words` head is refitted on the latest games after this many steps.", least=1)
     baseline: str = key(

@@ -236,6 +236,12 @@ class DialogRLTrainer(DialogSFTTrainer):
         return self.state.global_step // steps if steps else int(self.state.epoch or 0)
 
     @property
+    def temperature(self) -> float:
+        """Warm samples find the good questions, and cool ones show the repeats that greedy games will have."""
+        first, progress = self.args.temperature, self.state.global_step / max(self.state.max_steps - 1, 1)
+        return first + ((self.args.final_temperature or first) - first) * min(progress, 1)
+
+    @property
     def human_rounds(self) -> int:
         """It counts down from `most_human_rounds` to `fewest_human_rounds`, and then starts again."""
         most, fewest = self.args.most_human_rounds, self.args.fewest_human_rounds
@@ -268,19 +274,21 @@ class DialogRLTrainer(DialogSFTTrainer):
             [first_rounds(x, self.human_rounds) for x in unpad(batch["tokens"])],
             2 * self.model.config.rounds,
         )
-        games = play(self.model, starts, batch["regions"], turns, self._seeds(batch, step), self.args.temperature)
+        is_greedy = self.args.greedy_from_step is not None and step >= self.args.greedy_from_step and step % 2 == 1
+        seeds = None if is_greedy else self._seeds(batch, step)
+        games = play(self.model, starts, batch["regions"], turns, seeds, self.temperature)
         if self.latest_games is not None:
             self.latest_games.add(batch["places"].tolist(), games)
         return starts, games
 
     def play_on(self, dialogs: list[Dialog], regions: Tensor, last_turns: list[int], seeds: list[list[int]]) -> Tensor:
         """Return the guesses of unfinished dialogs, once they have been played to their last turns."""
-        games = play(self.model, dialogs, regions, last_turns, seeds, self.args.temperature)
+        games = play(self.model, dialogs, regions, last_turns, seeds, self.temperature)
         return self.model.guess(pad(games, regions.device))
 
     def compute_loss(self, model: nn.Module, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
         tokens, given, options = inputs["tokens"], inputs["human_rounds"], inputs.get("options")
-        output = model(tokens, inputs["regions"], given, self.args.temperature, options and options.tokens)
+        output = model(tokens, inputs["regions"], given, self.temperature, options and options.tokens)
         # The surprise of the sampled tokens is an estimate of the entropy.
         sampled = (output.layout.turns > 2 * given[:, None]) & (tokens != PADDING)
         self.record_metrics(human_rounds=given, entropy=-output.log_probs[sampled])

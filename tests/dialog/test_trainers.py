@@ -22,6 +22,7 @@ from hf_rlft.dialog.evaluation.answers import measure_answers, score_by_head
 from hf_rlft.dialog.extensions.lookahead import lookahead_rewards
 from hf_rlft.dialog.extensions.ranking_head import Distractors
 from hf_rlft.dialog.modeling.play import play
+from hf_rlft.dialog.modeling.play import play
 from hf_rlft.dialog.rewards import count_questions
 from hf_rlft.tokens.text import learn_tokenizer
 from tests.dialog.worlds import ROUNDS, bots_and_corpus, splits
@@ -316,3 +317,19 @@ def test_the_ranking_head_learns_and_is_shown_the_image(make):
 
     after = measured()
     assert before["mrr"].value < 0.4 and after["mrr"].value > 0.6 and after["mrr"].value != after["mrr_shuffled"].value
+
+
+@pytest.mark.parametrize(("step", "temperature"), [(0, 5.0), (2, 3.0), (4, 1.0), (5, 1.0)])
+def test_games_are_played_and_scored_at_a_temperature_that_moves_evenly(make, step, temperature):
+    cooling, steady = make(temperature=5, final_temperature=1), make(temperature=temperature)
+    cooling.state.global_step, cooling.state.max_steps = step, 5
+
+    assert_close(Step(cooling).output.log_probs, Step(steady).output.log_probs)
+
+
+def test_every_second_late_step_plays_greedy_games(make):
+    trainer = make(temperature=5, greedy_from_step=2)
+    batch = collate_dialogs([trainer.train_dataset[place] for place in PLACES])
+    greedy = play(trainer.model, trainer.play_games(batch, 0)[0], batch["regions"], 2 * ROUNDS)
+
+    assert [step for step in range(6) if trainer.play_games(batch, step)[1] == greedy] == [3, 5]

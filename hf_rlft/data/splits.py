@@ -20,7 +20,9 @@ def check_split(name: str) -> str:
 def require_splits(splits: Mapping[str, Sized], names: set[str], source: object) -> None:
     for name in sorted(names):
         if name not in splits or len(splits[name]) == 0:
-            raise InputError(f"{source}: the '{name}' split is missing or empty. Add examples to it.")
+            can_validate = name == "test" and len(splits.get("validation", ())) > 0
+            instead = ", or use `--split validation`" if can_validate else ""
+            raise InputError(f"{source}: the '{name}' split is missing or empty. Add examples to it{instead}.")
 
 
 def check_shares(validation_share: float, test_share: float) -> None:

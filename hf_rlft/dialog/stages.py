@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+import numpy as np
 from datasets import Dataset
+from PIL import Image
 
 from hf_rlft import dialog
 from hf_rlft.dialog import DialogBots, DialogRefitTrainer, DialogRLTrainer, DialogSFTTrainer
@@ -35,23 +37,22 @@ def rl(run: Run, config: dialog.DialogRLConfig) -> None:
 
 
 def card(folder: Path, held_out: Dataset, is_built_in: bool) -> Card:
-    """The sample is a game about a made-up scene. Only a model that reads categories and boxes can play one."""
+    """The sample is a game about a made-up image, of the kind that the model reads."""
     game = dialog.DialogGame(folder)
-    imports, call = "", 'print(game("drawn", seed=0))  # A made-up scene. An image id works too, with `data=`.'
-    # A region is then a category and the four numbers of a box.
-    can_draw = game.settings.size == len(game.settings.categories) + 4
+    size, caption = game.settings.size, "a clear sky"
+    image: str | Image.Image | np.ndarray
     if game.settings.encoder:
-        imports, call = (
-            "from PIL import Image\n",
-            'image = Image.new("RGB", (224, 224), "skyblue")  # Or your own path.',
-        )
-    elif not can_draw:
-        imports = "import numpy as np\n"
-        call = (
-            f"image = np.random.default_rng(0).random((8, {game.settings.size}))  # Stands for your regions' features."
-        )
-    if imports:
-        call += '\nprint(game(image, caption="a clear sky"))'
+        imports, image = "from PIL import Image\n", Image.new("RGB", (224, 224), "skyblue")
+        source = 'Image.new("RGB", (224, 224), "skyblue")  # Or your own path.'
+    elif size == len(game.settings.categories) + 4:
+        # A region is a category and the four numbers of a box, so a scene can be drawn, with its own caption.
+        imports, image, caption = "", "drawn", ""
+        source = '"drawn"  # A made-up scene. An image id works too, with `data=`.'
+    else:
+        imports, image = "import numpy as np\n", np.random.default_rng(0).random((8, size))
+        source = f"np.random.default_rng(0).random((8, {size}))  # Stands for your regions' features."
+    given = f', caption="{caption}"' if caption else ""
+    call = f"image = {source}\nprint(game(image, seed=0{given}))"
     return Card(
         "Two bots that find an image by talking about it",
         "visual-question-answering",
@@ -62,8 +63,8 @@ def card(folder: Path, held_out: Dataset, is_built_in: bool) -> Card:
             "No reward asks for true answers, so the two bots can settle on a code that a person would misread.",
             "The bots know only the language and the kind of image that they were trained on.",
         ],
-        None if imports else lambda home: str(game("drawn", seed=0)),
-        "The scene is made up.",
+        lambda home: str(game(image, seed=0, caption=caption or None)),
+        "The image is made up.",
     )
 
 

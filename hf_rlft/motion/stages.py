@@ -134,7 +134,8 @@ def _captioning_card(model: motion.TextToMotion) -> Card:
 METRICS = {
     "r_precision_top1": Metric(
         "higher",
-        "How often a caption's own motion is the nearest to it in a pool of 32, as the evaluator sees them.",
+        "How often a caption's own motion is the nearest to it, as the evaluator sees them, in a pool of 32. A smaller "
+        "split is one pool.",
         is_main=True,
     ),
     "r_precision_top3_over_sft_tuned": Metric(
@@ -143,7 +144,7 @@ METRICS = {
         rival="sft_tuned",
     ),
     "r_precision_topNUMBER": Metric(
-        "higher", "How often a caption's own motion is among the NUMBER nearest to it in a pool of 32."
+        "higher", "How often a caption's own motion is among the NUMBER nearest to it, in a pool of up to 32."
     ),
     "matching_score": Metric("lower", "The mean distance from a caption to its motion, as the evaluator sees them."),
     "instruction_accuracy": Metric(
@@ -196,7 +197,7 @@ METRICS = {
 }
 ROWS = {
     "real": "The split's own clips.",
-    "random": "A baseline: training clips picked at random, whatever the caption.",
+    "random": "A baseline: training clips picked at random, whatever the caption. So its `fid` is as good as `real`'s.",
     "vqvae": "The split's clips after a round trip through the codebook.",
     "prior": "A baseline: the commonest training caption, for every clip.",
     "nearest": "A baseline: the caption of each clip's nearest training clip, as the evaluator sees them.",

@@ -9,6 +9,7 @@ from hf_rlft import online_dt
 from hf_rlft.online_dt import OfflineDTTrainer, OnlineDT, OnlineDTTrainer, configs
 from hf_rlft.runs.run import Run
 from hf_rlft.runs.system import Card, Metric, Stage, System
+from hf_rlft.runs.user_code import VARIABLE
 
 
 def offline(run: Run, config: configs.OfflineStageConfig) -> None:
@@ -64,12 +65,14 @@ def card(folder: Path, held_out: Dataset, is_built_in: bool) -> Card:
         online_dt.generate(folder, "default", path := home / "sample.gif", 0, configs.GenerateConfig())
         return path
 
+    module = model.environment.id.rpartition(":")[0]
+    trust = f"# This needs the module `{module}` on your path, and {VARIABLE}={module}.\n" if module else ""
     return Card(
         f"A Decision Transformer for {model.environment.id}",
         "reinforcement-learning",
         f"A policy that acts in `{model.environment.id}` so as to reach a return that you ask for. By default it aims "
         f"for {model.config.eval_rtg:g}; `policy.reset(target_return=...)` sets another.",
-        'from hf_rlft import load\n\npolicy = load("{model}")\nenv = policy.make_env()\n'
+        f'from hf_rlft import load\n\npolicy = load("{{model}}")\n{trust}env = policy.make_env()\n'
         "(observation, _), reward, done = env.reset(seed=0), 0.0, False\npolicy.reset()\nwhile not done:\n"
         "    observation, reward, terminated, truncated, _ = env.step(policy.act(observation, reward))\n"
         "    done = terminated or truncated",

@@ -26,6 +26,8 @@ IMPROVED, WORSE, SAME, CHANGED = "improved", "worse", "same", "changed"
 NOT_RECORDED = "Not recorded."
 # Beyond so many decimals, a difference is rounding noise.
 _DECIMALS = 9
+# Over fewer examples, a bootstrap interval is much narrower than it should be.
+_ENOUGH_EXAMPLES = 20
 
 
 class Finding(NamedTuple):
@@ -146,6 +148,8 @@ def judge(
 
     subject = f"RL (`{stage}`)" if of_rl else f"The stage `{stage}`"
     headline = [_headline(subject, start, changes)]
+    if start and (examples := row[next(iter(metrics))]["n"]) < _ENOUGH_EXAMPLES:
+        headline.append(f"That may be chance, since the held-out examples number only {examples}.")
     if unbeaten := [finding.label.rpartition(" ")[2] for finding in rivals if finding.kind != IMPROVED]:
         headline.append(f"It does not clearly beat {' or '.join(unbeaten)}.")
     if checked:

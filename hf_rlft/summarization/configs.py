@@ -8,7 +8,7 @@ from typing import Any
 from transformers import Seq2SeqTrainingArguments
 
 from hf_rlft.compat.trl import allowing_one_generation
-from hf_rlft.errors import InputError, suggest
+from hf_rlft.errors import InputError, prefixed, suggest
 from hf_rlft.models.pretrained import lm_config
 from hf_rlft.rewards.text_models import entailment_label
 from hf_rlft.runs.keys import HIGHER, LOSS_TYPES, LOWER, BestCheckpointKeys, key
@@ -27,7 +27,7 @@ from hf_rlft.summarization.data.controls import (
 )
 from hf_rlft.summarization.rewards.scorers import CONTROL_OF, COSTS, REWARDS
 from hf_rlft.tokens.text import UNTRAINED, load_tokenizer
-from hf_rlft.trainers.configs import GRPOConfig
+from hf_rlft.trainers.configs import GRPOConfig, check_batch_fills
 
 _OF_SUMMARIES = {"control_accuracy": HIGHER, "rouge_l": HIGHER, "repeated_trigrams": LOWER, "filler": LOWER}
 _BEAMS = "Beam search keeps this many beams. More than 1 needs a model trained with `request_input: prefix`."
@@ -330,8 +330,8 @@ class ConstrainedSummarizationConfig(SharedKeys, ScorerKeys, GRPOConfig):
         ):
             if self.beta and has_adapter and getattr(self, setting):
                 raise InputError(f"{section}{setting}: {reason}. Leave out `{setting}`, or set `beta` to 0.")
-        if (needed := self.generation_batch_size // self.num_generations) > documents:
-            raise InputError(f"An RL batch needs {needed} documents, but there are {documents}. Lower the batch size.")
+        with prefixed(f"{section.rstrip('.') or 'RL'}:"):
+            check_batch_fills(self, documents, "documents")
         for name in self.costs:
             if (control := CONTROL_OF.get(name)) and not controls.takes(control):
                 raise InputError(

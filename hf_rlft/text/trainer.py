@@ -21,6 +21,7 @@ from hf_rlft.text.rewards import BUILT_IN
 from hf_rlft.tokens.grammar import Grammar
 from hf_rlft.tokens.text import UNTRAINED, learn_tokenizer, load_tokenizer
 from hf_rlft.trainers.base import BaseTrainer, as_list
+from hf_rlft.trainers.configs import check_batch_fills
 from hf_rlft.trainers.grpo import GRPOTrainer
 from hf_rlft.trainers.ppo import PPOTrainer
 from hf_rlft.trainers.sft import WeightedSFTTrainer
@@ -292,8 +293,7 @@ def _check_rl(args: Any, config: Any, tokenizer: Any, data: DatasetDict) -> None
     lengths = {split: _prompt_lengths(rows, args, tokenizer) for split, rows in prompts.items()}
     limit = args.max_prompt_length or math.inf
     usable = {split: sum(length <= limit for length in lengths[split]) for split in ("train", "validation")}
-    if (needed := args.generation_batch_size // args.num_generations) > usable["train"]:
-        raise InputError(f"a batch needs {needed} prompts, but {usable['train']} can train. Lower the batch size.")
+    check_batch_fills(args, usable["train"], "prompts")
     if args.eval_strategy != "no" and not usable["validation"]:
         raise InputError("every validation prompt is over `max_prompt_length`. Raise it.")
     room, completion = positions(config) or 0, args.max_completion_length or 0

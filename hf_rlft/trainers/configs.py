@@ -81,6 +81,16 @@ class GRPOConfig(trl.GRPOConfig):
         super().__post_init__()
 
 
+def check_batch_fills(config: GRPOConfig, found: int, prompts: str) -> None:
+    """TRL drops a batch that is not full, so with too few `prompts`, such as "captions", nothing would train."""
+    if (needed := config.generation_batch_size // config.num_generations) > found:
+        raise InputError(
+            f"a batch needs {needed} {prompts}, but {found} can train. Lower the batch size, "
+            f"`per_device_train_batch_size`, until a batch has at most {found * config.num_generations} completions. "
+            f"It has {config.generation_batch_size} now."
+        )
+
+
 # Settings of GRPO that PPO has its own way to do, and what to set instead.
 _REPLACED = {
     "reward_normalization": "`reward_weights`",

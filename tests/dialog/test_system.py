@@ -141,6 +141,8 @@ def test_the_papers_recipe_runs_shrunk_on_pictures_and_ragged_dialogs(tmp_path):
 
     assert results(tmp_path / "run")["results"]["rl"]["ndcg"]["n"] == 1
     assert load(tmp_path / "run")(picture, caption="noise").pool_size == 5
+    game = load(tmp_path / "run")(Image.new("RGB", (224, 224), "skyblue"), seed=0, caption="a clear sky")
+    assert f"```text\n{game}\n```" in (tmp_path / "run/model/README.md").read_text()
 
 
 @pytest.mark.gpu

@@ -22,7 +22,6 @@ from hf_rlft.dialog.evaluation.answers import measure_answers, score_by_head
 from hf_rlft.dialog.extensions.lookahead import lookahead_rewards
 from hf_rlft.dialog.extensions.ranking_head import Distractors
 from hf_rlft.dialog.modeling.play import play
-from hf_rlft.dialog.modeling.play import play
 from hf_rlft.dialog.rewards import count_questions
 from hf_rlft.tokens.text import learn_tokenizer
 from tests.dialog.worlds import ROUNDS, bots_and_corpus, splits

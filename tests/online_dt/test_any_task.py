@@ -121,7 +121,7 @@ def test_a_stage_that_only_gets_worse_may_keep_its_start(tmp_path, monkeypatch, 
     trainer.train()
 
     assert_close(model.state_dict(), toys.model().state_dict())
-    assert [point["kept"] for point in trainer.curve()] == [True, False] and "start are kept" in caplog.text
+    assert [point["kept"] for point in trainer.curve()] == [True, False] and "start's weights are kept" in caplog.text
 
 
 def test_the_small_recipe_runs_on_discrete_actions_with_every_baseline(tmp_path, monkeypatch):

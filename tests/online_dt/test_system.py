@@ -169,6 +169,7 @@ def test_a_model_loads_without_its_environment_and_imports_no_module_for_it(tmp_
 
     assert load(tmp_path).act([0, 1]).shape == (2,)
     assert "HF_RLFT_TRUSTED_MODULES=this" in refusal(capsys, "generate", tmp_path, "1")
+    assert "HF_RLFT_TRUSTED_MODULES=this" in SYSTEM.card(tmp_path, None, False).usage
     assert "this" not in sys.modules
 
 

@@ -59,7 +59,7 @@ def test_a_run_without_the_signs_gets_no_warning(changes, gain):
 @pytest.mark.parametrize(
     ("changes", "gain", "words"),
     [
-        ({"costs/slip/at_least": [0.8] * 4}, None, "'slip' is below its limit of 0.8"),
+        ({"costs/slip/at_least": [0.8] * 4}, None, "'slip' is below its limit of 0.8 or more"),
         ({"rewards/style/std": [0.0] * 4}, None, "rl: The reward 'style' never varied"),
         ({"costs/slip/mean": [0.9, 0.7, 0.6, 0.51]}, None, "'slip' never met its limit of 0.5: it ends at 0.51"),
         ({"costs/slip/mean": [0.4, 0.4, 0.6, 0.9]}, None, "'slip' is above its limit"),
@@ -145,7 +145,7 @@ SYSTEM = replace(toy.SYSTEM, metrics=METRICS, rows={"NAME_tuned": "`NAME`, tuned
 
 
 def cell(value, gain=None, spread=0.1):
-    own = {"value": value, "low": value - spread, "high": value + spread, "n": 9}
+    own = {"value": value, "low": value - spread, "high": value + spread, "n": 90}
     return own if gain is None else own | {"gain": cell(gain, spread=spread)}
 
 
@@ -244,6 +244,16 @@ def test_a_card_judges_its_own_stage_and_unlogged_limits_are_not_passed_over():
     assert judge(results, records, SYSTEM, stages).stage == "first"
     verdict = judge(results, records, SYSTEM, stages, only="second")
     assert verdict.stage == "second" and "limits are not judged" in verdict.headline
+
+
+@pytest.mark.parametrize("examples", [2, 19, 20])
+def test_a_verdict_on_few_examples_says_that_it_may_be_chance(examples):
+    cell = {"value": 1.0, "low": 0.9, "high": 1.1, "n": examples}
+    results = {"first": {"x": cell | {"value": 0.0}}, "second": {"x": cell | {"gain": cell}}}
+
+    verdict = judge(results, [], SYSTEM, {"first": {}, "second": {}})
+
+    assert (f"number only {examples}." in verdict.headline) == (examples < 20)
 
 
 def test_the_base_model_is_the_last_one_that_a_stage_names(tmp_path):

@@ -118,8 +118,10 @@ def test_bins_come_from_the_training_split():
     assert (controls.length_edges, controls.length_targets, controls.styles) == ([3, 6, 9], [2, 5, 8, 11], ["a", "b"])
     assert controls.checked(Request(length=7, style="A")) == Request(2, 7, style="a")
     assert controls.checked(Request(length_bin=3)).length == 11
-    with pytest.raises(InputError, match="too alike"):
+    with pytest.raises(InputError, match=r"too alike to fill 4 bins\. Set `sft\.length_bins` to 2"):
         Controls.fit(Dataset.from_dict({"summary": [words(5)] * 9 + [words(6)]}), config)
+    with pytest.raises(InputError, match="Take this control out"):
+        Controls.fit(Dataset.from_dict({"summary": [words(5)] * 9}), config)
 
 
 def test_requests_rotate_evenly_and_are_drawn_beyond_the_references_own():

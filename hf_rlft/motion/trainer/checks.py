@@ -29,6 +29,7 @@ from hf_rlft.motion.trainer.examples import check_codes, read_records, reasoning
 from hf_rlft.rewards.text_models import Entailment, SentenceSimilarity, bertscore_layer, entailment_label
 from hf_rlft.runs.folder import find_model
 from hf_rlft.tokens.text import UNTRAINED, TextTokenizer, load_tokenizer
+from hf_rlft.trainers.configs import check_batch_fills
 
 
 def check_recipe(data: DatasetDict, settings: dict[str, Any]) -> None:
@@ -186,10 +187,10 @@ def _check_rl(name: str, settings: dict[str, Any], data: DatasetDict) -> None:
     if not (sft.start_from or starting_stage(str(earlier), settings)):
         with prefixed(f"{name}:"):
             config.check_layout(sft.teach_requests(sft.layout, 1.0, MAX_CODES))
-    clips, needed = data["train"], config.generation_batch_size // config.num_generations
+    clips = data["train"]
     found, what = (len(clips), "clips") if config.task == M2T else (sum(map(len, clips["captions"])), "captions")
-    if found < needed:
-        raise InputError(f"{name}: a batch needs {needed} {what}, but there are {found}. Lower the batch size.")
+    with prefixed(f"{name}:"):
+        check_batch_fills(config, found, what)
     if config.reference_adapter:
         find_adapter(config.reference_adapter, config.task)
     for reward, options in config.scorer_options():

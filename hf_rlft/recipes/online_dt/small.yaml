@@ -3,10 +3,7 @@
 #   hf-rlft run online_dt/small --data PATH --output_dir DIR
 system: online_dt
 seed: 0
-note: >-
-  `cloning` imitates the best tenth of the episodes. `further_offline` makes as many updates as `online`, without acting.
-  `from_scratch` is `online` with no pretraining. This recipe was not tuned on D4RL's data, so its scores do not compare
-  with the paper's.
+note: This recipe was not tuned on D4RL's data, so its scores do not compare with the paper's.
 stages:
   offline:
     hidden_size: 64

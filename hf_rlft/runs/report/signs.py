@@ -64,8 +64,9 @@ def _broken_limits(curves: Curves) -> Iterator[str]:
         sign, side = (-1, "is below") if floor else (1, "is above")
         is_never_met = all(sign * (value - limit) > 0 for _, value in means)
         if is_never_met or sign * (_end(means) - limit) > _SLACK * abs(limit):
+            bound = f"{limit:.3g}{' or more' * bool(floor)}"
             yield (
-                f"The cost '{name}' {'never met' if is_never_met else side} its limit of {limit:.3g}: it ends at "
+                f"The cost '{name}' {'never met' if is_never_met else side} its limit of {bound}: it ends at "
                 f"{_end(means):.3g}. Train for longer, raise its `initial_multiplier`, or loosen the limit."
             )
 

@@ -305,7 +305,11 @@ def _support(sizes: np.ndarray, lengths: np.ndarray, quantile: float) -> dict[st
 
 
 def _edges(values: np.ndarray, bins: int, setting: str) -> list[Any]:
-    edges = np.quantile(values, np.arange(1, bins) / bins, method="lower").tolist()
-    if len({*edges, values.max()}) < bins:
-        raise InputError(f"{setting}: the training summaries are too alike to fill {bins} bins. Ask for fewer.")
+    for count in range(bins, 0, -1):
+        edges = np.quantile(values, np.arange(1, count) / count, method="lower").tolist()
+        if len({*edges, values.max()}) == count:
+            break
+    if count < bins:
+        fix = f"Set `sft.{setting}` to {count}" if count > 1 else "Take this control out of `sft.controls`"
+        raise InputError(f"{setting}: the training summaries are too alike to fill {bins} bins. {fix}.")
     return edges

@@ -34,14 +34,16 @@ stages:
     most_human_rounds: 1
     fewest_human_rounds: 0
     curriculum_steps: 1
-    counting_rounds: 8
+    counting_rounds: 14
     baseline: round
-    # Warmer samples meet the limit on repeats by chance, while greedy games still loop.
-    temperature: 0.45
+    # Warm samples find the good questions, but meet the limit on repeats by chance, while greedy games still loop.
+    temperature: 0.55
+    final_temperature: 0.25
+    greedy_from_step: 190
     refit_steps: 8
     question_weight: 3
     questioner:
-      learning_rate: 1.6e-4
+      learning_rate: 2.4e-4
       max_grad_norm: 1
       policy_weight: 10
       task_coef: 0.5
@@ -49,18 +51,22 @@ stages:
       diversity_coef: 0.003
       informativity_coef: 0.003
     answerer:
-      # A quicker answerer drifts into a code of false answers.
+      # A quicker or more strongly rewarded answerer drifts into a code of false answers.
       learning_rate: 2e-4
       freeze_lm: true
       max_grad_norm: 1
-      policy_weight: 3
+      policy_weight: 0.5
       diversity_coef: 0.003
       informativity_coef: 0.003
     costs:
       # With `repeated_questions` alone, the questioner rewords one question, or strings nouns together.
-      repeated_topics: 0.015
+      repeated_topics: 0.03
       novel_questions: 0.04
-    max_steps: 200
+      # People ask "how many trucks" only where there are some, so the answerer says "1" to it whatever it sees.
+      question_words: {at_least: 4.9}
+    max_steps: 270
+    lr_scheduler_type: polynomial
+    lr_scheduler_kwargs: {power: 0.6}
     per_device_train_batch_size: 64
     logging_steps: 10
     save_steps: 20

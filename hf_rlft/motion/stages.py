@@ -197,7 +197,7 @@ METRICS = {
 }
 ROWS = {
     "real": "The split's own clips.",
-    "random": "A baseline: training clips picked at random, whatever the caption. So its `fid` is as good as `real`'s.",
+    "random": "A baseline: training clips picked at random, whatever the caption. Being real, they have a low `fid`.",
     "vqvae": "The split's clips after a round trip through the codebook.",
     "prior": "A baseline: the commonest training caption, for every clip.",
     "nearest": "A baseline: the caption of each clip's nearest training clip, as the evaluator sees them.",
